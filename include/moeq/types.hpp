@@ -1,0 +1,57 @@
+// The value types and the exception that the whole library shares.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace moeq {
+
+// Every refusal. The message is one line: what was found, where, and what was expected.
+class __attribute__((visibility("default"))) Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+enum class DType : std::uint8_t { BFloat16, Float16, Float32, Float8, Int8, UInt8, Int32, Int64 };
+
+struct Device {
+  static constexpr Device cpu() { return {}; }
+  static constexpr Device cuda(int index = 0) { return {index}; }
+  [[nodiscard]] constexpr bool is_cuda() const { return cuda_index >= 0; }
+  bool operator==(const Device&) const = default;
+
+  int cuda_index = -1;
+};
+
+// A contiguous, row-major array that the caller owns. Inputs are never written to.
+struct TensorView {
+  void* data = nullptr;
+  DType dtype = DType::Float32;
+  std::vector<std::int64_t> shape;
+  Device device = Device::cpu();
+};
+
+enum class Backend : std::uint8_t {
+  Auto,       // The fastest kernels of the device that holds the weights.
+  Reference,  // A plain, slow evaluation of exactly what the checkpoint declares. CPU only.
+};
+
+// How to quantize a float checkpoint.
+struct Quantization {
+  // Of the routed experts: "w4afp8", "w8a8", "w4a16" or "fp8-block".
+  std::string scheme = "w4afp8";
+  // Of the attention, dense and shared-expert layers. Empty leaves them as they are.
+  std::string dense{};
+  // Of the rotation before the down projection: a power of two that divides the expert size, and 1
+  // for none. If unset, w4afp8 takes the largest up to 128 and the other schemes none.
+  std::optional<int> hadamard_block{};
+  // Modules to leave unquantized: full names, or "re:" and a pattern that matches their start.
+  std::vector<std::string> ignore{};
+  // "search" for the scales with the least error, or "minmax" for plain round-to-nearest.
+  std::string rounding = "search";
+};
+
+}  // namespace moeq

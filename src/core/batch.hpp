@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/integer.hpp"
+#include "moeq/types.hpp"
+
+namespace moeq {
+
+// The checked arguments of one call, as the kernels see them. A slot is one of a token's top_k
+// choices. A dense layer is a call with one slot per token, and no ids or weights.
+struct Batch {
+  int64_t tokens = 0;
+  int top_k = 1;
+  DType dtype = DType::BFloat16;  // Of x and y.
+  const void* x = nullptr;
+  void* y = nullptr;
+  const void* ids = nullptr;
+  DType id_type = DType::Int32;
+  const void* weights = nullptr;
+  DType weight_type = DType::Float32;
+
+  [[nodiscard]] constexpr int64_t slots() const { return tokens * top_k; }
+
+  // The slot's expert, or -1 if its id names none: such a slot is skipped.
+  [[nodiscard]] constexpr int expert_of(int64_t slot, int experts) const {
+    if (ids == nullptr) return 0;
+    const int64_t id = id_type == DType::Int64 ? static_cast<const int64_t*>(ids)[slot]
+                                               : static_cast<const std::int32_t*>(ids)[slot];
+    return id >= 0 && id < experts ? static_cast<int>(id) : -1;
+  }
+};
+
+}  // namespace moeq

@@ -1,0 +1,17 @@
+// Loops over all cores. OpenMP is the pool that PyTorch uses too, so the two take turns on one set
+// of threads, and OMP_NUM_THREADS, torch.set_num_threads and the CPU affinity apply.
+#pragma once
+
+#include <functional>
+
+#include "core/integer.hpp"
+
+namespace moeq {
+
+int thread_count();
+
+// Calls body(i) for every i below count. If calls throw, that of the lowest i is thrown on, so
+// that a bad file gives the same message every time.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
+
+}  // namespace moeq

@@ -1,0 +1,96 @@
+#include "core/scheme.hpp"
+
+#include "core/error.hpp"
+#include "core/tensor.hpp"
+
+namespace moeq {
+namespace {
+
+std::string type_name(const Scheme& scheme) {
+  std::string name = "wfp8";
+  if (scheme.weights != WeightType::Fp8) name = concat("w", scheme.weight_bits());
+  switch (scheme.activations) {
+    case ActivationType::Unquantized: return name + "a16";
+    case ActivationType::Int8: return name + "a8";
+    case ActivationType::Fp8: return scheme.weights == WeightType::Fp8 ? "fp8" : name + "afp8";
+  }
+  return name;
+}
+
+std::string granularity(const Scheme& scheme) {
+  if (scheme.group_rows == 0) return "tensor";
+  if (scheme.group_rows > 1) return concat("block", scheme.group_rows, "x", scheme.group_size);
+  return scheme.group_size == 0 ? "channel" : concat("g", scheme.group_size);
+}
+
+}  // namespace
+
+Scheme Scheme::unquantized(DType dtype) {
+  switch (dtype) {
+    case DType::BFloat16: return {.weights = WeightType::BFloat16};
+    case DType::Float16: return {.weights = WeightType::Float16};
+    case DType::Float32: return {.weights = WeightType::Float32};
+    default: fail("found dtype ", dtype_name(dtype), ", expected bf16, fp16 or fp32");
+  }
+}
+
+int Scheme::weight_bits() const {
+  switch (weights) {
+    case WeightType::Int4: return 4;
+    case WeightType::Int8:
+    case WeightType::Fp8: return 8;
+    case WeightType::Float32: return 32;
+    default: return 16;
+  }
+}
+
+DType Scheme::unquantized_dtype() const {
+  if (weights == WeightType::Float32) return DType::Float32;
+  return weights == WeightType::Float16 ? DType::Float16 : DType::BFloat16;
+}
+
+std::string Scheme::describe() const {
+  if (!is_quantized()) return dtype_name(unquantized_dtype());
+  std::string text = type_name(*this) + " " + granularity(*this);
+  if (zero_points) text += " zero-points";
+  if (reordered) text += " reordered";
+  if (scaling == ActivationScaling::Static) text += " static";
+  if (scaling == ActivationScaling::PerGroup) text += concat(" act-g", kActivationGroup);
+  if (hadamard_block > 1) text += concat(" hadamard", hadamard_block);
+  return text;
+}
+
+void Scheme::require_runnable(int64_t columns) const {
+  if (weights == WeightType::Float32) {
+    fail("found fp32 weights, which run only when quantized; expected bf16 or fp16, or a scheme");
+  }
+  const bool whole_blocks = group_size >= 0 && group_size % 128 == 0;
+  if (!whole_blocks && group_size != 16 && group_size != 32 && group_size != 64) {
+    fail("found a group size of ", group_size, ", expected 16, 32, 64 or a multiple of 128");
+  }
+  if (group_rows < 0) fail("found blocks of ", group_rows, " rows, expected a positive number");
+  if (!is_power_of_two(hadamard_block) || hadamard_block > kMaxHadamardBlock ||
+      columns % hadamard_block != 0) {
+    fail("found a Hadamard block of ", hadamard_block, ", expected a power of two up to ",
+         kMaxHadamardBlock, " that divides ", columns);
+  }
+  if (reordered && (hadamard_block > 1 || group_size == 0)) {
+    fail("found reordered inputs with ", describe(), ", expected groups and no rotation");
+  }
+  if (zero_points && weights != WeightType::Int4 && weights != WeightType::Int8) {
+    fail("found zero points with ", describe(), ", expected them with integer weights only");
+  }
+  if (!is_quantized() && *this != unquantized(unquantized_dtype())) {
+    fail("found quantized activations or scales with unquantized weights, expected neither");
+  }
+  if (activations == ActivationType::Unquantized && scaling != ActivationScaling::PerToken) {
+    fail("found activation scales with unquantized activations, expected none");
+  }
+  if (scaling == ActivationScaling::PerGroup &&
+      (weights != WeightType::Fp8 || activations != ActivationType::Fp8 || !whole_blocks ||
+       reordered)) {
+    fail("found activation groups with ", describe(), ", expected them with block FP8 only");
+  }
+}
+
+}  // namespace moeq

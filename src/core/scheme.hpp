@@ -1,0 +1,59 @@
+// How one weight matrix and its input are quantized. Every checkpoint format is translated into
+// this, so no format's vocabulary reaches a kernel.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/integer.hpp"
+#include "moeq/types.hpp"
+
+namespace moeq {
+
+enum class WeightType : std::uint8_t { Int4, Int8, Fp8, BFloat16, Float16, Float32 };
+enum class ActivationType : std::uint8_t { Unquantized, Int8, Fp8 };
+
+enum class ActivationScaling : std::uint8_t {
+  PerToken,  // Computed from each row.
+  PerGroup,  // Computed from each run of kActivationGroup values.
+  Static,    // Stored with the matrix.
+};
+
+inline constexpr int kActivationGroup = 128;
+inline constexpr int kMaxHadamardBlock = 1024;
+
+// With weight w[n,k] = (code[n,k] - zero_point[n,g]) * scale[n,g], a matrix computes
+// y = w * quantize(rotate(x)).
+struct Scheme {
+  WeightType weights = WeightType::BFloat16;
+  int group_size = 0;  // Inputs that share a scale; 0 for the whole row.
+  int group_rows = 1;  // Outputs that share a scale; 0 for all.
+  DType scale_type = DType::BFloat16;
+  bool zero_points = false;
+  bool reordered = false;  // A group's inputs are named by a table, and are not neighbours.
+  ActivationType activations = ActivationType::Unquantized;
+  ActivationScaling scaling = ActivationScaling::PerToken;
+  int hadamard_block = 1;  // 1 leaves the input as it is.
+
+  bool operator==(const Scheme&) const = default;
+
+  static Scheme unquantized(DType dtype);
+
+  [[nodiscard]] int weight_bits() const;
+  [[nodiscard]] bool is_quantized() const { return weight_bits() <= 8; }
+  [[nodiscard]] DType unquantized_dtype() const;
+  [[nodiscard]] int64_t group_length(int64_t columns) const {
+    return group_size == 0 ? columns : group_size;
+  }
+  [[nodiscard]] int64_t groups(int64_t columns) const {
+    return is_quantized() ? ceil_div(columns, group_length(columns)) : 0;
+  }
+
+  // For people: "w4afp8 g128 hadamard128".
+  [[nodiscard]] std::string describe() const;
+
+  // Refuses a combination that the kernels do not compute.
+  void require_runnable(int64_t columns) const;
+};
+
+}  // namespace moeq

@@ -1,0 +1,38 @@
+// Element types and array views.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/integer.hpp"
+#include "moeq/types.hpp"
+
+namespace moeq {
+
+using Shape = std::vector<int64_t>;
+
+const char* dtype_name(DType dtype);
+int64_t dtype_bytes(DType dtype);
+bool is_model_float(DType dtype);  // bf16, fp16 or fp32
+
+std::string shape_text(const Shape& shape);
+std::string device_name(Device device);
+
+// Conversions from and to bf16, fp16 or fp32 elements, which need not be aligned.
+void widen(const void* source, DType dtype, std::span<float> target);
+void narrow(std::span<const float> source, DType dtype, void* target);
+float round_to(DType dtype, float value);
+
+template <class T = std::byte>
+T* at_byte(void* base, int64_t offset) {
+  return reinterpret_cast<T*>(static_cast<std::byte*>(base) + offset);
+}
+
+template <class T = std::byte>
+const T* at_byte(const void* base, int64_t offset) {
+  return reinterpret_cast<const T*>(static_cast<const std::byte*>(base) + offset);
+}
+
+}  // namespace moeq

@@ -1,0 +1,20 @@
+// The layer on the CPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/batch.hpp"
+#include "layout/layout.hpp"
+
+namespace moeq::cpu {
+
+enum class Kernels : std::uint8_t { Reference, Portable, Avx2 };
+
+// The fastest that this processor runs.
+Kernels best_kernels();
+
+void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
+               Kernels kernels);
+
+}  // namespace moeq::cpu

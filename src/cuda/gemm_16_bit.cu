@@ -1,0 +1,24 @@
+#include "cuda/gemm.cuh"
+
+namespace moeq::cuda {
+
+void launch_16_bit_gemm(const GemmLaunch& launch) {
+  // A step may be shorter than a group, but not longer.
+  const int group = 1 << launch.args.group_shift;
+  switch (launch.codec) {
+    case Codec::Int4Half:
+      if (group == 128) return launch_gemm<Int4HalfDecoder<128>>(launch);
+      if (group >= 32) return launch_gemm<Int4HalfDecoder<32>>(launch);
+      return launch_gemm<Int4HalfDecoder<16>>(launch);
+    case Codec::Int8Half:
+      if (group >= 64) return launch_gemm<ByteHalfDecoder<Codec::Int8Half, 64>>(launch);
+      return launch_gemm<ByteHalfDecoder<Codec::Int8Half, 16>>(launch);
+    case Codec::Fp8Half:
+      if (group >= 64) return launch_gemm<ByteHalfDecoder<Codec::Fp8Half, 64>>(launch);
+      return launch_gemm<ByteHalfDecoder<Codec::Fp8Half, 16>>(launch);
+    case Codec::Half: return launch_gemm<CopyDecoder<Codec::Half, 64, false>>(launch);
+    default: return launch_gemm<CopyDecoder<Codec::BFloat, 64, false>>(launch);
+  }
+}
+
+}  // namespace moeq::cuda

@@ -1,0 +1,13 @@
+#include "cuda/gemm.cuh"
+
+namespace moeq::cuda {
+
+void launch_int8_gemm(const GemmLaunch& launch) {
+  if (launch.codec == Codec::Int4Int8) {
+    launch_gemm<Int4Int8Decoder>(launch);
+  } else {
+    launch_gemm<CopyDecoder<Codec::Int8Int8, 128, false>>(launch);
+  }
+}
+
+}  // namespace moeq::cuda

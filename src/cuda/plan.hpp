@@ -1,0 +1,47 @@
+// Choosing tiles: a cost model over the problem's sizes. It needs no GPU.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "cuda/kernel_shapes.hpp"
+
+namespace moeq::cuda {
+
+struct Gpu {
+  int sm_count = 132;
+  double bytes_per_cycle = 2500;  // That the whole chip reads from memory. These are an H200's.
+};
+
+struct Problem {
+  const LayerLayout& layout;
+  int64_t tokens;
+  int top_k;
+  Gpu gpu;
+};
+
+// The most rows that a token tile may have.
+inline constexpr std::array kTileTokens = {8, 16, 32, 64, 80, 128, 192};
+
+struct Plan {
+  int tile_tokens = 0;
+  std::vector<int> shapes;  // Into kShapes: one for each matrix of each kind of block.
+
+  [[nodiscard]] std::string describe() const;
+};
+
+// Whether a kernel of this shape exists for the matrix, and can hold such tiles.
+bool fits(const MatrixLayout& matrix, int shape, int tile_tokens);
+
+// No routing makes more token tiles.
+int64_t max_token_tiles(int64_t slots, int experts, int tile_tokens);
+
+int grid_blocks(const Problem& problem, const MatrixLayout& matrix, int shape, int tile_tokens);
+
+Plan choose_plan(const Problem& problem);
+
+// Every plan that gives all matrices one shape, for tests and tuning.
+std::vector<Plan> uniform_plans(const LayerLayout& layout);
+
+}  // namespace moeq::cuda

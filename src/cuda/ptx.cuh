@@ -1,0 +1,278 @@
+// Thin wrappers of Hopper instructions. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace moeq::cuda {
+
+using std::uint32_t;
+
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
+  uint4 value;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ float2 load_shared_floats(uint32_t address) {
+  float2 value;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t load_shared_4(uint32_t address) {
+  uint32_t value = 0;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t load_shared_2(uint32_t address) {
+  uint32_t value = 0;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ void store_shared_16(uint32_t address, uint4 value) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
+// Without a branch, after which ptxas would no longer trust the warp to be together.
+__device__ __forceinline__ void store_global_if(bool condition, uint4* target, uint4 value) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.u32 [%1], {%2, %3, %4, %5};\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Stores 8 x 8 matrices of 16-bit values transposed. Lane 8m + i names row i of matrix m.
+__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t matrix) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address),
+               "r"(matrix)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t first,
+                                                 uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(first), "r"(second)
+               : "memory");
+}
+
+__device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes initialized barriers visible to the copy engine.
+__device__ __forceinline__ void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// One arrival for the whole warp, once all its lanes are here.
+__device__ __forceinline__ void barrier_arrive_for_warp(uint32_t barrier) {
+  asm volatile(
+      "{\n"
+      ".reg .pred leader;\n"
+      "bar.warp.sync 0xFFFFFFFF;\n"
+      "elect.sync _|leader, 0xFFFFFFFF;\n"
+      "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+      "}" ::"r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Waits until the phase of the given parity is complete.
+__device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "again:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Addresses and size are multiples of 16. The barrier counts the bytes as they land.
+__device__ __forceinline__ void bulk_copy(uint32_t target, const void* source, uint32_t bytes,
+                                          uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void bulk_copy(uint32_t target, const void* source, uint32_t bytes,
+                                          uint32_t barrier, std::uint64_t cache_policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(cache_policy)
+      : "memory");
+}
+
+// Data that is read once should leave the L2 cache before the activations do.
+__device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
+  std::uint64_t policy = 0;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Dependent launch: the next kernel may start once every block has allowed it to, and must wait
+// before it touches anything that this one reads or writes.
+__device__ __forceinline__ void allow_next_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Every kernel after the sort starts with this, and may then read the routing even while its
+// predecessor runs: the sort's successor lets no later kernel start until the sort has ended.
+__device__ __forceinline__ void wait_for_routing(bool follows_sort) {
+  if (follows_sort) wait_for_previous_kernel();
+  allow_next_kernel();
+}
+
+// The larger of the two, or NaN if either is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float larger = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t packed = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+__device__ __forceinline__ uint32_t pack_fp16(float low, float high) {
+  uint32_t packed = 0;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t packed) {
+  return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xFFFF0000)};
+}
+
+__device__ __forceinline__ float2 unpack_fp16(uint32_t packed) {
+  float2 values;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "mov.b32 {low, high}, %2;\n"
+      "cvt.f32.f16 %0, low;\n"
+      "cvt.f32.f16 %1, high;\n"
+      "}"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(packed));
+  return values;
+}
+
+// Four values, saturated, the first in the lowest byte.
+__device__ __forceinline__ uint32_t pack_fp8(const float* values) {
+  uint32_t packed = 0;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};\n"
+      "}"
+      : "=r"(packed)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return packed;
+}
+
+__device__ __forceinline__ uint32_t pack_int8(const float* values) {
+  uint32_t packed = 0;
+  asm("{\n"
+      ".reg .b32 high;\n"
+      "cvt.pack.sat.s8.s32.b32 high, %4, %3, 0;\n"
+      "cvt.pack.sat.s8.s32.b32 %0, %2, %1, high;\n"
+      "}"
+      : "=r"(packed)
+      : "r"(__float2int_rn(values[0])), "r"(__float2int_rn(values[1])),
+        "r"(__float2int_rn(values[2])), "r"(__float2int_rn(values[3])));
+  return packed;
+}
+
+// Four FP8 values as two pairs of fp16: bytes 0 and 2, and bytes 1 and 3.
+__device__ __forceinline__ uint2 widen_fp8(uint32_t bytes) {
+  uint2 pairs;
+  asm("{\n"
+      ".reg .b16 even, odd;\n"
+      "mov.b32 {even, odd}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, even;\n"
+      "cvt.rn.f16x2.e4m3x2 %1, odd;\n"
+      "}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(__byte_perm(bytes, 0, 0x3120)));
+  return pairs;
+}
+
+// a * b + c on pairs of fp16.
+__device__ __forceinline__ uint32_t fma_fp16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// (bits & mask) ^ flip, in one instruction.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
+  return result;
+}
+
+// Four int8 values as fp16, paired like widen_fp8's, plus `offset` + 1152. The fp16 number 0x6400 + n
+// is 1024 + n, so a byte with its sign bit flipped becomes its value plus 1152.
+__device__ __forceinline__ uint2 widen_int8(uint32_t bytes, uint32_t offset = 0xE480E480) {
+  constexpr uint32_t kOnes = 0x3C003C00;
+  return {fma_fp16(mask_and_flip(bytes, 0x00FF00FF, 0x64806480), kOnes, offset),
+          fma_fp16(mask_and_flip(bytes >> 8, 0x00FF00FF, 0x64806480), kOnes, offset)};
+}
+
+}  // namespace moeq::cuda

@@ -1,0 +1,123 @@
+// wgmma with the weights in registers and kTokens tokens in shared memory.
+//
+// The instruction names each of its kTokens / 2 accumulator registers, so every width is spelt out
+// by the macros below.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/kernel_shapes.hpp"
+
+namespace moeq::cuda {
+
+// sums = (kKeep ? sums : 0) + weights * tokens, over 32 bytes of K.
+template <int kTokens>
+struct Wgmma;
+
+// clang-format off
+#define MOEQ_NAMES_8 "%0, %1, %2, %3"
+#define MOEQ_NAMES_16 MOEQ_NAMES_8 ", %4, %5, %6, %7"
+#define MOEQ_NAMES_32 MOEQ_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define MOEQ_NAMES_48 MOEQ_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define MOEQ_NAMES_64 MOEQ_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define MOEQ_NAMES_80 MOEQ_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define MOEQ_NAMES_96 MOEQ_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define MOEQ_NAMES_112 MOEQ_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define MOEQ_NAMES_128 MOEQ_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define MOEQ_NAMES_144 MOEQ_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define MOEQ_NAMES_160 MOEQ_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define MOEQ_NAMES_176 MOEQ_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define MOEQ_NAMES_192 MOEQ_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+
+#define MOEQ_FOUR(C, i) C(sums[i]), C(sums[(i) + 1]), C(sums[(i) + 2]), C(sums[(i) + 3])
+#define MOEQ_SUMS_8(C) MOEQ_FOUR(C, 0)
+#define MOEQ_SUMS_16(C) MOEQ_SUMS_8(C), MOEQ_FOUR(C, 4)
+#define MOEQ_SUMS_32(C) MOEQ_SUMS_16(C), MOEQ_FOUR(C, 8), MOEQ_FOUR(C, 12)
+#define MOEQ_SUMS_48(C) MOEQ_SUMS_32(C), MOEQ_FOUR(C, 16), MOEQ_FOUR(C, 20)
+#define MOEQ_SUMS_64(C) MOEQ_SUMS_48(C), MOEQ_FOUR(C, 24), MOEQ_FOUR(C, 28)
+#define MOEQ_SUMS_80(C) MOEQ_SUMS_64(C), MOEQ_FOUR(C, 32), MOEQ_FOUR(C, 36)
+#define MOEQ_SUMS_96(C) MOEQ_SUMS_80(C), MOEQ_FOUR(C, 40), MOEQ_FOUR(C, 44)
+#define MOEQ_SUMS_112(C) MOEQ_SUMS_96(C), MOEQ_FOUR(C, 48), MOEQ_FOUR(C, 52)
+#define MOEQ_SUMS_128(C) MOEQ_SUMS_112(C), MOEQ_FOUR(C, 56), MOEQ_FOUR(C, 60)
+#define MOEQ_SUMS_144(C) MOEQ_SUMS_128(C), MOEQ_FOUR(C, 64), MOEQ_FOUR(C, 68)
+#define MOEQ_SUMS_160(C) MOEQ_SUMS_144(C), MOEQ_FOUR(C, 72), MOEQ_FOUR(C, 76)
+#define MOEQ_SUMS_176(C) MOEQ_SUMS_160(C), MOEQ_FOUR(C, 80), MOEQ_FOUR(C, 84)
+#define MOEQ_SUMS_192(C) MOEQ_SUMS_176(C), MOEQ_FOUR(C, 88), MOEQ_FOUR(C, 92)
+
+#define MOEQ_WGMMA_ASM(N, INPUTS, TYPES, CONSTRAINT, MODIFIERS)                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOEQ_NAMES_##N "}, "   \
+               INPUTS MODIFIERS ";"                                                     \
+               : MOEQ_SUMS_##N(CONSTRAINT)                                              \
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),    \
+                 "l"(tokens), "n"(int{kKeep}))
+
+#define MOEQ_DEFINE_WGMMA(N, INPUTS)                                                    \
+  template <>                                                                           \
+  struct Wgmma<N> {                                                                     \
+    template <Operand kOperand, bool kKeep, class Sum>                                  \
+    static __device__ __forceinline__ void run(Sum (&sums)[(N) / 2],                    \
+                                               const std::uint32_t* weights,            \
+                                               std::uint64_t tokens) {                  \
+      if constexpr (kOperand == Operand::Fp8) {                                         \
+        MOEQ_WGMMA_ASM(N, INPUTS, "k32.f32.e4m3.e4m3", "+f", ", 1, 1");                 \
+      } else if constexpr (kOperand == Operand::Int8) {                                 \
+        MOEQ_WGMMA_ASM(N, INPUTS, "k32.s32.s8.s8", "+r", "");                           \
+      } else if constexpr (kOperand == Operand::Half) {                                 \
+        MOEQ_WGMMA_ASM(N, INPUTS, "k16.f32.f16.f16", "+f", ", 1, 1, 0");                \
+      } else {                                                                          \
+        MOEQ_WGMMA_ASM(N, INPUTS, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0");              \
+      }                                                                                 \
+    }                                                                                   \
+  }
+
+MOEQ_DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8, %9");
+MOEQ_DEFINE_WGMMA(16, "{%8, %9, %10, %11}, %12, %13");
+MOEQ_DEFINE_WGMMA(32, "{%16, %17, %18, %19}, %20, %21");
+MOEQ_DEFINE_WGMMA(48, "{%24, %25, %26, %27}, %28, %29");
+MOEQ_DEFINE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37");
+MOEQ_DEFINE_WGMMA(80, "{%40, %41, %42, %43}, %44, %45");
+MOEQ_DEFINE_WGMMA(96, "{%48, %49, %50, %51}, %52, %53");
+MOEQ_DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60, %61");
+MOEQ_DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69");
+MOEQ_DEFINE_WGMMA(144, "{%72, %73, %74, %75}, %76, %77");
+MOEQ_DEFINE_WGMMA(160, "{%80, %81, %82, %83}, %84, %85");
+MOEQ_DEFINE_WGMMA(176, "{%88, %89, %90, %91}, %92, %93");
+MOEQ_DEFINE_WGMMA(192, "{%96, %97, %98, %99}, %100, %101");
+// clang-format on
+
+// Describes tokens in shared memory: rows of 128 bytes with the 128-byte swizzle, starting at a
+// multiple of 1024, or 32, 64 or 96 bytes further along K. The address is in units of 16 bytes.
+__device__ __forceinline__ std::uint64_t token_descriptor(std::uint32_t address) {
+  constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+  constexpr std::uint64_t kEightRowStride = std::uint64_t{1024 >> 4} << 32;
+  return kSwizzle128 | kEightRowStride | address;
+}
+
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. This stops it from moving a use of the
+// registers across the neighbouring fence or wait.
+template <class Value, int kCount>
+__device__ __forceinline__ void pin(Value (&registers)[kCount]) {
+#pragma unroll
+  for (Value& value : registers) {
+    if constexpr (std::is_same_v<Value, float>) {
+      asm volatile("" : "+f"(value));
+    } else {
+      asm volatile("" : "+r"(value));
+    }
+  }
+}
+
+}  // namespace moeq::cuda

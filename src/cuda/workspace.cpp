@@ -1,0 +1,56 @@
+#include "cuda/workspace.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "cuda/plan.hpp"
+#include "cuda/routing.hpp"
+
+namespace moeq::cuda {
+
+Workspace::Workspace(const LayerLayout& layout, int64_t slots) {
+  if (slots > kMaxSlots) {
+    fail("found ", slots, " choices (tokens times top k), expected at most ", kMaxSlots);
+  }
+  rows = static_cast<int>(round_up(
+      slots + ((kRowAlignment - 1) * std::min<int64_t>(slots, layout.experts())), kRowAlignment));
+  hidden_pitch = layout.is_dense() ? 0 : static_cast<int>(round_up(layout.intermediate(), kTileRows));
+  output_pitch = static_cast<int>(round_up(layout.outputs(), kTileRows));
+
+  int64_t plane_count = 0;
+  int64_t scales_per_row = 1;
+  bool all_fused = true;
+  for (const BlockLayout& kind : layout.kinds()) {
+    all_fused = all_fused && kind.is_fused();
+    for (const MatrixLayout& matrix : kind.matrices) {
+      plane_count =
+          std::max(plane_count, matrix.column_tiles * planes_per_tile(operand_of(matrix.codec)));
+      if (matrix.codec == Codec::Fp8Block) {
+        scales_per_row = std::max(scales_per_row, matrix.column_tiles);
+      }
+    }
+  }
+
+  const auto take = [&](int64_t size) {
+    const int64_t offset = bytes;
+    bytes += round_up(size, kWorkspaceAlignment);
+    return offset;
+  };
+  tile_count = take(sizeof(int));
+  tiles = take(max_token_tiles(slots, layout.experts(), kTileTokens.front()) *
+               int64_t{sizeof(TokenTile)});
+  row_of_slot = take(4 * slots);
+  scales = take(4 * scales_per_row * rows);
+  planes = take(plane_count * rows * kPlaneRowBytes);
+
+  const int64_t after_planes = bytes;
+  hidden[0] = take(int64_t{2} * rows * hidden_pitch);
+  hidden[1] = all_fused ? hidden[0] : take(int64_t{2} * rows * hidden_pitch);
+  // With one kind of expert, nothing needs the hidden rows once down starts.
+  const int64_t after_hidden = bytes;
+  if (!layout.is_mixed()) bytes = after_planes;
+  output = take(int64_t{2} * rows * output_pitch);
+  bytes = std::max(bytes, after_hidden);
+}
+
+}  // namespace moeq::cuda

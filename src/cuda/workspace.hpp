@@ -1,0 +1,31 @@
+#pragma once
+
+#include <array>
+
+#include "layout/layout.hpp"
+
+namespace moeq::cuda {
+
+inline constexpr int64_t kWorkspaceAlignment = 256;
+inline constexpr int64_t kMaxSlots = int64_t{1} << 24;
+
+// The scratch memory of one call, as byte offsets. Nothing in it outlives the call or has to be
+// initialized, so one workspace serves every layer on a stream.
+struct Workspace {
+  Workspace(const LayerLayout& layout, int64_t slots);
+
+  int rows = 0;  // Slots, and the padding between experts.
+  int hidden_pitch = 0;
+  int output_pitch = 0;
+
+  int64_t tile_count = 0;
+  int64_t tiles = 0;
+  int64_t row_of_slot = 0;
+  int64_t scales = 0;
+  int64_t planes = 0;
+  std::array<int64_t, 2> hidden{};  // SwiGLU; or gate and up, where they are not fused.
+  int64_t output = 0;
+  int64_t bytes = 0;
+};
+
+}  // namespace moeq::cuda

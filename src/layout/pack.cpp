@@ -1,0 +1,277 @@
+#include "layout/pack.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "core/cpu_features.hpp"
+#include "core/error.hpp"
+#include "core/parallel.hpp"
+#include "core/tensor.hpp"
+
+namespace moeq {
+namespace {
+
+// Which rows of the tiles a matrix has: all, or if gated the upper or the lower half.
+struct Placement {
+  const MatrixLayout& layout;
+  int first_tile_row;
+
+  [[nodiscard]] int tile_row(int64_t row) const {
+    return first_tile_row + static_cast<int>(row % layout.outputs_per_tile());
+  }
+  [[nodiscard]] int64_t tile_offset(int64_t row, int64_t column_tile) const {
+    return layout.tile_offset(row / layout.outputs_per_tile(), column_tile);
+  }
+  // The row's group that a tile's group is, or lies in.
+  [[nodiscard]] int64_t group(int64_t column_tile, int group_in_tile) const {
+    const int64_t column =
+        (column_tile * kTileColumns) + (group_in_tile * kTileColumns / layout.groups_per_tile);
+    return column / layout.scheme.group_length(layout.columns);
+  }
+};
+
+Placement placement_of(const BlockLayout& layout, std::size_t index) {
+  if (layout.is_dense()) return {layout.last(), 0};
+  const auto projection = static_cast<Projection>(index);
+  return {layout.matrix_of(projection), projection == kUp && layout.is_fused() ? kTilePairs : 0};
+}
+
+// One row of one tile, in the plain form.
+using TileRow = std::array<std::uint8_t, std::size_t{2} * kTileColumns>;
+
+// Calls move(plain offset, tile offset, bytes) for each piece that is contiguous in both.
+template <int kBits, class Move>
+void for_each_piece(int row, const Move& move) {
+  constexpr int kColumns = kBits == 16 ? 1 : 4;
+  constexpr int kBytesPerColumn = kBits == 16 ? 2 : 1;
+  const int start = code_offset(kBits, row, 0);
+#pragma GCC unroll 32
+  for (int column = 0; column < kTileColumns; column += kColumns) {
+    move(column * kBytesPerColumn, start + code_offset(kBits, 0, column),
+         kColumns * kBytesPerColumn);
+  }
+}
+
+// Adds nibbles to what is there, so the tile must start as zeros.
+MOEQ_VECTORIZED void put_row(const MatrixLayout& layout, int row, TileRow& codes, std::byte* tile) {
+  const auto copy = [&](int plain, int packed, int bytes) {
+    std::memcpy(tile + packed, &codes[plain], bytes);
+  };
+  const int bits = layout.scheme.weight_bits();
+  if (bits == 16) for_each_piece<16>(row, copy);
+  if (bits == 8) for_each_piece<8>(row, copy);
+  if (bits != 4) return;
+  const bool zigzag = layout.zigzag();
+  for (int i = 0; i < kTileColumns; ++i) {
+    codes[i] = static_cast<std::uint8_t>(encode_nibble(static_cast<std::int8_t>(codes[i]), zigzag));
+  }
+  for_each_piece<4>(row, [&](int plain, int packed, int bytes) {
+    std::uint32_t word = 0;
+    std::uint32_t nibbles = 0;
+    std::memcpy(&word, tile + packed, bytes);
+    std::memcpy(&nibbles, &codes[plain], bytes);
+    word |= nibbles << (4 * (row / kTilePairs));
+    std::memcpy(tile + packed, &word, bytes);
+  });
+}
+
+MOEQ_VECTORIZED void get_row(const MatrixLayout& layout, int row, const std::byte* tile,
+                             TileRow& codes) {
+  const auto copy = [&](int plain, int packed, int bytes) {
+    std::memcpy(&codes[plain], tile + packed, bytes);
+  };
+  const int bits = layout.scheme.weight_bits();
+  if (bits == 16) for_each_piece<16>(row, copy);
+  if (bits == 8) for_each_piece<8>(row, copy);
+  if (bits != 4) return;
+  for_each_piece<4>(row, copy);
+  const bool zigzag = layout.zigzag();
+  const int shift = 4 * (row / kTilePairs);
+  for (int i = 0; i < kTileColumns; ++i) {
+    codes[i] = static_cast<std::uint8_t>(decode_nibble((codes[i] >> shift) & 15, zigzag));
+  }
+}
+
+void pack_row(const QuantizedRows& band, int64_t index, const Placement& place, int64_t row,
+              std::byte* block) {
+  const MatrixLayout& layout = place.layout;
+  const auto order = input_order_of(layout, block);
+  const int64_t width = band.row_bytes() / band.columns;
+  const int64_t scale_bytes = dtype_bytes(layout.stored_scale_type);
+  for (int64_t column_tile = 0; column_tile < layout.column_tiles; ++column_tile) {
+    const int64_t first = column_tile * kTileColumns;
+    const int64_t count = std::min<int64_t>(kTileColumns, layout.columns - first);
+    TileRow codes{};
+    if (order.empty()) {
+      std::memcpy(codes.data(), band.row(index) + (first * width), count * width);
+    } else {
+      for (int64_t i = 0; i < count; ++i) codes[i] = band.row(index)[order[first + i]];
+    }
+    std::byte* tile = block + place.tile_offset(row, column_tile);
+    put_row(layout, place.tile_row(row), codes, tile);
+
+    for (int group = 0; group < layout.groups_per_tile; ++group) {
+      if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
+      const int64_t from = (index * band.groups) + place.group(column_tile, group);
+      const int to = scale_index(place.tile_row(row), group);
+      narrow({&band.scales[from], 1}, layout.stored_scale_type,
+             tile + layout.scales_offset + (to * scale_bytes));
+      if (layout.scheme.zero_points) {
+        *at_byte<std::int8_t>(tile, layout.zero_points_offset + to) = band.zero_points[from];
+      }
+    }
+  }
+}
+
+void unpack_row(const std::byte* block, const Placement& place, int64_t row, QuantizedRows& band,
+                int64_t index) {
+  const MatrixLayout& layout = place.layout;
+  const auto order = input_order_of(layout, block);
+  const int64_t width = band.row_bytes() / band.columns;
+  const int64_t scale_bytes = dtype_bytes(layout.stored_scale_type);
+  for (int64_t column_tile = 0; column_tile < layout.column_tiles; ++column_tile) {
+    const int64_t first = column_tile * kTileColumns;
+    const int64_t count = std::min<int64_t>(kTileColumns, layout.columns - first);
+    const std::byte* tile = block + place.tile_offset(row, column_tile);
+    TileRow codes{};
+    get_row(layout, place.tile_row(row), tile, codes);
+    if (order.empty()) {
+      std::memcpy(band.row(index) + (first * width), codes.data(), count * width);
+    } else {
+      for (int64_t i = 0; i < count; ++i) band.row(index)[order[first + i]] = codes[i];
+    }
+
+    for (int group = 0; group < layout.groups_per_tile; ++group) {
+      if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
+      const int64_t to = (index * band.groups) + place.group(column_tile, group);
+      const int from = scale_index(place.tile_row(row), group);
+      widen(tile + layout.scales_offset + (from * scale_bytes), layout.stored_scale_type,
+            {&band.scales[to], 1});
+      if (layout.scheme.zero_points) {
+        band.zero_points[to] = *at_byte<std::int8_t>(tile, layout.zero_points_offset + from);
+      }
+    }
+  }
+}
+
+// Everything from the end of the tiles to the start of the next matrix.
+void pack_input_data(const MatrixSource& source, const MatrixLayout& layout, std::byte* block) {
+  std::fill(block + layout.input_scale_offset, block + round_up(layout.end, kBlockAlignment),
+            std::byte{0});
+  if (layout.scheme.scaling == ActivationScaling::Static) {
+    *at_byte<float>(block, layout.input_scale_offset) = source.input_scale;
+  }
+  if (layout.scheme.reordered) {
+    const std::span order(at_byte<std::int32_t>(block, layout.input_order_offset), layout.columns);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int input) { return source.group_of_input[input]; });
+  }
+}
+
+}  // namespace
+
+BlockLayout layout_of(const BlockSource& source) {
+  for (const MatrixSource& matrix : source) {
+    in_context(matrix.name, [&] { return MatrixLayout(matrix.scheme, matrix.rows, matrix.columns); });
+  }
+  const MatrixSource& gate = source.front();
+  if (source.size() == 1) return BlockLayout::dense(gate.scheme, gate.rows, gate.columns);
+  const MatrixSource& up = source[kUp];
+  const bool fused = gate.scheme == up.scheme && gate.input_scale == up.input_scale &&
+                     gate.group_of_input == up.group_of_input;
+  return BlockLayout::expert({gate.scheme, up.scheme, source[kDown].scheme}, gate.columns,
+                             gate.rows, fused);
+}
+
+void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte* block) {
+  // A gated matrix's two sources share bytes, so one task packs the same band of both.
+  std::vector<std::pair<std::size_t, int64_t>> tasks;
+  for (std::size_t index = 0; index < source.size(); ++index) {
+    const Placement place = placement_of(layout, index);
+    if (place.first_tile_row != 0) continue;
+    pack_input_data(source[index], place.layout, block);
+    for (int64_t band = 0; band < source[index].bands(); ++band) tasks.emplace_back(index, band);
+  }
+  parallel_for(std::ssize(tasks), [&](int64_t task) {
+    const auto [first_index, band] = tasks[task];
+    const MatrixLayout& matrix = placement_of(layout, first_index).layout;
+    const int64_t tiles_per_band = kBandRows / matrix.outputs_per_tile();
+    std::fill(block + matrix.tile_offset(band * tiles_per_band, 0),
+              block + matrix.tile_offset(std::min((band + 1) * tiles_per_band, matrix.row_tiles), 0),
+              std::byte{0});
+    for (std::size_t index = first_index; index <= first_index + (matrix.gated ? 1 : 0); ++index) {
+      const QuantizedRows rows = source[index].read_band(band);
+      for (int64_t row = 0; row < rows.rows; ++row) {
+        pack_row(rows, row, placement_of(layout, index), (band * kBandRows) + row, block);
+      }
+    }
+  });
+}
+
+std::vector<MatrixSource> unpack_matrix(const MatrixLayout& layout, const std::byte* block,
+                                        const std::string& name) {
+  MatrixSource source{.name = name,
+                      .scheme = layout.scheme,
+                      .rows = layout.rows,
+                      .columns = layout.columns,
+                      .input_scale = input_scale_of(layout, block)};
+  const auto order = input_order_of(layout, block);
+  source.group_of_input.resize(order.size());
+  for (int position = 0; position < std::ssize(order); ++position) {
+    source.group_of_input[order[position]] = position / layout.scheme.group_size;
+  }
+  std::vector<MatrixSource> sources;
+  for (int tile_row = 0; tile_row < kTileRows; tile_row += layout.outputs_per_tile()) {
+    source.read = [layout, block, tile_row](int64_t first, int64_t count) {
+      QuantizedRows band(layout.scheme, count, layout.columns);
+      for (int64_t row = 0; row < count; ++row) {
+        unpack_row(block, {layout, tile_row}, first + row, band, row);
+      }
+      return band;
+    };
+    sources.push_back(source);
+  }
+  return sources;
+}
+
+BlockSource unpack_block(const BlockLayout& layout, const std::byte* block,
+                         const std::string& name) {
+  BlockSource sources;
+  for (const MatrixLayout& matrix : layout.matrices) {
+    std::ranges::move(unpack_matrix(matrix, block, name), std::back_inserter(sources));
+  }
+  return sources;
+}
+
+float input_scale_of(const MatrixLayout& layout, const std::byte* block) {
+  const bool is_static = layout.scheme.scaling == ActivationScaling::Static;
+  return is_static ? *at_byte<float>(block, layout.input_scale_offset) : 0.0F;
+}
+
+std::span<const std::int32_t> input_order_of(const MatrixLayout& layout, const std::byte* block) {
+  if (!layout.scheme.reordered) return {};
+  return {at_byte<std::int32_t>(block, layout.input_order_offset),
+          static_cast<std::size_t>(layout.columns)};
+}
+
+void check_block(const BlockLayout& layout, const std::byte* block) {
+  for (const MatrixLayout& matrix : layout.matrices) {
+    const auto order = input_order_of(matrix, block);
+    std::vector<bool> seen(order.size());
+    for (const std::int32_t input : order) {
+      if (input < 0 || input >= matrix.columns || seen[input]) {
+        fail("found input ", input, " in the input order, expected each of 0 to ",
+             matrix.columns - 1, " once");
+      }
+      seen[input] = true;
+    }
+  }
+}
+
+void read_tile_scales(const MatrixLayout& layout, const std::byte* tile, std::span<float> scales) {
+  widen(tile + layout.scales_offset, layout.stored_scale_type,
+        scales.first(static_cast<std::size_t>(layout.groups_per_tile) * kTileRows));
+}
+
+}  // namespace moeq

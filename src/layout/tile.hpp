@@ -1,0 +1,57 @@
+// The tile: 64 outputs by 128 inputs of a matrix, in the order in which the Hopper kernel's
+// threads hold them.
+//
+//   | codes: 1024 * bits bytes | scales: groups x 64 | zero points: groups x 64, if any |
+//
+// wgmma gives each thread two rows. Here they are rows p and p + 32, "pair p", so that a tile of
+// 32 gate rows over 32 up rows puts both factors of SwiGLU into one thread. Four threads share a
+// pair: thread c has inputs 4c to 4c + 3 of every run of 16. The codes are `bits / 2` slabs of
+// 2048 bytes, and the 128 threads read a slab at once, thread 4p + c taking 16 bytes:
+//
+//   4 bits    | run 0 | run 1 | run 2 | run 3 |    byte b: input 4c + b, row p in the low nibble
+//                                                  and row p + 32 in the high one
+//   8 bits    | run 0, row p | run 0, row p + 32 | run 1, row p | run 1, row p + 32 |
+//   16 bits   | p: 0 2 | p + 32: 0 2 | p: 1 3 | p + 32: 1 3 |    inputs 4c + these, of one run
+//
+// Within a group, scales and zero points go pair by pair: row p, then row p + 32.
+#pragma once
+
+#include <cstdint>
+
+namespace moeq {
+
+inline constexpr int kTileRows = 64;
+inline constexpr int kTilePairs = 32;
+inline constexpr int kTileColumns = 128;
+inline constexpr int kSlabBytes = 2048;
+inline constexpr int kPairBytes = kSlabBytes / kTilePairs;
+
+constexpr int tile_code_bytes(int bits) { return kTileRows * kTileColumns * bits / 8; }
+
+// The byte that holds a code, or the first of its two.
+constexpr int code_offset(int bits, int row, int column) {
+  const int half = row / kTilePairs;
+  const int run = column / 16;
+  const int b = column % 4;
+  const int thread = 16 * ((4 * (row % kTilePairs)) + (column % 16 / 4));
+  if (bits == 4) return (run / 4 * kSlabBytes) + thread + (4 * (run % 4)) + b;
+  if (bits == 8) return (run / 2 * kSlabBytes) + thread + (8 * (run % 2)) + (4 * half) + b;
+  return (run * kSlabBytes) + thread + (8 * (b % 2)) + (4 * half) + (2 * (b / 2));
+}
+
+constexpr int scale_index(int row, int group) {
+  return (group * kTileRows) + (2 * (row % kTilePairs)) + (row / kTilePairs);
+}
+
+// Int4 codes that meet FP8 activations are stored zigzag (0, -1, 1, -2, ... -8 as 0 to 15), which
+// is two instructions from FP8. All others are stored plus 8.
+constexpr int encode_nibble(int code, bool zigzag) {
+  if (!zigzag) return code + 8;
+  return code < 0 ? (-2 * code) - 1 : 2 * code;
+}
+
+constexpr int decode_nibble(int nibble, bool zigzag) {
+  return zigzag ? (nibble >> 1) ^ -(nibble & 1) : nibble - 8;
+}
+
+}  // namespace moeq

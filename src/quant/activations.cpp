@@ -1,0 +1,51 @@
+#include "quant/activations.hpp"
+
+#include <cfloat>
+
+#include "core/cpu_features.hpp"
+#include "core/float_formats.hpp"
+#include "quant/hadamard.hpp"
+
+namespace moeq {
+
+MOEQ_VECTORIZED float largest_magnitude(std::span<const float> values) {
+  // As integers, magnitudes keep their order and NaN is the largest.
+  std::int32_t largest = 0;
+  for (const float value : values) {
+    largest = std::max(largest, std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF);
+  }
+  return std::bit_cast<float>(largest);
+}
+
+MOEQ_VECTORIZED float quantize_activations(std::span<float> values, const Scheme& scheme,
+                                           float static_scale) {
+  const float largest = largest_magnitude(values);
+  if (!std::isfinite(largest)) {
+    std::ranges::fill(values, 0.0F);
+    return std::numeric_limits<float>::quiet_NaN();
+  }
+  const bool fp8 = scheme.activations == ActivationType::Fp8;
+  const float dynamic_scale = largest / (fp8 ? kFp8Max : 127.5F);
+  const float scale =
+      std::max(scheme.scaling == ActivationScaling::Static ? static_scale : dynamic_scale, FLT_MIN);
+  if (fp8) {
+    for (float& value : values) value = fp8_to_float(float_to_fp8(value / scale));
+  } else {
+    for (float& value : values) value = round_to_even(clamp_float(value / scale, -128.0F, 127.0F));
+  }
+  return scale;
+}
+
+void simulate_input(std::span<float> row, const Scheme& scheme, float static_scale) {
+  rotate(row, scheme.hadamard_block);
+  if (scheme.activations == ActivationType::Unquantized) return;
+  const std::size_t length =
+      scheme.scaling == ActivationScaling::PerGroup ? kActivationGroup : row.size();
+  for (std::size_t begin = 0; begin < row.size(); begin += length) {
+    const auto group = row.subspan(begin, std::min(length, row.size() - begin));
+    const float scale = quantize_activations(group, scheme, static_scale);
+    for (float& value : group) value *= scale;
+  }
+}
+
+}  // namespace moeq

@@ -1,0 +1,101 @@
+#include "quant/quantized_matrix.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/cpu_features.hpp"
+#include "core/error.hpp"
+#include "core/float_formats.hpp"
+#include "core/tensor.hpp"
+
+namespace moeq {
+namespace {
+
+// Whether any element has all the bits of `mask`.
+template <class Bits>
+bool any_has(std::span<const std::uint8_t> bytes, Bits mask) {
+  Bits found = 0;
+  for (std::size_t i = 0; i < bytes.size(); i += sizeof(Bits)) {
+    Bits bits = 0;
+    std::memcpy(&bits, &bytes[i], sizeof(Bits));
+    found |= static_cast<Bits>((bits & mask) == mask);
+  }
+  return found != 0;
+}
+
+MOEQ_VECTORIZED bool all_finite(WeightType type, std::span<const std::uint8_t> codes) {
+  switch (type) {
+    case WeightType::Fp8: return !any_has<std::uint8_t>(codes, 0x7F);
+    case WeightType::BFloat16: return !any_has<std::uint16_t>(codes, 0x7F80);
+    case WeightType::Float16: return !any_has<std::uint16_t>(codes, 0x7C00);
+    case WeightType::Float32: return !any_has<std::uint32_t>(codes, 0x7F800000);
+    default: return true;
+  }
+}
+
+}  // namespace
+
+QuantizedRows::QuantizedRows(const Scheme& scheme, int64_t rows, int64_t columns)
+    : scheme(scheme), rows(rows), columns(columns), groups(scheme.groups(columns)) {
+  codes.resize(rows * row_bytes());
+  scales.resize(rows * groups);
+  if (scheme.zero_points) zero_points.resize(rows * groups);
+}
+
+int64_t QuantizedRows::row_bytes() const { return columns * std::max(1, scheme.weight_bits() / 8); }
+
+MOEQ_VECTORIZED void QuantizedRows::dequantize(int64_t index,
+                                               std::span<const std::int32_t> group_of_input,
+                                               std::span<float> weights) const {
+  const std::uint8_t* source = row(index);
+  if (!scheme.is_quantized()) {
+    widen(source, scheme.unquantized_dtype(), weights.first(columns));
+    return;
+  }
+  const int64_t length = group_of_input.empty() ? scheme.group_length(columns) : 1;
+  for (int64_t begin = 0; begin < columns; begin += length) {
+    const int64_t group =
+        (index * groups) + (group_of_input.empty() ? begin / length : group_of_input[begin]);
+    const int64_t end = std::min(begin + length, columns);
+    const float scale = scales[group];
+    if (scheme.weights == WeightType::Fp8) {
+      for (int64_t k = begin; k < end; ++k) weights[k] = fp8_to_float(source[k]) * scale;
+    } else {
+      const int zero_point = zero_points.empty() ? 0 : zero_points[group];
+      for (int64_t k = begin; k < end; ++k) {
+        weights[k] = static_cast<float>(static_cast<std::int8_t>(source[k]) - zero_point) * scale;
+      }
+    }
+  }
+}
+
+QuantizedRows MatrixSource::read_band(int64_t band) const {
+  const int64_t first = band * kBandRows;
+  QuantizedRows result = read(first, std::min(kBandRows, rows - first));
+  for (int64_t row = 0; row < result.rows; ++row) {
+    if (!all_finite(scheme.weights, std::span(result.row(row), result.row_bytes()))) {
+      fail(name, ": found NaN or Inf in row ", first + row, ", expected finite weights");
+    }
+    const auto scales = std::span(result.scales).subspan(row * result.groups, result.groups);
+    if (!std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) {
+      fail(name, ": found NaN or Inf in the scales of row ", first + row, ", expected finite ones");
+    }
+  }
+  return result;
+}
+
+MatrixSource float_matrix(std::string name, DType dtype, int64_t rows, int64_t columns,
+                          ByteReader read_bytes) {
+  const Scheme scheme = in_context(name, [&] { return Scheme::unquantized(dtype); });
+  return {.name = std::move(name),
+          .scheme = scheme,
+          .rows = rows,
+          .columns = columns,
+          .read = [scheme, columns, read_bytes = std::move(read_bytes)](int64_t first, int64_t count) {
+            QuantizedRows band(scheme, count, columns);
+            read_bytes(first * band.row_bytes(), std::as_writable_bytes(std::span(band.codes)));
+            return band;
+          }};
+}
+
+}  // namespace moeq

@@ -1,0 +1,22 @@
+// What a user asks for by name.
+#pragma once
+
+#include <string>
+
+#include "quant/rounding.hpp"
+
+namespace moeq {
+
+struct Recipe {
+  // "w4afp8", "w8a8", "w4a16" or "fp8-block", in any letter case.
+  static Recipe named(const std::string& name);
+
+  // Only an expert's down projection is ever rotated.
+  [[nodiscard]] MatrixSource apply(MatrixSource source, bool is_down) const;
+
+  Scheme scheme;
+  Rounding rounding = Rounding::Search;
+  int hadamard_block = 1;  // 0 chooses it from the expert size.
+};
+
+}  // namespace moeq

@@ -1,0 +1,172 @@
+#include "quant/rounding.hpp"
+
+#include <array>
+#include <cfloat>
+
+#include "core/cpu_features.hpp"
+#include "core/error.hpp"
+#include "core/float_formats.hpp"
+#include "core/tensor.hpp"
+#include "quant/activations.hpp"
+#include "quant/hadamard.hpp"
+
+namespace moeq {
+namespace {
+
+// Sums are kept in this many lanes and added in a fixed order, so every CPU finds the same scale.
+constexpr std::size_t kLanes = 16;
+
+struct Fit {
+  float weight_times_code = 0.0F;
+  float code_squared = 0.0F;
+};
+
+// Rounds `weights * factor` to int4, and returns the sums that least squares needs.
+Fit fit_codes(std::span<const float> weights, float factor) {
+  std::array<float, kLanes> cross{};
+  std::array<float, kLanes> squares{};
+  for (std::size_t first = 0; first < weights.size(); first += kLanes) {
+#pragma omp simd
+    for (std::size_t lane = 0; lane < kLanes; ++lane) {
+      const float weight = weights[first + lane];
+      const float code = round_to_even(clamp_float(weight * factor, -8.0F, 7.0F));
+      cross[lane] += weight * code;
+      squares[lane] += code * code;
+    }
+  }
+  for (std::size_t half = kLanes / 2; half > 0; half /= 2) {
+    for (std::size_t lane = 0; lane < half; ++lane) {
+      cross[lane] += cross[lane + half];
+      squares[lane] += squares[lane + half];
+    }
+  }
+  return {cross[0], squares[0]};
+}
+
+// Tries putting the largest weight at each of a few distances from zero, which clips it beyond the
+// last code, and refits the scale to the resulting codes. The group has at most 128 weights.
+MOEQ_VECTORIZED float search_int4_scale(std::span<const float> group, float largest,
+                                        bool may_be_negative) {
+  constexpr std::array kDistances = {7.0F, 7.5F, 8.0F, 8.4F, 8.8F, 9.2F, 9.7F, 10.3F};
+  std::array<float, 128> weights{};
+  int reaches_largest = 0;
+  for (std::size_t i = 0; i < group.size(); ++i) {
+    weights[i] = group[i] / largest;
+    reaches_largest |= static_cast<int>(group[i] == largest);
+  }
+  const float sign = may_be_negative && reaches_largest != 0 ? -1.0F : 1.0F;
+
+  float best_scale = 0.0F;
+  float best_gain = -1.0F;
+  for (const float distance : kDistances) {
+    const Fit fit = fit_codes(weights, sign * distance);
+    const float scale = fit.weight_times_code / fit.code_squared;
+    // The squared error is that of all-zero codes, less this.
+    const float gain = scale * fit.weight_times_code;
+    if (gain > best_gain) {
+      best_gain = gain;
+      best_scale = scale;
+    }
+  }
+  return best_scale * largest;
+}
+
+float machine_epsilon(DType dtype) {
+  if (dtype == DType::Float32) return 0x1p-23F;
+  return dtype == DType::Float16 ? 0x1p-10F : 0x1p-7F;
+}
+
+float choose_scale(std::span<const float> group, float largest, const Scheme& scheme,
+                   Rounding rounding) {
+  float scale = 0.0F;
+  if (scheme.weights == WeightType::Fp8) {
+    scale = largest / kFp8Max;
+  } else if (scheme.weights == WeightType::Int8) {
+    scale = largest / 127.5F;
+  } else if (rounding == Rounding::MinMax || largest == 0.0F || !std::isfinite(largest)) {
+    scale = largest / 7.5F;
+  } else {
+    scale = search_int4_scale(group, largest, rounding == Rounding::Search);
+  }
+  scale = round_to(scheme.scale_type, scale);
+  return scale == 0.0F ? machine_epsilon(scheme.scale_type) : scale;
+}
+
+// Overwrites `weights`.
+MOEQ_VECTORIZED void round_codes(std::span<float> weights, float scale, WeightType type,
+                                 DType quotient_type, std::uint8_t* __restrict codes) {
+  for (float& weight : weights) weight /= scale;
+  if (quotient_type == DType::BFloat16) {
+    for (float& weight : weights) weight = bf16_to_float(float_to_bf16(weight));
+  } else if (quotient_type == DType::Float16) {
+    for (float& weight : weights) weight = fp16_to_float(float_to_fp16(weight));
+  }
+  if (type == WeightType::Fp8) {
+    for (std::size_t i = 0; i < weights.size(); ++i) codes[i] = float_to_fp8(weights[i]);
+    return;
+  }
+  const float top = type == WeightType::Int4 ? 7.0F : 127.0F;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const float code = round_to_even(clamp_float(weights[i], -top - 1.0F, top));
+    codes[i] = static_cast<std::uint8_t>(static_cast<int>(code));
+  }
+}
+
+// Quantizes the rows that share scales, starting at `first`. `weights` is scratch space for them.
+void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding,
+                   std::span<float> weights, QuantizedRows& target) {
+  const Scheme& scheme = target.scheme;
+  const int64_t columns = source.columns;
+  const int64_t rows = std::min<int64_t>(scheme.group_rows, source.rows - first);
+  for (int64_t row = 0; row < rows; ++row) {
+    source.dequantize(first + row, {}, weights.subspan(row * columns, columns));
+    rotate(weights.subspan(row * columns, columns), scheme.hadamard_block);
+  }
+  const DType quotient_type =
+      rounding == Rounding::MinMax ? source.scheme.unquantized_dtype() : DType::Float32;
+  const int64_t length = scheme.group_length(columns);
+  for (int64_t group = 0; group < target.groups; ++group) {
+    const int64_t begin = group * length;
+    const auto part = [&](int64_t row) {
+      return weights.subspan((row * columns) + begin, std::min(length, columns - begin));
+    };
+    float largest = largest_magnitude(part(0));
+    for (int64_t row = 1; row < rows; ++row) {
+      largest = std::max(largest, largest_magnitude(part(row)));
+    }
+    const float scale = choose_scale(part(0), largest, scheme, rounding);
+    for (int64_t row = 0; row < rows; ++row) {
+      target.scales[((first + row) * target.groups) + group] = scale;
+      round_codes(part(row), scale, scheme.weights, quotient_type, target.row(first + row) + begin);
+    }
+  }
+}
+
+}  // namespace
+
+MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding rounding) {
+  if (source.scheme.is_quantized()) {
+    fail(source.name, ": found ", source.scheme.describe(),
+         ", expected float weights: quantizing twice would add the errors");
+  }
+  in_context(source.name, [&] { scheme.require_runnable(source.columns); });
+  const bool int4_groups = scheme.group_rows == 1 && scheme.group_length(source.columns) <= 128;
+  if (!scheme.is_quantized() || scheme.zero_points || scheme.reordered || scheme.group_rows == 0 ||
+      kBandRows % scheme.group_rows != 0 || (scheme.weights == WeightType::Int4 && !int4_groups)) {
+    fail(source.name, ": moeq runs ", scheme.describe(), " but does not produce it");
+  }
+  MatrixSource result{
+      .name = source.name, .scheme = scheme, .rows = source.rows, .columns = source.columns};
+  result.read = [source = std::move(source), scheme, rounding](int64_t first, int64_t count) {
+    const QuantizedRows band = source.read_band(first / kBandRows);
+    QuantizedRows target(scheme, count, source.columns);
+    std::vector<float> weights(scheme.group_rows * source.columns);
+    for (int64_t row = 0; row < count; row += scheme.group_rows) {
+      quantize_rows(band, row, rounding, weights, target);
+    }
+    return target;
+  };
+  return result;
+}
+
+}  // namespace moeq

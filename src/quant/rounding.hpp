@@ -1,0 +1,24 @@
+// Choosing scales and codes for weights.
+#pragma once
+
+#include <cstdint>
+
+#include "quant/quantized_matrix.hpp"
+
+namespace moeq {
+
+enum class Rounding : std::uint8_t {
+  // Int4 scales are searched for the least squared error, and take the sign that gives the code -8
+  // to the group's largest weight. Eight-bit types have nothing to gain, and use the maximum.
+  Search,
+  // The same search over positive scales, for formats whose readers mishandle negative ones.
+  SearchPositive,
+  // LLM Compressor's round-to-nearest, bit for bit: the scale is the largest magnitude over 7.5,
+  // 127.5 or 448, and both it and each quotient are rounded to the dtype of the weights.
+  MinMax,
+};
+
+// `source`, which is unquantized, rotated and quantized band by band as it is read.
+MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding rounding);
+
+}  // namespace moeq

@@ -1,0 +1,11 @@
+find_package(GTest REQUIRED)
+
+add_executable(moeq_tests
+  gpu_plans_test.cpp
+  layer_test.cpp
+  runners.cpp
+  support.cpp
+)
+target_compile_options(moeq_tests PRIVATE -O1)
+target_link_libraries(moeq_tests PRIVATE moeq_internal GTest::gtest_main)
+add_test(NAME moeq_tests COMMAND moeq_tests --gtest_brief=1)

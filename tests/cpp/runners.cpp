@@ -1,0 +1,59 @@
+#include "runners.hpp"
+
+#include "core/cpu_features.hpp"
+#include "cuda/workspace.hpp"
+
+namespace moeq::testing {
+namespace {
+
+Buffer upload(const void* data, int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  Buffer buffer = cuda::allocate(0, bytes);
+  cuda::copy(0, buffer.get(), data, bytes);
+  return buffer;
+}
+
+template <class T>
+Buffer upload(const std::vector<T>& values) {
+  return upload(values.data(), values.size() * sizeof(T));
+}
+
+Runner on_cpu(const char* name, bool available, cpu::Kernels kernels) {
+  return {name, available, [kernels](const Layer& layer, const Inputs& inputs) {
+            return run_on_cpu(layer, inputs, kernels);
+          }};
+}
+
+}  // namespace
+
+Output run_on_gpu(const Layer& layer, const Inputs& inputs, const std::optional<cuda::Plan>& plan) {
+  Output output = poisoned_output(layer.layout, inputs);
+  const Buffer blocks = upload(layer.bytes.get(), layer.layout.bytes());
+  const Buffer x = upload(inputs.x);
+  const Buffer ids = upload(inputs.ids);
+  const Buffer weights = upload(inputs.weights);
+  const Buffer y = upload(output.bits);
+  Batch batch = inputs.batch(y.get());
+  batch.x = x.get();
+  batch.ids = ids.get();
+  batch.weights = weights.get();
+  const Buffer workspace =
+      upload(std::vector<std::uint8_t>(cuda::Workspace(layer.layout, batch.slots()).bytes, 0xFF));
+  cuda::run_layer(
+      {layer.layout, blocks.get(), batch, workspace.get(), 0, nullptr},
+      plan ? *plan : cuda::choose_plan({layer.layout, batch.tokens, batch.top_k, cuda::describe_gpu(0)}));
+  cuda::copy(0, output.bits.data(), y.get(), 2 * std::ssize(output.bits));
+  return output;
+}
+
+const std::vector<Runner>& all_runners() {
+  static const std::vector<Runner> runners = {
+      on_cpu("reference", true, cpu::Kernels::Reference),
+      on_cpu("portable", true, cpu::Kernels::Portable),
+      on_cpu("avx2", cpu_has_avx2(), cpu::Kernels::Avx2),
+      {"gpu", cuda::device_count() > 0,
+       [](const Layer& layer, const Inputs& inputs) { return run_on_gpu(layer, inputs); }}};
+  return runners;
+}
+
+}  // namespace moeq::testing
