@@ -1,5 +1,5 @@
-// Times every tile plan on a layer, stage by stage. The cost model in src/cuda/plan.cpp is fitted to
-// its output, and a star marks what that model chooses.
+// Times every tile plan on a layer, stage by stage. The cost model in src/cuda/plan.cpp is fitted
+// to its output, and a star marks what that model chooses.
 //
 //   moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...
 #include <algorithm>
@@ -90,7 +90,11 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
   const Buffer ids = upload(random_ids(routings * tokens, top_k, layout.experts()));
   const Buffer weights = upload(std::vector<float>(tokens * top_k, 0.125F));
   const Buffer workspace = allocate(0, Workspace(layout, tokens * top_k).bytes);
-  const Batch batch{.tokens = tokens, .top_k = top_k, .x = x.get(), .y = y.get(), .ids = ids.get(),
+  const Batch batch{.tokens = tokens,
+                    .top_k = top_k,
+                    .x = x.get(),
+                    .y = y.get(),
+                    .ids = ids.get(),
                     .weights = weights.get()};
   Call call{layout, blocks, batch, workspace.get(), 0, cudaStreamPerThread};
 
@@ -103,7 +107,8 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
   });
   plans.push_back(choose_plan({layout, tokens, top_k, describe_gpu(0)}));
   for (const Plan& plan : plans) {
-    std::printf("%5ld %c %-34s", tokens, &plan == &plans.back() ? '*' : ' ', plan.describe().c_str());
+    std::printf("%5ld %c %-22s", tokens, &plan == &plans.back() ? '*' : ' ',
+                plan.describe().c_str());
     double before = 0;
     for (call.kernel_limit = 1; call.kernel_limit <= kKernels; ++call.kernel_limit) {
       const double time = time_calls(call, plan, routings);
@@ -111,6 +116,7 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
       before = time;
     }
     std::printf(" = %.1f us\n", before);
+    std::fflush(stdout);
   }
 }
 
@@ -133,7 +139,8 @@ void tune(const std::vector<std::string>& args) {
   pack_block(source, layout.block(0), block.get());
   const Buffer blocks = allocate(0, layout.bytes());
   for (int e = 0; e < layout.experts(); ++e) {
-    copy(0, blocks.get() + layout.offset(e), e == 0 ? block.get() : blocks.get(), layout.block(0).bytes);
+    copy(0, blocks.get() + layout.offset(e), e == 0 ? block.get() : blocks.get(),
+         layout.block(0).bytes);
   }
 
   std::printf("%s %ld x %ld: sort, gate and up, rotate, down, combine\n", args[0].c_str(), hidden,

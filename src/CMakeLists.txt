@@ -1,4 +1,5 @@
 set(sources
+  core/crc32c.cpp
   core/error.cpp
   core/parallel.cpp
   core/scheme.cpp
@@ -16,6 +17,29 @@ set(sources
   cpu/reference_product.cpp
   cuda/plan.cpp
   cuda/workspace.cpp
+  checkpoint/block_fp8_reader.cpp
+  checkpoint/compressed_tensors_reader.cpp
+  checkpoint/compressed_tensors_scheme.cpp
+  checkpoint/compressed_tensors_writer.cpp
+  checkpoint/family.cpp
+  checkpoint/file.cpp
+  checkpoint/json.cpp
+  checkpoint/mix_quant.cpp
+  checkpoint/model.cpp
+  checkpoint/module_reader.cpp
+  checkpoint/packed_format.cpp
+  checkpoint/packed_reader.cpp
+  checkpoint/packed_writer.cpp
+  checkpoint/pattern.cpp
+  checkpoint/reader.cpp
+  checkpoint/safetensors.cpp
+  checkpoint/shard_writer.cpp
+  checkpoint/stored_matrix.cpp
+  checkpoint/tensor_store.cpp
+  checkpoint/writer.cpp
+  moe/inspection.cpp
+  moe/layer.cpp
+  moe/loading.cpp
 )
 if(with_cuda)
   # The slowest to compile come first.
@@ -47,4 +71,23 @@ if(with_cuda)
   target_compile_options(moeq_internal PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+endif()
+
+# The public API alone. Users need neither our dependencies nor a CUDA compiler.
+if(MOEQ_DEVELOP OR NOT SKBUILD)
+  add_library(moeq SHARED moe/public_api.cpp)
+  add_library(moeq::moeq ALIAS moeq)
+  target_link_libraries(moeq PRIVATE moeq_internal)
+  target_link_options(moeq PRIVATE LINKER:--exclude-libs,ALL)
+  target_compile_features(moeq PUBLIC cxx_std_20)
+  target_include_directories(moeq PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+  set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+  include(CMakePackageConfigHelpers)
+  write_basic_package_version_file(moeqConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  install(TARGETS moeq EXPORT moeq)
+  install(DIRECTORY ../include/moeq DESTINATION include)
+  install(EXPORT moeq NAMESPACE moeq:: FILE moeqConfig.cmake DESTINATION lib/cmake/moeq)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/moeqConfigVersion.cmake DESTINATION lib/cmake/moeq)
 endif()

@@ -41,7 +41,7 @@ enum class Backend : std::uint8_t {
 
 // How to quantize a float checkpoint.
 struct Quantization {
-  // Of the routed experts: "w4afp8", "w8a8", "w4a16" or "fp8-block".
+  // Of the routed experts: w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block or fp8-channel.
   std::string scheme = "w4afp8";
   // Of the attention, dense and shared-expert layers. Empty leaves them as they are.
   std::string dense{};

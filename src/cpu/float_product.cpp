@@ -42,7 +42,8 @@ void decode_alternating(const std::byte* pair, TileRow& upper, TileRow& lower,
   for (int i = 0; i < kTileColumns; ++i) lower[i] = convert(rows[1][i]);
 }
 
-void decode_pair(const MatrixLayout& matrix, const std::byte* pair, TileRow& upper, TileRow& lower) {
+void decode_pair(const MatrixLayout& matrix, const std::byte* pair, TileRow& upper,
+                 TileRow& lower) {
   switch (matrix.scheme.weights) {
     case WeightType::Int4:
       for (int slab = 0; slab < 2; ++slab) {
@@ -84,7 +85,8 @@ class FloatProduct final : public Product {
                                            columns_by_address(16)};
     column_at_ = kOrders[matrix_.scheme.weight_bits() / 8];
     for (int i = 0; i < kTileColumns; ++i) {
-      group_at_[i] = static_cast<std::uint8_t>(column_at_[i] * matrix_.groups_per_tile / kTileColumns);
+      group_at_[i] =
+          static_cast<std::uint8_t>(column_at_[i] * matrix_.groups_per_tile / kTileColumns);
     }
   }
 

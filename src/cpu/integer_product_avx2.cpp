@@ -54,11 +54,13 @@ struct Int4Kernel {
     for (int column = 0; column < kTileColumns; column += 4) {
       const int offset = code_offset(4, 0, column);
       const int position = (offset / kSlabBytes * kPairBytes) + (offset % kSlabBytes);
-      for (int i = 0; i < 4; ++i) input.codes[position + i] = static_cast<std::int8_t>(codes[column + i]);
+      for (int i = 0; i < 4; ++i)
+        input.codes[position + i] = static_cast<std::int8_t>(codes[column + i]);
     }
     __m256i sums = _mm256_setzero_si256();
     for (int i = 0; i < kTileColumns; i += 32) {
-      sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(_mm256_set1_epi8(1), load(&input.codes[i])));
+      sums =
+          _mm256_add_epi16(sums, _mm256_maddubs_epi16(_mm256_set1_epi8(1), load(&input.codes[i])));
     }
     std::memcpy(input.lane_sums.data(), &sums, sizeof(sums));
   }
@@ -86,7 +88,8 @@ struct Int4Kernel {
       prefetch_next<2>(tile, pair);
       __m256i weights[2][4];
       for (int i = 0; i < 4; ++i) {
-        const __m256i bytes = load(tile + (i / 2 * kSlabBytes) + (pair * kPairBytes) + (i % 2 * 32));
+        const __m256i bytes =
+            load(tile + (i / 2 * kSlabBytes) + (pair * kPairBytes) + (i % 2 * 32));
         weights[0][i] = _mm256_shuffle_epi8(plus_8, bytes & low_nibble);
         weights[1][i] = _mm256_shuffle_epi8(plus_8, _mm256_srli_epi16(bytes, 4) & low_nibble);
       }
@@ -96,18 +99,20 @@ struct Int4Kernel {
           const int index = (2 * pair) + half;
           __m256i excess = _mm256_slli_epi16(load(input.lane_sums.data()), 3);
           if constexpr (kZeroPoints) {
-            excess = _mm256_mullo_epi16(load(input.lane_sums.data()),
-                                        _mm256_set1_epi16(static_cast<short>(8 + zero_points[index])));
+            excess =
+                _mm256_mullo_epi16(load(input.lane_sums.data()),
+                                   _mm256_set1_epi16(static_cast<short>(8 + zero_points[index])));
           }
           __m256i sums = _mm256_sub_epi16(
               _mm256_maddubs_epi16(weights[half][0], load(input.codes.data())), excess);
           for (std::size_t i = 1; i < 4; ++i) {
-            sums = _mm256_add_epi16(sums,
-                                    _mm256_maddubs_epi16(weights[half][i], load(&input.codes[32 * i])));
+            sums = _mm256_add_epi16(
+                sums, _mm256_maddubs_epi16(weights[half][i], load(&input.codes[32 * i])));
           }
           __m256& total = totals[row][pair + (half * kTilePairs)];
-          total = _mm256_fmadd_ps(_mm256_cvtepi32_ps(_mm256_madd_epi16(sums, _mm256_set1_epi16(1))),
-                                  _mm256_set1_ps(scales[index]) * _mm256_set1_ps(input.scale), total);
+          total =
+              _mm256_fmadd_ps(_mm256_cvtepi32_ps(_mm256_madd_epi16(sums, _mm256_set1_epi16(1))),
+                              _mm256_set1_ps(scales[index]) * _mm256_set1_ps(input.scale), total);
         }
       }
     }
@@ -126,7 +131,8 @@ struct Int8Kernel {
     for (int column = 0; column < kTileColumns; column += 4) {
       const int offset = code_offset(8, 0, column);
       const int position = ((offset / kSlabBytes * kPairBytes) + (offset % kSlabBytes)) / 2;
-      for (int i = 0; i < 4; ++i) input.codes[position + i] = static_cast<std::int16_t>(codes[column + i]);
+      for (int i = 0; i < 4; ++i)
+        input.codes[position + i] = static_cast<std::int16_t>(codes[column + i]);
     }
   }
 
@@ -138,10 +144,10 @@ struct Int8Kernel {
       for (int half = 0; half < 2; ++half) {
         // Moves the row's bytes into the high halves of 16-bit lanes, which makes them 256 times
         // their value. Sixteen products of 2^15 and 2^7 fit into a lane of the sum.
-        const __m256i widen_row = _mm256_add_epi16(
-            _mm256_broadcastsi128_si256(
-                _mm_setr_epi8(-1, 0, -1, 1, -1, 2, -1, 3, -1, 8, -1, 9, -1, 10, -1, 11)),
-            _mm256_set1_epi16(static_cast<short>(0x400 * half)));
+        const __m256i widen_row =
+            _mm256_add_epi16(_mm256_broadcastsi128_si256(_mm_setr_epi8(
+                                 -1, 0, -1, 1, -1, 2, -1, 3, -1, 8, -1, 9, -1, 10, -1, 11)),
+                             _mm256_set1_epi16(static_cast<short>(0x400 * half)));
         __m256i weights[8];
         for (int i = 0; i < 8; ++i) {
           weights[i] = _mm256_shuffle_epi8(
@@ -151,10 +157,12 @@ struct Int8Kernel {
         for (std::size_t row = 0; row < inputs.size(); ++row) {
           __m256i sums = _mm256_madd_epi16(weights[0], load(inputs[row].codes.data()));
           for (std::size_t i = 1; i < 8; ++i) {
-            sums = _mm256_add_epi32(sums, _mm256_madd_epi16(weights[i], load(&inputs[row].codes[16 * i])));
+            sums = _mm256_add_epi32(
+                sums, _mm256_madd_epi16(weights[i], load(&inputs[row].codes[16 * i])));
           }
           __m256& total = totals[row][pair + (half * kTilePairs)];
-          total = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), scale * _mm256_set1_ps(inputs[row].scale), total);
+          total = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums),
+                                  scale * _mm256_set1_ps(inputs[row].scale), total);
         }
       }
     }

@@ -30,7 +30,8 @@ class ReferenceProduct final : public Product {
   void multiply(int64_t row_tile, float* sums) const override {
     const int64_t first = row_tile * outputs_per_tile_;
     for (const MatrixSource& source : sources_) {
-      const QuantizedRows band = source.read(first, std::min(outputs_per_tile_, source.rows - first));
+      const QuantizedRows band =
+          source.read(first, std::min(outputs_per_tile_, source.rows - first));
       std::vector<float> weights(source.columns);
       for (int64_t output = 0; output < band.rows; ++output) {
         band.dequantize(output, source.group_of_input, weights);

@@ -39,7 +39,8 @@ __device__ void store(const CombineArgs& args, int token, int column,
   }
 }
 
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineArgs args) {
+__global__ void __launch_bounds__(kThreads)
+    combine_kernel(const __grid_constant__ CombineArgs args) {
   wait_for_routing(false);
   const uint32_t per_token = blocks_per_token(args.columns);
   const auto token = static_cast<int>(blockIdx.x / per_token);

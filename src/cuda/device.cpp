@@ -78,8 +78,6 @@ void launch_dependent(const void* kernel, const void* args, int64_t blocks, int 
   check(cudaLaunchKernelExC(&config, kernel, &parameter), "launching a kernel");
 }
 
-bool is_built() { return true; }
-
 int device_count() {
   int count = 0;
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;

@@ -11,8 +11,6 @@
 
 namespace moeq::cuda {
 
-bool is_built();
-
 // Zero if there is no driver.
 int device_count();
 

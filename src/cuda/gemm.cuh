@@ -58,7 +58,8 @@ struct ShapeConstants {
   // The block's registers, a multiple of 8 per thread, less what the copying warpgroup keeps.
   static constexpr int kCopyRegisters = kWarpgroups == 2 ? 24 : 32;
   static constexpr int kMultiplyRegisters =
-      ((512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1)) - kCopyRegisters) / kWarpgroups / 8 * 8;
+      ((512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1)) - kCopyRegisters) / kWarpgroups / 8 *
+      8;
 };
 
 template <class Decoder, int kShape, class Shape = ShapeConstants<kShape>>

@@ -13,7 +13,8 @@ namespace moeq::cuda {
 // wgmma leaves four sums in a thread for every 8 tokens:
 //
 //   sums[4j + 0], sums[4j + 1]    row p,      tokens 8j + 2c and 8j + 2c + 1
-//   sums[4j + 2], sums[4j + 3]    row p + 32, the same tokens          (p = thread / 4, c = thread % 4)
+//   sums[4j + 2], sums[4j + 3]    row p + 32, the same tokens          (p = thread / 4, c = thread
+//   % 4)
 //
 // The arithmetic of a token is the same whatever kShape and kTokens are. So its result does not
 // depend on the rest of the batch.
@@ -83,7 +84,8 @@ class Item {
                               (8 * (thread() % 4)));
   }
 
-  __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile, int step) const {
+  __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile,
+                                         int step) const {
     const uint32_t codes = stage + codes_ + (tile * args_.tile_bytes);
     if constexpr (Decoder::kHasZeroPoints) {
       uint32_t pair = 0;
@@ -105,8 +107,8 @@ class Item {
 #pragma unroll
     for (int i = 0; i < Decoder::kWgmmas; ++i) {
       const int position = (step * Decoder::kWgmmas) + i;
-      const std::uint64_t descriptor =
-          token_descriptor(tokens + (position / 4 * (args_.stage.plane_bytes / 16U)) + (2 * (position % 4)));
+      const std::uint64_t descriptor = token_descriptor(
+          tokens + (position / 4 * (args_.stage.plane_bytes / 16U)) + (2 * (position % 4)));
       if (i == 0 && Decoder::kScaledPerStep) {
         Wgmma<kTokens>::template run<Decoder::kOperand, false>(sums, fragment, descriptor);
       } else {
@@ -234,7 +236,8 @@ class Item {
   __device__ __forceinline__ void apply_final_scales(float (&values)[kTiles][kSums]) const {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const float2 rows = Decoder::kCodec == Codec::Int8Int8 ? weight_scales(tile, 0) : float2{1, 1};
+      const float2 rows =
+          Decoder::kCodec == Codec::Int8Int8 ? weight_scales(tile, 0) : float2{1, 1};
 #pragma unroll
       for (int i = 0; i < kSums; ++i) {
         values[tile][i] = static_cast<float>(totals_[tile][i]) * (i % 4 < 2 ? rows.x : rows.y);
@@ -287,10 +290,22 @@ class Item {
     uint4* output = static_cast<uint4*>(args_.output) +
                     (int64_t{work.first_row + token} * chunks_per_row) +
                     ((row_tile * kChunks) + chunk);
+    // Four loads are in flight before the first store waits for its own.
+    constexpr int kPasses = (kTokens + kTokensAtOnce - 1) / kTokensAtOnce;
 #pragma unroll
-    for (int first = 0; first < kTokens; first += kTokensAtOnce) {
-      store_global_if(first + token < work.rows, output + (first * chunks_per_row),
-                      load_shared_16(source + (first * 128)));
+    for (int first_pass = 0; first_pass < kPasses; first_pass += 4) {
+      uint4 chunks[4];
+#pragma unroll
+      for (int i = 0; i < 4 && first_pass + i < kPasses; ++i) {
+        const int first = (first_pass + i) * kTokensAtOnce;
+        const bool is_staged = first + kTokensAtOnce <= kTokens || first + token < kTokens;
+        chunks[i] = load_shared_16(is_staged ? source + (first * 128) : staging);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 && first_pass + i < kPasses; ++i) {
+        const int first = (first_pass + i) * kTokensAtOnce;
+        store_global_if(first + token < work.rows, output + (first * chunks_per_row), chunks[i]);
+      }
     }
   }
 

@@ -41,7 +41,9 @@ struct Work {
   static __device__ __forceinline__ Work of_stage(uint32_t stage) {
     const uint4 words = load_shared_16(stage + StageLayout::kWork);
     // The shuffles tell the compiler that a warp agrees, so that it can use uniform registers.
-    const auto agreed = [](uint32_t word) { return __shfl_sync(kAllLanes, static_cast<int>(word), 0); };
+    const auto agreed = [](uint32_t word) {
+      return __shfl_sync(kAllLanes, static_cast<int>(word), 0);
+    };
     return {agreed(words.x), agreed(words.y), agreed(words.z)};
   }
 

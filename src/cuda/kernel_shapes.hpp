@@ -55,7 +55,8 @@ inline constexpr std::array kShapes = {
     KernelShape{1, 1, 32, 4, true},   KernelShape{1, 1, 32, 4, false},
     KernelShape{2, 1, 64, 2, false},  KernelShape{3, 1, 128, 1, false},
     KernelShape{2, 2, 128, 1, false}, KernelShape{2, 2, 128, 1, true},
-    KernelShape{2, 1, 192, 1, true},  KernelShape{4, 1, 80, 1, false}, KernelShape{2, 1, 128, 1, false},
+    KernelShape{2, 1, 192, 1, true},  KernelShape{4, 1, 80, 1, false},
+    KernelShape{2, 1, 128, 1, false},
 };
 
 constexpr bool has_kernel(Codec codec, int shape) {

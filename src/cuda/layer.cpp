@@ -1,6 +1,7 @@
 // The order of a call's kernels:
 //
-//   sort (and quantize x) -> gate/up GEMM with SwiGLU -> rotate and quantize -> down GEMM -> combine
+//   sort (and quantize x) -> gate/up GEMM with SwiGLU -> rotate and quantize -> down GEMM ->
+//   combine
 //
 // A mixed layer repeats the middle for each kind of expert.
 #include <bit>

@@ -11,7 +11,6 @@ namespace {
 
 }  // namespace
 
-bool is_built() { return false; }
 int device_count() { return 0; }
 Gpu describe_gpu(int /*device*/) { refuse(); }
 Buffer allocate(int /*device*/, int64_t /*bytes*/) { refuse(); }

@@ -47,7 +47,7 @@ __device__ __forceinline__ void store_shared_16(uint32_t address, uint4 value) {
                : "memory");
 }
 
-// Without a branch, after which ptxas would no longer trust the warp to be together.
+// Predicated, since branches would split the epilogue up.
 __device__ __forceinline__ void store_global_if(bool condition, uint4* target, uint4 value) {
   asm volatile(
       "{\n"
@@ -267,8 +267,8 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, 
   return result;
 }
 
-// Four int8 values as fp16, paired like widen_fp8's, plus `offset` + 1152. The fp16 number 0x6400 + n
-// is 1024 + n, so a byte with its sign bit flipped becomes its value plus 1152.
+// Four int8 values as fp16, paired like widen_fp8's, plus `offset` + 1152. The fp16 number 0x6400 +
+// n is 1024 + n, so a byte with its sign bit flipped becomes its value plus 1152.
 __device__ __forceinline__ uint2 widen_int8(uint32_t bytes, uint32_t offset = 0xE480E480) {
   constexpr uint32_t kOnes = 0x3C003C00;
   return {fma_fp16(mask_and_flip(bytes, 0x00FF00FF, 0x64806480), kOnes, offset),

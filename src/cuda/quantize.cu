@@ -27,14 +27,15 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       row = -1;
     } else {
       if (is_static) static_scale = *reinterpret_cast<const float*>(block + format.scale_offset);
-      if (format.order_offset >= 0) order = reinterpret_cast<const int*>(block + format.order_offset);
+      if (format.order_offset >= 0)
+        order = reinterpret_cast<const int*>(block + format.order_offset);
     }
   }
   wait_for_previous_kernel();
 
   const bool reads_x = args.hidden == nullptr;
-  const int64_t start = reads_x ? int64_t{slot / args.batch.top_k} * format.columns
-                                : int64_t{row} * args.pitch;
+  const int64_t start =
+      reads_x ? int64_t{slot / args.batch.top_k} * format.columns : int64_t{row} * args.pitch;
   RawRow raw;
   const auto load = [&](const void* matrix) {
     if (row < 0) return;

@@ -92,7 +92,8 @@ __device__ __forceinline__ void butterfly_in_thread(float (&values)[kValuesPerTh
   }
 }
 
-// The Hadamard transform, not normalized. Each bit of the column number is one round of butterflies:
+// The Hadamard transform, not normalized. Each bit of the column number is one round of
+// butterflies:
 //
 //   column bit    0 1 2 3    4 5       6         7 8 9
 //   lies in       value      lane      value     lane
@@ -113,13 +114,14 @@ __device__ __forceinline__ void rotate(float (&values)[kValuesPerThread], int bl
   }
 }
 
-// The largest magnitude of the row, or of the thread's 128 columns. It is not finite if any value is
-// not. Every thread of the block must call this, with `round` counting the calls.
+// The largest magnitude of the row, or of the thread's 128 columns. It is not finite if any value
+// is not. Every thread of the block must call this, with `round` counting the calls.
 __device__ __forceinline__ float largest_magnitude(const float (&values)[kValuesPerThread],
                                                    const Team& team, bool per_group, int round) {
   float four[4] = {};
 #pragma unroll
-  for (int i = 0; i < kValuesPerThread; ++i) four[i % 4] = max_or_nan(four[i % 4], fabsf(values[i]));
+  for (int i = 0; i < kValuesPerThread; ++i)
+    four[i % 4] = max_or_nan(four[i % 4], fabsf(values[i]));
   float largest = max_or_nan(max_or_nan(four[0], four[1]), max_or_nan(four[2], four[3]));
   if (per_group) {
     largest = max_or_nan(largest, __shfl_xor_sync(kAllLanes, largest, 1));

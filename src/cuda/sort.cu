@@ -138,12 +138,14 @@ __device__ void sort_slots(const SortArgs& args, int first_slot, int end_slot) {
 }
 
 template <bool kWide>
-__global__ void __launch_bounds__(kMaxRowThreads) sort_kernel(const __grid_constant__ SortArgs args) {
+__global__ void __launch_bounds__(kMaxRowThreads)
+    sort_kernel(const __grid_constant__ SortArgs args) {
   allow_next_kernel();
   const Batch& batch = args.batch;
   const Team team(args.format.columns);
   const int tokens = static_cast<int>(batch.tokens);
-  const int per_block = (tokens + static_cast<int>(gridDim.x) - 2) / static_cast<int>(gridDim.x - 1);
+  const int per_block =
+      (tokens + static_cast<int>(gridDim.x) - 2) / static_cast<int>(gridDim.x - 1);
   const int begin = min(static_cast<int>(blockIdx.x) * per_block, tokens);
   const int end = args.output.planes != nullptr ? min(begin + per_block, tokens) : begin;
   wait_for_previous_kernel();
@@ -151,7 +153,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) sort_kernel(const __grid_const
   RawRow raw;
   const auto load = [&](int token) {
     if (token >= end) return;
-    raw.load(team, static_cast<const std::uint16_t*>(batch.x) + (int64_t{token} * args.format.columns),
+    raw.load(team,
+             static_cast<const std::uint16_t*>(batch.x) + (int64_t{token} * args.format.columns),
              args.format.columns);
   };
   load(begin + team.index);
@@ -167,8 +170,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) sort_kernel(const __grid_const
     int rows = rows_from(0);
     float values[kValuesPerThread];
     raw.widen(values, batch.dtype);
-    const float largest = largest_magnitude(
-        values, team, args.format.scaling == ActivationScaling::PerGroup, round);
+    const float largest =
+        largest_magnitude(values, team, args.format.scaling == ActivationScaling::PerGroup, round);
     const QuantizedRow<kWide> quantized(values, largest, args.format, 0.0F);
     load(token + team.count);
     for (int choice = 0; choice < batch.top_k; ++choice) {

@@ -14,7 +14,8 @@ Workspace::Workspace(const LayerLayout& layout, int64_t slots) {
   }
   rows = static_cast<int>(round_up(
       slots + ((kRowAlignment - 1) * std::min<int64_t>(slots, layout.experts())), kRowAlignment));
-  hidden_pitch = layout.is_dense() ? 0 : static_cast<int>(round_up(layout.intermediate(), kTileRows));
+  hidden_pitch =
+      layout.is_dense() ? 0 : static_cast<int>(round_up(layout.intermediate(), kTileRows));
   output_pitch = static_cast<int>(round_up(layout.outputs(), kTileRows));
 
   int64_t plane_count = 0;

@@ -91,11 +91,13 @@ LayerLayout::LayerLayout(const std::vector<BlockLayout>& blocks) {
     fail("found ", blocks.size(), " experts, expected 1 to ", kMaxExperts);
   }
   const auto sizes = [](const BlockLayout& block) {
-    return shape_text({block.last().rows, block.last().columns}) + (block.is_dense() ? " dense" : "");
+    return shape_text({block.last().rows, block.last().columns}) +
+           (block.is_dense() ? " dense" : "");
   };
   for (const BlockLayout& block : blocks) {
     if (sizes(block) != sizes(blocks.front())) {
-      fail("found experts of ", sizes(block), " and of ", sizes(blocks.front()), ", expected one size");
+      fail("found experts of ", sizes(block), " and of ", sizes(blocks.front()),
+           ", expected one size");
     }
     const int64_t kind = std::ranges::find(kinds_, block) - kinds_.begin();
     if (kind == std::ssize(kinds_)) kinds_.push_back(block);

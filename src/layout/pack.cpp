@@ -173,7 +173,8 @@ void pack_input_data(const MatrixSource& source, const MatrixLayout& layout, std
 
 BlockLayout layout_of(const BlockSource& source) {
   for (const MatrixSource& matrix : source) {
-    in_context(matrix.name, [&] { return MatrixLayout(matrix.scheme, matrix.rows, matrix.columns); });
+    in_context(matrix.name,
+               [&] { return MatrixLayout(matrix.scheme, matrix.rows, matrix.columns); });
   }
   const MatrixSource& gate = source.front();
   if (source.size() == 1) return BlockLayout::dense(gate.scheme, gate.rows, gate.columns);
@@ -197,9 +198,10 @@ void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte*
     const auto [first_index, band] = tasks[task];
     const MatrixLayout& matrix = placement_of(layout, first_index).layout;
     const int64_t tiles_per_band = kBandRows / matrix.outputs_per_tile();
-    std::fill(block + matrix.tile_offset(band * tiles_per_band, 0),
-              block + matrix.tile_offset(std::min((band + 1) * tiles_per_band, matrix.row_tiles), 0),
-              std::byte{0});
+    std::fill(
+        block + matrix.tile_offset(band * tiles_per_band, 0),
+        block + matrix.tile_offset(std::min((band + 1) * tiles_per_band, matrix.row_tiles), 0),
+        std::byte{0});
     for (std::size_t index = first_index; index <= first_index + (matrix.gated ? 1 : 0); ++index) {
       const QuantizedRows rows = source[index].read_band(band);
       for (int64_t row = 0; row < rows.rows; ++row) {

@@ -20,10 +20,12 @@ BlockLayout layout_of(const BlockSource& source);
 // Writes every byte of the block, on all cores.
 void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte* block);
 
-// Views of a block, which must outlive them. They can be read from any row. A gated matrix gives two.
+// Views of a block, which must outlive them. They can be read from any row. A gated matrix gives
+// two.
 std::vector<MatrixSource> unpack_matrix(const MatrixLayout& layout, const std::byte* block,
                                         const std::string& name);
-BlockSource unpack_block(const BlockLayout& layout, const std::byte* block, const std::string& name);
+BlockSource unpack_block(const BlockLayout& layout, const std::byte* block,
+                         const std::string& name);
 
 // Zero unless the scheme has one.
 float input_scale_of(const MatrixLayout& layout, const std::byte* block);

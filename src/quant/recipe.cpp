@@ -1,33 +1,47 @@
 #include "quant/recipe.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "core/error.hpp"
 #include "quant/hadamard.hpp"
 
 namespace moeq {
+namespace {
+
+constexpr auto kInt4 = WeightType::Int4;
+constexpr auto kFp8 = WeightType::Fp8;
+constexpr auto kAInt8 = ActivationType::Int8;
+constexpr auto kAFp8 = ActivationType::Fp8;
+
+// clang-format off
+constexpr std::array<std::pair<const char*, Recipe>, 7> kRecipes = {{
+    {"w4afp8", {.scheme = {.weights = kInt4, .group_size = 128, .activations = kAFp8},
+                .hadamard_block = 0}},
+    {"w8a8", {{.weights = WeightType::Int8, .activations = kAInt8}}},
+    {"w4a16", {{.weights = kInt4, .group_size = 128}}},
+    {"w4a16-asym", {{.weights = kInt4, .group_size = 128, .zero_points = true}}},
+    {"w4a8", {{.weights = kInt4, .group_size = 128, .activations = kAInt8}}},
+    {"fp8-block", {{.weights = kFp8, .group_size = 128, .group_rows = 128, .activations = kAFp8,
+                    .scaling = ActivationScaling::PerGroup}}},
+    {"fp8-channel", {{.weights = kFp8, .activations = kAFp8}}},
+}};
+// clang-format on
+
+}  // namespace
 
 Recipe Recipe::named(const std::string& name) {
   std::string key = name;
   std::ranges::transform(key, key.begin(),
                          [](unsigned char c) { return c == '_' ? '-' : std::tolower(c); });
-  if (key == "w4afp8") {
-    return {.scheme = {.weights = WeightType::Int4,
-                       .group_size = 128,
-                       .activations = ActivationType::Fp8},
-            .hadamard_block = 0};
+  if (key == "block-wise-fp8") key = "fp8-block";
+  std::string names;
+  for (const auto& [known, recipe] : kRecipes) {
+    if (key == known) return recipe;
+    names += concat(names.empty() ? "" : ", ", known);
   }
-  if (key == "w8a8") return {{.weights = WeightType::Int8, .activations = ActivationType::Int8}};
-  if (key == "w4a16") return {{.weights = WeightType::Int4, .group_size = 128}};
-  if (key == "fp8-block" || key == "block-wise-fp8") {
-    return {{.weights = WeightType::Fp8,
-             .group_size = 128,
-             .group_rows = 128,
-             .activations = ActivationType::Fp8,
-             .scaling = ActivationScaling::PerGroup}};
-  }
-  fail("found the scheme '", name, "', expected w4afp8, w8a8, w4a16 or fp8-block");
+  fail("found the scheme '", name, "', expected one of ", names);
 }
 
 MatrixSource Recipe::apply(MatrixSource source, bool is_down) const {

@@ -8,7 +8,7 @@
 namespace moeq {
 
 struct Recipe {
-  // "w4afp8", "w8a8", "w4a16" or "fp8-block", in any letter case.
+  // One of the names of Quantization::scheme, in any letter case.
   static Recipe named(const std::string& name);
 
   // Only an expert's down projection is ever rotated.

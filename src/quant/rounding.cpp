@@ -71,7 +71,15 @@ MOEQ_VECTORIZED float search_int4_scale(std::span<const float> group, float larg
   return best_scale * largest;
 }
 
-float machine_epsilon(DType dtype) {
+struct Step {
+  float scale = 0.0F;
+  float zero_point = 0.0F;
+};
+
+// Zero becomes the dtype's epsilon, as in compressed-tensors.
+float stored_scale(float scale, DType dtype) {
+  const float rounded = round_to(dtype, scale);
+  if (rounded != 0.0F) return rounded;
   if (dtype == DType::Float32) return 0x1p-23F;
   return dtype == DType::Float16 ? 0x1p-10F : 0x1p-7F;
 }
@@ -88,18 +96,41 @@ float choose_scale(std::span<const float> group, float largest, const Scheme& sc
   } else {
     scale = search_int4_scale(group, largest, rounding == Rounding::Search);
   }
-  scale = round_to(scheme.scale_type, scale);
-  return scale == 0.0F ? machine_epsilon(scheme.scale_type) : scale;
+  return stored_scale(scale, scheme.scale_type);
+}
+
+// The int4 codes span the group's range, stretched to include zero.
+MOEQ_VECTORIZED Step choose_asymmetric_step(std::span<const float> group, DType scale_type,
+                                            DType quotient_type) {
+  float low = 0.0F;
+  float high = 0.0F;
+  const float* end = group.data() + group.size();
+#pragma omp simd reduction(min : low) reduction(max : high)
+  for (const float* weight = group.data(); weight < end; ++weight) {
+    low = *weight < low ? *weight : low;
+    high = *weight > high ? *weight : high;
+  }
+  const float scale = stored_scale(round_to(quotient_type, high - low) / 15.0F, scale_type);
+  const float zero = round_to(quotient_type, -8.0F - round_to(quotient_type, low / scale));
+  return {scale, round_to_even(clamp_float(zero, -8.0F, 7.0F))};
+}
+
+void round_each_to(DType dtype, std::span<float> values) {
+  if (dtype == DType::BFloat16) {
+    for (float& value : values) value = bf16_to_float(float_to_bf16(value));
+  } else if (dtype == DType::Float16) {
+    for (float& value : values) value = fp16_to_float(float_to_fp16(value));
+  }
 }
 
 // Overwrites `weights`.
-MOEQ_VECTORIZED void round_codes(std::span<float> weights, float scale, WeightType type,
+MOEQ_VECTORIZED void round_codes(std::span<float> weights, Step step, WeightType type,
                                  DType quotient_type, std::uint8_t* __restrict codes) {
-  for (float& weight : weights) weight /= scale;
-  if (quotient_type == DType::BFloat16) {
-    for (float& weight : weights) weight = bf16_to_float(float_to_bf16(weight));
-  } else if (quotient_type == DType::Float16) {
-    for (float& weight : weights) weight = fp16_to_float(float_to_fp16(weight));
+  for (float& weight : weights) weight /= step.scale;
+  round_each_to(quotient_type, weights);
+  if (step.zero_point != 0.0F) {
+    for (float& weight : weights) weight += step.zero_point;
+    round_each_to(quotient_type, weights);
   }
   if (type == WeightType::Fp8) {
     for (std::size_t i = 0; i < weights.size(); ++i) codes[i] = float_to_fp8(weights[i]);
@@ -134,10 +165,14 @@ void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding
     for (int64_t row = 1; row < rows; ++row) {
       largest = std::max(largest, largest_magnitude(part(row)));
     }
-    const float scale = choose_scale(part(0), largest, scheme, rounding);
+    const Step step = scheme.zero_points
+                          ? choose_asymmetric_step(part(0), scheme.scale_type, quotient_type)
+                          : Step{choose_scale(part(0), largest, scheme, rounding)};
     for (int64_t row = 0; row < rows; ++row) {
-      target.scales[((first + row) * target.groups) + group] = scale;
-      round_codes(part(row), scale, scheme.weights, quotient_type, target.row(first + row) + begin);
+      const int64_t index = ((first + row) * target.groups) + group;
+      target.scales[index] = step.scale;
+      if (scheme.zero_points) target.zero_points[index] = static_cast<std::int8_t>(step.zero_point);
+      round_codes(part(row), step, scheme.weights, quotient_type, target.row(first + row) + begin);
     }
   }
 }
@@ -151,8 +186,9 @@ MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding round
   }
   in_context(source.name, [&] { scheme.require_runnable(source.columns); });
   const bool int4_groups = scheme.group_rows == 1 && scheme.group_length(source.columns) <= 128;
-  if (!scheme.is_quantized() || scheme.zero_points || scheme.reordered || scheme.group_rows == 0 ||
-      kBandRows % scheme.group_rows != 0 || (scheme.weights == WeightType::Int4 && !int4_groups)) {
+  if (!scheme.is_quantized() || scheme.reordered || scheme.group_rows == 0 ||
+      kBandRows % scheme.group_rows != 0 ||
+      (scheme.weights == WeightType::Int4 ? !int4_groups : scheme.zero_points)) {
     fail(source.name, ": moeq runs ", scheme.describe(), " but does not produce it");
   }
   MatrixSource result{

@@ -9,7 +9,7 @@ namespace moeq {
 
 enum class Rounding : std::uint8_t {
   // Int4 scales are searched for the least squared error, and take the sign that gives the code -8
-  // to the group's largest weight. Eight-bit types have nothing to gain, and use the maximum.
+  // to the group's largest weight. Eight-bit types and zero points take the plain range.
   Search,
   // The same search over positive scales, for formats whose readers mishandle negative ones.
   SearchPositive,

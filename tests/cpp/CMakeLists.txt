@@ -1,8 +1,12 @@
 find_package(GTest REQUIRED)
 
 add_executable(moeq_tests
+  checkpoint_test.cpp
   gpu_plans_test.cpp
   layer_test.cpp
+  numbers_test.cpp
+  pack_test.cpp
+  plan_test.cpp
   runners.cpp
   support.cpp
 )

@@ -17,9 +17,11 @@ TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   // Each expert gets rows for another wgmma width, and the last for more than one run of tiles.
   const std::vector<int> rows = {1, 8, 9, 17, 33, 50, 65, 96, 97, 128, 129, 150, 170, 192, 0, 2200};
   Random random(3);
-  const Layer layer = Layer::uniform(GetParam().scheme, static_cast<int>(rows.size()), 328, 224, random);
+  const Layer layer =
+      Layer::uniform(GetParam().scheme, static_cast<int>(rows.size()), 328, 224, random);
   std::vector<int> ids;
-  for (int expert = 0; expert < std::ssize(rows); ++expert) ids.insert(ids.end(), rows[expert], expert);
+  for (int expert = 0; expert < std::ssize(rows); ++expert)
+    ids.insert(ids.end(), rows[expert], expert);
   std::ranges::shuffle(ids, random);
   Inputs inputs(layer.layout, std::ssize(ids), 1, random);
   inputs.ids = ids;

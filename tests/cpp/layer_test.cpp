@@ -61,24 +61,26 @@ class LayerTest : public ::testing::TestWithParam<std::tuple<Runner, NamedScheme
 
   static const Runner& runner() { return std::get<0>(GetParam()); }
   static const Scheme& scheme() { return std::get<1>(GetParam()).scheme; }
-  static Output run(const Layer& layer, const Inputs& inputs) { return runner().run(layer, inputs); }
+  static Output run(const Layer& layer, const Inputs& inputs) {
+    return runner().run(layer, inputs);
+  }
 
   static bool substitutes_int8() {
     return runner().name == "avx2" && cpu::has_integer_product(scheme()) &&
            scheme().activations != ActivationType::Int8;
   }
 
-  // One product. FP8 rounding is 2.7% of a value on average, and int8 rounding in groups 0.7%; where
-  // the one stands in for the other, the distance is both. A row in which a few outputs dominate can
-  // be at nearly three times the average.
+  // One product. FP8 rounding is 2.7% of a value on average, and int8 rounding in groups 0.7%;
+  // where the one stands in for the other, the distance is both. A row in which a few outputs
+  // dominate can be at nearly three times the average.
   static double dense_bound() {
     if (!substitutes_int8()) return kRounding;
     return scheme().activations == ActivationType::Fp8 ? 0.05 : 0.02;
   }
 
   // A whole expert. A hidden value that differs in its last bits can fall on the other side of a
-  // rounding boundary, and is then a whole step off. The GPU keeps hidden values in bf16, which does
-  // that to about one in 30; float sums do it to a few rows only.
+  // rounding boundary, and is then a whole step off. The GPU keeps hidden values in bf16, which
+  // does that to about one in 30; float sums do it to a few rows only.
   static double expert_bound() {
     if (substitutes_int8()) return scheme().activations == ActivationType::Fp8 ? 0.12 : 0.04;
     if (scheme().activations == ActivationType::Unquantized) return 2 * kRounding;
@@ -101,12 +103,15 @@ class LayerTest : public ::testing::TestWithParam<std::tuple<Runner, NamedScheme
 };
 
 TEST_P(LayerTest, ExpertsMatchOnRaggedShapes) {
-  const std::vector<std::array<int, 5>> cases = {
-      {256, 128, 4, 1, 2}, {200, 96, 7, 19, 3}, {384, 320, 3, 70, 2}, {1100, 1408, 2, 3, 2},
-      {131, 77, 40, 9, 35}};
+  const std::vector<std::array<int, 5>> cases = {{256, 128, 4, 1, 2},
+                                                 {200, 96, 7, 19, 3},
+                                                 {384, 320, 3, 70, 2},
+                                                 {1100, 1408, 2, 3, 2},
+                                                 {131, 77, 40, 9, 35}};
   for (const auto& [hidden, intermediate, experts, tokens, top_k] : cases) {
     const Layer layer = Layer::uniform(scheme(), experts, hidden, intermediate, random_);
-    const DType dtype = tokens % 3 == 0 && scheme().is_quantized() ? DType::Float16 : DType::BFloat16;
+    const DType dtype =
+        tokens % 3 == 0 && scheme().is_quantized() ? DType::Float16 : DType::BFloat16;
     expect_matches_reference(layer, Inputs(layer.layout, tokens, top_k, random_, dtype));
   }
 }
@@ -165,7 +170,8 @@ TEST_P(LayerTest, ARowDoesNotDependOnItsNeighbours) {
   inputs.set(2, 200, std::numeric_limits<float>::infinity());
   for (int column = 0; column < inputs.columns; ++column) inputs.set(3, column, 0);
   const Output padded = run(layer, inputs);
-  for (int token = 4; token < inputs.tokens; ++token) ASSERT_EQ(padded.row(token), clean.row(token));
+  for (int token = 4; token < inputs.tokens; ++token)
+    ASSERT_EQ(padded.row(token), clean.row(token));
   EXPECT_FALSE(std::isfinite(padded.row(1)[0]));
   EXPECT_FALSE(std::isfinite(padded.row(2)[0]));
   EXPECT_EQ(padded.row(3), std::vector<float>(padded.columns));

@@ -41,7 +41,8 @@ Output run_on_gpu(const Layer& layer, const Inputs& inputs, const std::optional<
       upload(std::vector<std::uint8_t>(cuda::Workspace(layer.layout, batch.slots()).bytes, 0xFF));
   cuda::run_layer(
       {layer.layout, blocks.get(), batch, workspace.get(), 0, nullptr},
-      plan ? *plan : cuda::choose_plan({layer.layout, batch.tokens, batch.top_k, cuda::describe_gpu(0)}));
+      plan ? *plan
+           : cuda::choose_plan({layer.layout, batch.tokens, batch.top_k, cuda::describe_gpu(0)}));
   cuda::copy(0, output.bits.data(), y.get(), 2 * std::ssize(output.bits));
   return output;
 }

@@ -17,6 +17,10 @@ struct Runner {
   std::string name;
   bool available;
   std::function<Output(const Layer&, const Inputs&)> run;
+
+  friend std::ostream& operator<<(std::ostream& out, const Runner& runner) {
+    return out << runner.name;
+  }
 };
 
 // reference, portable, avx2 and gpu.

@@ -19,6 +19,10 @@ using Random = std::mt19937_64;
 struct NamedScheme {
   std::string name;
   Scheme scheme;
+
+  friend std::ostream& operator<<(std::ostream& out, const NamedScheme& named) {
+    return out << named.name;
+  }
 };
 
 // At least one for each decoder, and for each way of treating the input.

@@ -1,0 +1,10 @@
+# nlohmann/json: the system's copy, or else the headers that pip installs for a Python build.
+find_package(nlohmann_json 3.10 QUIET)
+if(NOT nlohmann_json_FOUND)
+  find_path(NLOHMANN_JSON_HEADERS nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include)
+  if(NOT NLOHMANN_JSON_HEADERS)
+    message(FATAL_ERROR "moeq needs nlohmann/json 3.10 or later (Debian: nlohmann-json3-dev)")
+  endif()
+  add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
+  target_include_directories(nlohmann_json::nlohmann_json INTERFACE ${NLOHMANN_JSON_HEADERS})
+endif()

@@ -1,0 +1,164 @@
+// moeq._core. Arrays cross as DLPack, so one build serves every version of PyTorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "checkpoint/mix_quant.hpp"
+#include "checkpoint/packed_format.hpp"
+#include "checkpoint/writer.hpp"
+#include "core/error.hpp"
+#include "cuda/device.hpp"
+#include "moe/inspection.hpp"
+#include "moe/layer.hpp"
+#include "moe/loading.hpp"
+
+namespace moeq {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+using Array = nb::ndarray<nb::c_contig>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+DType dtype_of(const char* name, nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, int bits) {
+    return dtype.code == static_cast<std::uint8_t>(code) && dtype.bits == bits;
+  };
+  if (is(Code::Bfloat, 16)) return DType::BFloat16;
+  if (is(Code::Float, 16)) return DType::Float16;
+  if (is(Code::Float, 32)) return DType::Float32;
+  if (is(Code::Int, 8)) return DType::Int8;
+  if (is(Code::Int, 32)) return DType::Int32;
+  if (is(Code::Int, 64)) return DType::Int64;
+  if (is(Code::UInt, 8)) return DType::UInt8;
+  fail(name, ": found an unsupported dtype of ", int{dtype.bits},
+       " bits, expected bf16, fp16 or fp32 values, or int32 or int64 ids");
+}
+
+TensorView view_of(const char* name, const Array& array) {
+  constexpr int kPinnedHost = 3;
+  const int type = array.device_type();
+  if (type != nb::device::cpu::value && type != kPinnedHost && type != nb::device::cuda::value) {
+    fail(name, ": found DLPack device type ", type, ", expected the CPU or CUDA");
+  }
+  return {array.data(), dtype_of(name, array.dtype()),
+          Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+          type == nb::device::cuda::value ? Device::cuda(array.device_id()) : Device::cpu()};
+}
+
+std::optional<TensorView> view_of(const char* name, const std::optional<Array>& array) {
+  if (!array) return std::nullopt;
+  return view_of(name, *array);
+}
+
+void run(const Layer& layer, const Array& x, const std::optional<Array>& ids,
+         const std::optional<Array>& weights, const Array& y, const Array& blocks,
+         const std::optional<Array>& workspace, std::uintptr_t stream, bool reference,
+         int kernel_limit) {
+  const CallArguments arguments{
+      .x = view_of("x", x),
+      .topk_ids = view_of("topk_ids", ids),
+      .topk_weights = view_of("topk_weights", weights),
+      .y = view_of("y", y),
+      .blocks = view_of("blocks", blocks),
+      .workspace = workspace ? workspace->data() : nullptr,
+      .workspace_bytes = workspace ? static_cast<int64_t>(workspace->nbytes()) : 0,
+      .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
+      .cpu_kernels = reference ? cpu::Kernels::Reference : cpu::best_kernels(),
+      .kernel_limit = kernel_limit};
+  const nb::gil_scoped_release release;
+  layer.run(arguments);
+}
+
+void bind_layers(nb::module_& module) {
+  nb::class_<Layer>(module, "Layer")
+      .def("__init__",
+           [](Layer* self, const std::string& layout) {
+             new (self) Layer(parse_layer_layout(layout));
+           })
+      .def_prop_ro("experts", [](const Layer& self) { return self.layout().experts(); })
+      .def_prop_ro("inputs", [](const Layer& self) { return self.layout().inputs(); })
+      .def_prop_ro("outputs", [](const Layer& self) { return self.layout().outputs(); })
+      .def_prop_ro("bytes", [](const Layer& self) { return self.layout().bytes(); })
+      .def_prop_ro("schemes",
+                   [](const Layer& self) {
+                     std::vector<std::string> names;
+                     for (const BlockLayout& kind : self.layout().kinds())
+                       names.push_back(kind.last().scheme.describe());
+                     return names;
+                   })
+      .def("workspace_bytes", &Layer::workspace_bytes)
+      .def("describe_plan",
+           [](const Layer& self, int64_t tokens, int top_k, int device) {
+             return cuda::choose_plan({self.layout(), tokens, top_k, cuda::describe_gpu(device)})
+                 .describe();
+           })
+      .def("run", run, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a, "blocks"_a,
+           "workspace"_a.none(), "stream"_a, "reference"_a, "kernel_limit"_a);
+
+  nb::class_<LayerSource>(module, "LayerSource")
+      .def_static("quantizing",
+                  [](const Array& gate_up, const Array& down, const Quantization& quantization) {
+                    return LayerSource::quantizing(view_of("gate_up", gate_up),
+                                                   view_of("down", down), quantization);
+                  })
+      .def_prop_ro("layout", [](const LayerSource& self) { return serialize(self.layout()); })
+      .def("read_into", [](const LayerSource& self, const Array& blocks) {
+        const TensorView target = view_of("blocks", blocks);
+        const nb::gil_scoped_release release;
+        self.read_into(target);
+      });
+}
+
+void bind_checkpoints(nb::module_& module) {
+  nb::class_<Quantization>(module, "Quantization")
+      .def(nb::init<>())
+      .def_static("from_mix_quant",
+                  [](const std::string& text) { return parse_mix_quant(parse_json_object(text)); })
+      .def_rw("scheme", &Quantization::scheme)
+      .def_rw("dense", &Quantization::dense)
+      .def_rw("hadamard_block", &Quantization::hadamard_block)
+      .def_rw("ignore", &Quantization::ignore)
+      .def_rw("rounding", &Quantization::rounding);
+
+  nb::class_<Inventory>(module, "Inventory")
+      .def_ro("linears", &Inventory::linears)
+      .def_ro("tensors", &Inventory::tensors);
+
+  nb::class_<Model>(module, "Model")
+      .def(
+          "__init__",
+          [](Model* self, const Path& path, const std::optional<Quantization>& quantization) {
+            new (self) Model(path, std::optional<Quantizer>(quantization));
+          },
+          "path"_a, "quantization"_a.none())
+      .def_prop_ro("config", [](const Model& self) { return json_text(self.folder().config); })
+      .def_prop_ro("sparse_layers", [](const Model& self) { return self.shape().sparse_layers; })
+      .def("inventory", &Model::inventory, WithoutGil())
+      .def(
+          "inspect", [](const Model& self) { return json_text(inspect(self)); }, WithoutGil())
+      .def("experts", &LayerSource::experts, nb::keep_alive<0, 1>())
+      .def("linear", &LayerSource::linear, nb::keep_alive<0, 1>());
+
+  module.def("write_checkpoint", write_checkpoint, "source"_a, "target"_a, "quantization"_a.none(),
+             "format"_a, "progress"_a, WithoutGil());
+}
+
+}  // namespace
+}  // namespace moeq
+
+NB_MODULE(_core, module) {  // NOLINT: the macro's own code
+  // Objects that PyTorch's caches hold at exit are no leak.
+  nanobind::set_leak_warnings(false);
+  const nanobind::exception<moeq::Error> error(module, "Error", PyExc_ValueError);
+  error.attr("__module__") = "moeq";
+  moeq::bind_checkpoints(module);
+  moeq::bind_layers(module);
+  module.def("require_gpu", [](int device) { moeq::cuda::describe_gpu(device); });
+}

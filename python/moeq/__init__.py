@@ -1,0 +1,31 @@
+"""Quantized Mixture-of-Experts layers for Hopper GPUs and CPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from moeq._core import Error
+from moeq._lazy import require_torch, when_imported
+
+if TYPE_CHECKING:
+    from moeq._modules import load_experts, quantize_experts
+    from moeq._transformers import load_model
+
+__version__ = "0.1.0"
+__all__ = ["Error", "load_experts", "load_model", "quantize_experts"]
+
+# PyTorch takes seconds to import, and most commands do without it.
+_HOME = {"load_experts": "_modules", "quantize_experts": "_modules", "load_model": "_transformers"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module 'moeq' has no attribute {name!r}")
+    with require_torch(f"moeq.{name}"):
+        return getattr(importlib.import_module(f"moeq.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+when_imported("transformers.quantizers", lambda: importlib.import_module("moeq._transformers"))

@@ -1,0 +1,5 @@
+import sys
+
+from moeq._cli import main
+
+sys.exit(main())

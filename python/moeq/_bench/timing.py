@@ -1,0 +1,82 @@
+"""Timing calls, and the ceilings of the machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+Call = Callable[[], torch.Tensor]
+
+_REPLAYS = 9
+
+
+@dataclass(frozen=True)
+class Timing:
+    microseconds: float
+    output: torch.Tensor  # Of the last call, as the timed runs left it.
+
+
+def time_calls(calls: Sequence[Call], device: torch.device) -> Timing:
+    """The median time per call, over runs of all of them. On a GPU they are one CUDA graph."""
+    calls[0]()
+    if device.type == "cpu":
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            output = [call() for call in calls][-1]
+            seconds.append(time.perf_counter() - start)
+        return Timing(1e6 * statistics.median(seconds) / len(calls), output)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for call in calls:
+            output = call()
+        graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+        for event in events:
+            graph.replay()
+            event.record()
+    torch.cuda.synchronize(device)
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+    return Timing(1e3 * milliseconds / len(calls), output)
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Per microsecond. PyTorch has no GEMM that bounds the CPU's integer kernels."""
+
+    bytes: float
+    operations_8_bit: float | None = None
+    operations_16_bit: float | None = None
+
+    @staticmethod
+    def measure(device: torch.device) -> "Ceilings":
+        data = torch.rand(2**30 if device.type == "cuda" else 2**27, device=device)
+        bandwidth = data.nbytes / time_calls([data.sum], device).microseconds
+        if device.type == "cpu":
+            return Ceilings(bandwidth)
+
+        size = 8192
+        a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
+        a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+        one = torch.ones((), device=device)
+
+        def rate(product: Call) -> float:
+            return 2 * size**3 / time_calls([product], device).microseconds
+
+        return Ceilings(
+            bandwidth,
+            rate(
+                lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype, use_fast_accum=True)
+            ),
+            rate(lambda: a @ b.T),
+        )
+
+    def floor(self, size: float, operations: int, eight_bit: bool) -> float:
+        rate = self.operations_8_bit if eight_bit else self.operations_16_bit
+        return max(size / self.bytes, operations / rate if rate else 0)

@@ -1,0 +1,209 @@
+"""The `moeq` command."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from moeq import __version__, _core
+from moeq._lazy import require_torch
+from moeq._report import format_report, size_text
+from moeq._sources import find_checkpoint
+
+_SCHEMES = "w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block or fp8-channel"
+_SOURCE = "a checkpoint folder or a Hub name"
+
+
+def _write(options: argparse.Namespace, quantization: _core.Quantization | None) -> None:
+    source, target = find_checkpoint(options.source), Path(options.target).expanduser()
+    bars: list[tqdm] = []
+
+    # The bar appears with the first work done, so that a refusal is the only line.
+    def advance(done: int, total: int) -> None:
+        if not bars:
+            style = {"mininterval": 0.1} if sys.stderr.isatty() else {"mininterval": 5, "delay": 5}
+            bars.append(tqdm(total=total, unit="B", unit_scale=True, leave=False, **style))
+        bars[0].update(done - bars[0].n)
+
+    try:
+        warnings = _core.write_checkpoint(source, target, quantization, options.format, advance)
+    finally:
+        for bar in bars:
+            bar.close()
+    for warning in warnings:
+        print(f"moeq: warning: {warning}", file=sys.stderr)
+    before, after = (json.loads(_core.Model(path, None).inspect()) for path in (source, target))
+    print(
+        f"Wrote {target}: experts {size_text(before['bytes']['experts'])} -> "
+        f"{size_text(after['bytes']['experts'])}, {after['layers'][0]['groups'][0]['down']}"
+    )
+
+
+def _read_config(config: str) -> _core.Quantization:
+    is_inline = config.lstrip().startswith("{")
+    try:
+        text = config if is_inline else Path(config).read_text(encoding="utf-8")
+        return _core.Quantization.from_mix_quant(text)
+    except (_core.Error, UnicodeDecodeError) as error:
+        raise _core.Error(f"{'--config' if is_inline else config}: {error}") from None
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    quantization = _read_config(options.config) if options.config else _core.Quantization()
+    for name in ("scheme", "dense", "hadamard_block", "ignore", "rounding"):
+        if (value := getattr(options, name)) is not None:
+            setattr(quantization, name, value)
+    _write(options, quantization)
+
+
+def _convert(options: argparse.Namespace) -> None:
+    _write(options, None)
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    report = json.loads(_core.Model(find_checkpoint(options.source), None).inspect())
+    print(json.dumps(report, indent=2) if options.json else format_report(report))
+
+
+def _generate(options: argparse.Namespace) -> None:
+    with require_torch("moeq generate"):
+        from moeq._generate import generate
+    generate(
+        options.source,
+        options.prompt,
+        device=options.device,
+        quantization=options.quantization,
+        max_new_tokens=options.max_new_tokens,
+        raw=options.raw,
+    )
+
+
+def _bench(options: argparse.Namespace) -> None:
+    with require_torch("moeq bench"):
+        from moeq._bench import bench
+    bench(
+        device=options.device,
+        schemes=options.scheme,
+        models=options.model,
+        token_counts=options.tokens,
+        as_json=options.json,
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"found {text!r}, expected a positive integer")
+    return int(text)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Abbreviated flags would break whenever a later release adds a similar one.
+    parser = _Parser(
+        prog="moeq", description="Quantize and run Mixture-of-Experts models.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"moeq {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        child = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        child.set_defaults(run=run)
+        return child
+
+    quantize = command("quantize", _quantize, "quantize a float checkpoint")
+    convert = command(
+        "convert", _convert, "write a quantized checkpoint in another format, with the same numbers"
+    )
+    for child in (quantize, convert):
+        child.add_argument("source", metavar="SRC", help=_SOURCE)
+        child.add_argument("target", metavar="DST", help="a new or empty folder")
+        child.add_argument(
+            "--format", default="moeq", help="moeq (the default) or compressed-tensors"
+        )
+    quantize.add_argument("--scheme", help=f"of the routed experts: {_SCHEMES} (default: w4afp8)")
+    quantize.add_argument(
+        "--dense", metavar="SCHEME", help="quantize attention, dense and shared-expert layers too"
+    )
+    quantize.add_argument(
+        "--config", metavar="FILE_OR_JSON", help="mix_quant settings; other flags override them"
+    )
+    quantize.add_argument(
+        "--hadamard",
+        dest="hadamard_block",
+        metavar="N",
+        type=_count,
+        help="block of the rotation before the down projection; 1 for none",
+    )
+    quantize.add_argument(
+        "--ignore",
+        metavar="PATTERN",
+        action="append",
+        help="leave a module unquantized: its name, or re:REGEX; may be repeated",
+    )
+    quantize.add_argument(
+        "--rounding", help="search (the default) or minmax, as LLM Compressor rounds"
+    )
+
+    inspect = command(
+        "inspect", _inspect, "show each layer's schemes, the sizes, and what runs them"
+    )
+    inspect.add_argument("source", metavar="DIR", help=_SOURCE)
+
+    generate = command("generate", _generate, "answer a prompt, greedily")
+    generate.add_argument("source", metavar="DIR", help=_SOURCE)
+    generate.add_argument("--prompt", metavar="TEXT", required=True)
+    generate.add_argument(
+        "--max-new-tokens", metavar="N", type=_count, default=128, help="(default: 128)"
+    )
+    generate.add_argument(
+        "--quantization", metavar="SCHEME", help="quantize a float checkpoint while it loads"
+    )
+    generate.add_argument(
+        "--raw", action="store_true", help="continue the prompt, without the chat template"
+    )
+
+    bench = command("bench", _bench, "time the expert layer beside PyTorch in bf16")
+    bench.add_argument("--scheme", nargs="+", action="extend", help=f"{_SCHEMES} (default: w4afp8)")
+    bench.add_argument(
+        "--model",
+        nargs="+",
+        action="extend",
+        help="qwen3-30b, qwen3-235b, ernie-300b, or HIDDEN,SIZE,EXPERTS,TOP_K",
+    )
+    bench.add_argument("--tokens", nargs="+", action="extend", metavar="N", type=_count)
+
+    for child in (generate, bench):
+        child.add_argument("--device", help="cpu or cuda (default: the GPU if there is one)")
+    for child in (inspect, bench):
+        child.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # As an exception, a polite kill lets the half-written folder be removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:
+        message = " ".join(str(error).splitlines()) or type(error).__name__
+        print(f"moeq: error: {message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("moeq: interrupted", file=sys.stderr)
+        return 130
+    return 0

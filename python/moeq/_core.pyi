@@ -1,0 +1,63 @@
+from collections.abc import Callable
+from pathlib import Path
+
+class Error(ValueError): ...
+
+class Quantization:
+    scheme: str
+    dense: str
+    hadamard_block: int | None
+    ignore: list[str]
+    rounding: str
+    @staticmethod
+    def from_mix_quant(text: str, /) -> Quantization: ...
+
+class Inventory:
+    linears: list[str]
+    tensors: list[str]
+
+class Layer:
+    experts: int
+    inputs: int
+    outputs: int
+    bytes: int
+    schemes: list[str]
+    def __init__(self, layout: str, /) -> None: ...
+    def workspace_bytes(self, tokens: int, top_k: int, /) -> int: ...
+    def describe_plan(self, tokens: int, top_k: int, device: int, /) -> str: ...
+    def run(
+        self,
+        x: object,
+        topk_ids: object,
+        topk_weights: object,
+        y: object,
+        blocks: object,
+        workspace: object,
+        stream: int,
+        reference: bool,
+        kernel_limit: int,
+    ) -> None: ...
+
+class LayerSource:
+    layout: str
+    @staticmethod
+    def quantizing(gate_up: object, down: object, quantization: Quantization, /) -> LayerSource: ...
+    def read_into(self, blocks: object, /) -> None: ...
+
+class Model:
+    config: str
+    sparse_layers: list[int]
+    def __init__(self, path: Path, quantization: Quantization | None) -> None: ...
+    def inventory(self) -> Inventory: ...
+    def inspect(self) -> str: ...
+    def experts(self, layer: int, /) -> LayerSource: ...
+    def linear(self, module: str, /) -> LayerSource: ...
+
+def write_checkpoint(
+    source: Path,
+    target: Path,
+    quantization: Quantization | None,
+    format: str,
+    progress: Callable[[int, int], None],
+) -> list[str]: ...
+def require_gpu(device: int, /) -> None: ...

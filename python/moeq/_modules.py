@@ -1,0 +1,170 @@
+"""Quantized layers as PyTorch modules."""
+
+import sys
+from typing import Any, Self
+
+import torch
+
+from moeq import _core, _ops
+from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+
+Device = str | int | torch.device
+
+
+def check_device(device: Device) -> torch.device:
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise _core.Error(f"device: found {device!r}, expected cpu or cuda") from None
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise _core.Error(f"device: found {device}, expected cpu or cuda")
+    if not torch.cuda.is_available():
+        raise _core.Error(f"device: found {device}, but PyTorch sees no GPU")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    _core.require_gpu(index)
+    return torch.device("cuda", index)
+
+
+def default_device() -> torch.device:
+    """For the commands: the GPU if moeq can use it, and otherwise the CPU, saying why."""
+    if torch.cuda.is_available():
+        try:
+            return check_device("cuda")
+        except _core.Error as error:
+            print(f"moeq: using the CPU: {error}", file=sys.stderr)
+    return torch.device("cpu")
+
+
+def is_reference(backend: str) -> bool:
+    if backend not in ("auto", "reference"):
+        raise _core.Error(f"backend: found {backend!r}, expected 'auto' or 'reference'")
+    return backend == "reference"
+
+
+def _wait_for(tensor: torch.Tensor) -> None:
+    """The core copies outside PyTorch's streams."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
+
+
+class _RefuseBackward(torch.autograd.Function):
+    """Without it, a backward pass would go on as if the layer were a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: Any, *arguments: Any) -> Any:
+        return operator(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise _core.Error("moeq's layers are for inference, and have no gradient")
+
+
+class PackedModule(torch.nn.Module):
+    """All that is derived from the weights lies in `blocks`, the same bytes on every device."""
+
+    blocks: torch.Tensor
+
+    def __init__(self, layout: str, device: torch.device, reference: bool) -> None:
+        super().__init__()
+        self._layout = layout
+        self._reference = reference
+        blocks = torch.empty(_ops.layer_of(layout).bytes, dtype=torch.uint8, device=device)
+        # Until it is read, no loader should look for it in a checkpoint.
+        self.register_buffer("blocks", blocks, persistent=False)
+
+    def _read(self, source: _core.LayerSource) -> Self:
+        check_device(self.blocks.device)
+        _wait_for(self.blocks)
+        source.read_into(_ops.export(self.blocks))
+        self.register_buffer("blocks", self.blocks)
+        return self
+
+    def _run(self, operator: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        arguments = (*tensors, self.blocks, self._layout, self._reference)
+        y: torch.Tensor
+        if not torch.is_grad_enabled() or not any(t.requires_grad for t in tensors):
+            y = operator(*arguments)
+        elif torch.compiler.is_compiling():
+            y = _run_outside_graph(operator, *arguments)
+        else:
+            y = _RefuseBackward.apply(operator, *arguments)
+        return y
+
+    def extra_repr(self) -> str:
+        layer = _ops.layer_of(self._layout)
+        return f"{layer.experts} x ({layer.inputs} -> {layer.outputs}), {' + '.join(layer.schemes)}"
+
+
+# The compiler would trace the backward pass at once, and so meet its refusal.
+_run_outside_graph = torch.compiler.disable(_RefuseBackward.apply)
+
+
+class Experts(PackedModule):
+    """The routed experts of one layer."""
+
+    def forward(
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Each token's weighted sum of its experts. Ids that name no expert are skipped.
+
+        x is [T, H] in bf16 or fp16, topk_ids [T, k] in int32 or int64, and topk_weights [T, k].
+        """
+        if topk_weights.dtype == torch.float64:
+            topk_weights = topk_weights.float()
+        return self._run(torch.ops.moeq.experts.default, x, topk_ids, topk_weights)
+
+
+class Linear(PackedModule):
+    """A quantized nn.Linear."""
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(self, layout: str, device: torch.device, reference: bool) -> None:
+        super().__init__(layout, device, reference)
+        self.in_features = _ops.layer_of(layout).inputs
+        self.out_features = _ops.layer_of(layout).outputs
+        self.register_parameter("bias", None)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self._run(torch.ops.moeq.linear.default, x.reshape(-1, x.shape[-1]))
+        y = y.view(*x.shape[:-1], self.out_features)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+def load_experts(
+    path: Source,
+    layer: int = 0,
+    device: Device = "cpu",
+    quantization: QuantizationRequest = None,
+    backend: str = "auto",
+) -> Experts:
+    """Loads the routed experts of one layer, from a folder or a Hub name.
+
+    `quantization`, a scheme name or a mix_quant dictionary, quantizes a float checkpoint while it
+    loads. `backend="reference"` is a slow, plain evaluation of what the checkpoint declares.
+    """
+    target, reference = check_device(device), is_reference(backend)
+    source = _core.Model(find_checkpoint(path), parse_quantization(quantization)).experts(layer)
+    return Experts(source.layout, target, reference)._read(source)
+
+
+def quantize_experts(
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    scheme: QuantizationRequest = "w4afp8",
+    device: Device = "cpu",
+    backend: str = "auto",
+) -> Experts:
+    """Quantizes experts in memory: gate_up is [E, 2I, H], gate rows first; down is [E, H, I]."""
+    target, reference = check_device(device), is_reference(backend)
+    quantization = parse_quantization(scheme)
+    if quantization is None:
+        raise _core.Error("scheme: found None, expected a name such as 'w4afp8'")
+    quantization.dense = ""
+    gate_up, down = gate_up.detach().contiguous(), down.detach().contiguous()
+    _wait_for(gate_up)
+    _wait_for(down)
+    source = _core.LayerSource.quantizing(_ops.export(gate_up), _ops.export(down), quantization)
+    return Experts(source.layout, target, reference)._read(source)

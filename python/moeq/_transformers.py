@@ -1,0 +1,173 @@
+"""Puts moeq's layers into a transformers model.
+
+transformers builds the model and loads its float tensors. The core reads all that is quantized, so
+none of it passes through transformers' converters, which expand or misread it.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from moeq import _core
+from moeq._modules import Device, Experts, Linear, PackedModule, check_device, is_reference
+from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+
+_EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+@register_quantization_config("moeq")
+class MoeqConfig(QuantizationConfigMixin):
+    """The core reads config.json itself. This only carries what load_model was asked for."""
+
+    def __init__(
+        self, quantization: QuantizationRequest = None, backend: str = "auto", **stored: Any
+    ) -> None:
+        self.quant_method = "moeq"
+        self.quantization = quantization
+        self.backend = backend
+
+
+def _narrow_for_gpu(module: PackedModule, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    x = arguments[0]
+    return (x.bfloat16() if x.is_cuda else x, *arguments[1:])
+
+
+def _widen(module: PackedModule, arguments: tuple[Any, ...], y: torch.Tensor) -> torch.Tensor:
+    return y.float()
+
+
+@register_quantizer("moeq")
+class MoeqQuantizer(HfQuantizer):
+    requires_calibration = False
+    is_trainable = False
+    is_compileable = True
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        if not checkpoint_files:
+            raise _core.Error("found a state dict, expected a checkpoint folder")
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise _core.Error("found a distributed_config, which moeq's layers do not support")
+        # All that is left to transformers is float. For a quantized checkpoint it would not convert
+        # the tensors that it renames, such as Mixtral's router, to the model's dtype.
+        self.pre_quantized = False
+        self._folder = Path(checkpoint_files[0]).parent
+        self._dtype = torch.get_default_dtype()
+        checkpoint = _core.Model(
+            self._folder, parse_quantization(self.quantization_config.quantization)
+        )
+        inventory = checkpoint.inventory()
+        self._sources: dict[str, _core.LayerSource] = {}
+        self._replace_experts(model, checkpoint)
+        self._replace_linears(model, checkpoint, inventory.linears)
+        # With a quantizer at work, transformers no longer checks shapes.
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+        ours = [r"\.experts\.", *(rf"{re.escape(name)}\." for name in inventory.linears)]
+        known = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*known, *ours}
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        for name, tensor in model.state_dict().items():
+            if tensor.shape != self._shapes.get(name, tensor.shape):
+                raise _core.Error(
+                    f"{self._folder}: {name}: found the shape {list(tensor.shape)}, "
+                    f"expected {list(self._shapes[name])}"
+                )
+        while self._sources:
+            name, source = self._sources.popitem()
+            model.get_submodule(name)._read(source)
+        model.requires_grad_(False)
+
+    def _install(
+        self, model: Any, name: str, kind: type[PackedModule], source: _core.LayerSource
+    ) -> Any:
+        reference = is_reference(self.quantization_config.backend)
+        module = kind(source.layout, torch.device("meta"), reference)
+        if self._dtype == torch.float32:
+            # The GPU's kernels take 16 bits.
+            module.register_forward_pre_hook(_narrow_for_gpu)
+            module.register_forward_hook(_widen)
+        model.set_submodule(name, module)
+        self._sources[name] = source
+        return module
+
+    def _replace_experts(self, model: Any, checkpoint: _core.Model) -> None:
+        found = {
+            int(match[1]): name
+            for name, _ in model.named_modules()
+            if (match := _EXPERTS.search(name))
+        }
+        for layer, name in found.items():
+            source = checkpoint.experts(layer)
+            self._install(model, name, Experts, source)
+        if sorted(found) != checkpoint.sparse_layers:
+            raise _core.Error(
+                f"{self._folder}: found experts in the layers {sorted(found)} of the model, "
+                f"expected the checkpoint's {checkpoint.sparse_layers}"
+            )
+
+    def _replace_linears(
+        self, model: Any, checkpoint: _core.Model, stored_names: list[str]
+    ) -> None:
+        modules = dict(model.named_modules())
+        for stored in stored_names:
+            # A model without a head drops the prefix, and none has multi-token-prediction layers.
+            name = stored.removeprefix("model.") if model.base_model is model else stored
+            layer = _LAYER.search(name)
+            if int(layer[1]) >= model.config.num_hidden_layers if layer else name not in modules:
+                continue
+            plain = modules.get(name)
+            if not isinstance(plain, torch.nn.Linear):
+                raise _core.Error(f"{self._folder}: {stored}: the model has no such linear layer")
+            if name == "lm_head" and model.config.tie_word_embeddings:
+                raise _core.Error(
+                    f"{self._folder}: found a quantized lm_head, expected a float one or "
+                    "tie_word_embeddings false"
+                )
+            linear = self._install(model, name, Linear, checkpoint.linear(stored))
+            linear.bias = plain.bias
+            if (linear.out_features, linear.in_features) != plain.weight.shape:
+                raise _core.Error(
+                    f"{self._folder}: {stored}: found the shape "
+                    f"{[linear.out_features, linear.in_features]}, "
+                    f"expected {list(plain.weight.shape)}"
+                )
+
+
+def load_model(
+    path: Source,
+    device: Device = "cpu",
+    quantization: QuantizationRequest = None,
+    backend: str = "auto",
+    **kwargs: Any,
+) -> Any:
+    """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
+
+    `quantization` and `backend` are as in `load_experts`. Other arguments, such as `dtype`, go to
+    `from_pretrained`.
+    """
+    target = check_device(device)
+    is_reference(backend)
+    folder = find_checkpoint(path)
+    settings = json.loads(_core.Model(folder, parse_quantization(quantization)).config)
+    settings.pop("compression_config", None)
+    settings["quantization_config"] = MoeqConfig(quantization, backend).to_dict()
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=config, device_map={"": target}, output_loading_info=True, **kwargs
+    )
+    if report["missing_keys"]:
+        raise _core.Error(f"{folder}: the tensor {min(report['missing_keys'])} is missing")
+    return model

@@ -1,0 +1,53 @@
+// The model families, and what config.json says of a model's experts.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "checkpoint/json.hpp"
+
+namespace moeq {
+
+using ProjectionNames = std::array<const char*, 3>;
+inline constexpr ProjectionNames kPlainProjections = {"gate_proj", "up_proj", "down_proj"};
+inline constexpr ProjectionNames kMixtralProjections = {"w1", "w3", "w2"};
+
+struct Family {
+  const char* model_type;
+  const char* block;   // The sparse block's name in a layer.
+  const char* router;  // The router's name in that block.
+  ProjectionNames projections;
+  std::vector<std::string> experts_keys;  // Any one of them.
+  const char* size_key;
+  bool (*is_sparse)(const Json& config, int layer, int layers);
+};
+
+struct ModelShape {
+  explicit ModelShape(const Json& config);
+
+  // Refuses a layer without experts.
+  void require_sparse(int layer) const;
+  [[nodiscard]] bool is_sparse(int layer) const;
+
+  // "model.layers.3.mlp.experts.7"
+  [[nodiscard]] std::string expert_name(int layer, int expert) const;
+  [[nodiscard]] std::string block_name(int layer) const;
+
+  const Family* family;
+  int layers;
+  int experts;
+  int64_t hidden;
+  int64_t intermediate;
+  std::vector<int> sparse_layers;
+};
+
+std::string layer_name(int layer);
+
+// The number in "model.layers.N.", or -1.
+int layer_of(const std::string& name);
+
+// Whether a module with a matrix is an nn.Linear, and not an embedding or a router.
+bool is_linear_module(const std::string& module);
+
+}  // namespace moeq

@@ -1,0 +1,202 @@
+#include "checkpoint/model.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+
+namespace moeq {
+namespace {
+
+std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
+std::string leaf_of(const std::string& tensor) { return tensor.substr(tensor.rfind('.') + 1); }
+
+bool holds_matrix(const StoredTensor& tensor) {
+  const std::string leaf = leaf_of(tensor.name);
+  return leaf == "packed" || leaf == "weight_packed" ||
+         (leaf == "weight" && tensor.shape.size() == 2);
+}
+
+// A checkpoint may hold experts alone. But one with attention is a whole model, and where that
+// lacks a module, transformers would fill it with random numbers.
+void require_usual_modules(const Folder& folder) {
+  const TensorStore& store = folder.store;
+  const auto has = [&](const std::string& module) {
+    return !store.names_starting_with(module + ".").empty();
+  };
+  const auto require = [&](const std::string& prefix, const std::vector<std::string>& choices) {
+    const auto has_weight = [&](const std::string& choice) {
+      return std::ranges::any_of(
+          std::array{".weight", ".weight_packed", ".packed"},
+          [&](const char* end) { return store.contains(prefix + choice + end); });
+    };
+    if (std::ranges::none_of(choices, has_weight)) {
+      fail(store.folder().string(), ": the tensor ", prefix, choices[0], ".weight is missing");
+    }
+  };
+  if (!has(layer_name(0) + ".self_attn")) return;
+  require("", {"model.embed_tokens"});
+  require("", {"model.norm"});
+  if (member(folder.config, "tie_word_embeddings") == false) require("", {"lm_head"});
+  for (int layer = 0; layer < folder.shape.layers; ++layer) {
+    const std::string prefix = layer_name(layer) + ".";
+    require(prefix, {"input_layernorm"});
+    require(prefix, {"post_attention_layernorm"});
+    require(prefix + "self_attn.", {"q_proj", "q_b_proj"});
+    require(prefix + "self_attn.", {"k_proj", "kv_a_proj_with_mqa"});
+    require(prefix + "self_attn.", {"v_proj", "kv_b_proj"});
+    require(prefix + "self_attn.", {"o_proj"});
+    if (folder.shape.is_sparse(layer)) {
+      const std::string router =
+          concat(folder.shape.family->block, ".", folder.shape.family->router);
+      require(prefix, {router, router + ".layer", "mlp.gate"});
+    } else {
+      for (const char* projection : kPlainProjections) require(prefix + "mlp.", {projection});
+    }
+  }
+}
+
+void refuse_stray_quantization(const StoredTensor& tensor, const ModelShape& shape) {
+  const std::string leaf = leaf_of(tensor.name);
+  const int layer = layer_of(tensor.name);
+  if (layer >= 0 && layer < shape.layers && tensor.name.find(".experts.") != std::string::npos) {
+    fail(tensor.where(),
+         ": found this tensor, which belongs to none of the experts that config.json declares");
+  }
+  if (leaf.starts_with("weight_") || leaf == "packed" || leaf == "input_scale" ||
+      leaf == "k_scale" || leaf == "v_scale") {
+    fail(tensor.where(),
+         ": moeq does not apply this tensor; expected quantization in linear layers ",
+         "only, and not in routers, embeddings or the KV cache");
+  }
+}
+
+}  // namespace
+
+Quantizer::Quantizer(const Quantization& request)
+    : experts(Recipe::named(request.scheme)),
+      hadamard_is_given(request.hadamard_block.has_value()),
+      ignore(request.ignore) {
+  if (request.rounding != "search" && request.rounding != "minmax") {
+    fail("found the rounding '", request.rounding, "', expected search or minmax");
+  }
+  experts.rounding = request.rounding == "search" ? Rounding::Search : Rounding::MinMax;
+  if (request.hadamard_block) {
+    experts.hadamard_block = *request.hadamard_block;
+    if (experts.hadamard_block < 1) {
+      fail("found a Hadamard block of ", experts.hadamard_block,
+           ", expected a power of two; 1 means no rotation");
+    }
+  }
+  if (!request.dense.empty()) {
+    dense = Recipe::named(request.dense);
+    dense->rounding = experts.rounding;
+  }
+}
+
+Model::Model(const Path& path, std::optional<Quantizer> quantizer)
+    : folder_(std::make_unique<const Folder>(path)),
+      reader_(open_reader(*folder_)),
+      quantizer_(std::move(quantizer)) {
+  if (quantizer_ && format() != "float") {
+    fail(folder_->config_path.string(), ": found a checkpoint that is already quantized (",
+         format(),
+         "), expected float weights: quantizing twice would add the errors. It loads as it is, ",
+         "and `moeq convert` changes its format");
+  }
+}
+
+// Experts go by their own names even where the checkpoint fuses them, and Mixtral's by either.
+bool Model::is_ignored(int layer, int expert, Projection projection) const {
+  const std::string prefix = shape().expert_name(layer, expert) + ".";
+  return quantizer_ &&
+         (quantizer_->ignore.find(prefix + kPlainProjections[projection]) != nullptr ||
+          quantizer_->ignore.find(prefix + shape().family->projections[projection]) != nullptr);
+}
+
+StoredBlock Model::expert(int layer, int expert) const {
+  in_context(folder_->config_path.string(), [&] { shape().require_sparse(layer); });
+  StoredBlock block = reader_->expert(layer, expert);
+  for (const Projection projection : kProjections) {
+    if (!quantizer_ || is_ignored(layer, expert, projection)) continue;
+    MatrixSource& matrix = block.matrices[projection];
+    matrix = quantizer_->experts.apply(std::move(matrix), projection == kDown);
+  }
+  return block;
+}
+
+StoredBlock Model::linear(const std::string& module) const {
+  StoredBlock block = reader_->linear(module);
+  const int layer = layer_of(module);
+  if (quantizer_ && quantizer_->dense && layer >= 0 && layer < shape().layers &&
+      quantizer_->ignore.find(module) == nullptr) {
+    block.matrices[0] = quantizer_->dense->apply(std::move(block.matrices[0]), false);
+  }
+  return block;
+}
+
+Inventory Model::inventory() const {
+  const TensorStore& store = folder_->store;
+  store.require_complete_index();
+  reader_->require_whole_model();
+
+  const std::vector<std::string> own = reader_->own_tensors();
+  std::set<std::string> taken(own.begin(), own.end());
+  for (const int layer : shape().sparse_layers) {
+    for (int index = 0; index < shape().experts; ++index) {
+      const StoredBlock block = expert(layer, index);
+      taken.insert(block.tensors.begin(), block.tensors.end());
+    }
+  }
+  Inventory inventory;
+  const std::vector<std::string> names = store.names_starting_with("");
+  for (const std::string& name : names) {
+    const std::string module = module_of(name);
+    if (taken.contains(name) || !is_linear_module(module) || !holds_matrix(store.at(name)))
+      continue;
+    // Layers past the last are for multi-token prediction. Their experts are kept as plain
+    // matrices.
+    const bool is_expert = module.find(".experts.") != std::string::npos;
+    if (is_expert && layer_of(module) < shape().layers) continue;
+    const StoredBlock block = linear(module);
+    if (!block.matrices[0].scheme.is_quantized()) continue;
+    inventory.linears.push_back(module);
+    taken.insert(block.tensors.begin(), block.tensors.end());
+  }
+  for (const std::string& name : names) {
+    if (taken.contains(name)) continue;
+    refuse_stray_quantization(store.at(name), shape());
+    inventory.tensors.push_back(name);
+  }
+  require_usual_modules(*folder_);
+  return inventory;
+}
+
+std::set<std::string> Model::module_names() const {
+  // A tied output head has no tensor, and Granite's router is known without its ".layer".
+  std::set<std::string> modules = {"lm_head"};
+  for (const std::string& name : folder_->store.names_starting_with("")) {
+    const std::string module = module_of(name);
+    const bool is_fused =
+        module.ends_with("put_linear") || module.find(".experts") != std::string::npos;
+    if (quantizer_ && is_fused) continue;
+    modules.insert(module);
+    if (module.ends_with(".router.layer")) modules.insert(module_of(module));
+  }
+  for (const int layer : quantizer_ ? shape().sparse_layers : std::vector<int>()) {
+    for (int index = 0; index < shape().experts; ++index) {
+      for (const Projection projection : kProjections) {
+        const std::string prefix = shape().expert_name(layer, index) + ".";
+        modules.insert(prefix + kPlainProjections[projection]);
+        modules.insert(prefix + shape().family->projections[projection]);
+      }
+    }
+  }
+  return modules;
+}
+
+std::vector<std::string> Model::unmatched_patterns() const {
+  return quantizer_ ? quantizer_->ignore.unmatched(module_names())
+                    : reader_->unmatched_patterns(module_names());
+}
+
+}  // namespace moeq

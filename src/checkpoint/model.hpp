@@ -1,0 +1,57 @@
+// A checkpoint of any format, as blocks.
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "checkpoint/pattern.hpp"
+#include "checkpoint/reader.hpp"
+#include "quant/recipe.hpp"
+
+namespace moeq {
+
+// A Quantization, checked.
+struct Quantizer {
+  explicit Quantizer(const Quantization& request);
+
+  Recipe experts;
+  std::optional<Recipe> dense;
+  bool hadamard_is_given;
+  PatternSet ignore;
+};
+
+// The whole model but for its experts.
+struct Inventory {
+  std::vector<std::string> linears;  // The quantized ones.
+  std::vector<std::string> tensors;  // All that no expert or quantized linear layer is made from.
+};
+
+// With a quantizer, the blocks of a float checkpoint come out quantized. Loading and writing both
+// go through here, which is why they give the same bytes.
+class Model {
+ public:
+  explicit Model(const Path& path, std::optional<Quantizer> quantizer = std::nullopt);
+
+  [[nodiscard]] const Folder& folder() const { return *folder_; }
+  [[nodiscard]] const ModelShape& shape() const { return folder_->shape; }
+  [[nodiscard]] std::string format() const { return reader_->format(); }
+
+  [[nodiscard]] StoredBlock expert(int layer, int expert) const;
+  [[nodiscard]] StoredBlock linear(const std::string& module) const;
+
+  // Checks every tensor's header, and refuses a model that lacks one or has one that moeq would not
+  // apply. Unlike the above, it needs every shard.
+  [[nodiscard]] Inventory inventory() const;
+
+  [[nodiscard]] std::vector<std::string> unmatched_patterns() const;
+
+ private:
+  [[nodiscard]] bool is_ignored(int layer, int expert, Projection projection) const;
+  [[nodiscard]] std::set<std::string> module_names() const;
+
+  std::unique_ptr<const Folder> folder_;
+  std::unique_ptr<Reader> reader_;
+  std::optional<Quantizer> quantizer_;
+};
+
+}  // namespace moeq

@@ -1,0 +1,98 @@
+#include "checkpoint/module_reader.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+
+namespace moeq {
+namespace {
+
+void append(StoredBlock& block, StoredMatrix matrix) {
+  block.matrices.push_back(std::move(matrix.source));
+  std::ranges::move(matrix.tensors, std::back_inserter(block.tensors));
+}
+
+}  // namespace
+
+std::array<Module, 3> ModuleReader::find_expert(int layer, int expert) const {
+  const ModelShape& shape = folder_.shape;
+  const int64_t size = shape.intermediate;
+  const auto separate = [&](const std::string& prefix, const ProjectionNames& names) {
+    return std::array{Module{prefix + names[kGate], size, shape.hidden},
+                      Module{prefix + names[kUp], size, shape.hidden},
+                      Module{prefix + names[kDown], shape.hidden, size}};
+  };
+  const auto fused = [&](const std::string& gate_up, const std::string& down) {
+    return std::array{Module{gate_up, size, shape.hidden, shape.experts, expert, 2 * size, 0},
+                      Module{gate_up, size, shape.hidden, shape.experts, expert, 2 * size, size},
+                      Module{down, shape.hidden, size, shape.experts, expert, shape.hidden, 0}};
+  };
+  const auto is_present = [&](const Module& module) {
+    const std::array suffixes = {"", ".weight", ".weight_packed", ".weight_scale"};
+    return std::ranges::any_of(suffixes,
+                               [&](auto* end) { return store().contains(module.name + end); });
+  };
+
+  std::vector<std::array<Module, 3>> found;
+  for (const char* block : {".mlp", ".block_sparse_moe"}) {
+    const std::string prefix = layer_name(layer) + block;
+    const std::string own = concat(prefix, ".experts.", expert, ".");
+    for (const auto& naming :
+         {separate(own, kPlainProjections), separate(own, kMixtralProjections),
+          fused(prefix + ".experts.gate_up_proj", prefix + ".experts.down_proj"),
+          fused(prefix + ".input_linear", prefix + ".output_linear")}) {
+      if (std::ranges::any_of(naming, is_present)) found.push_back(naming);
+    }
+  }
+  if (found.size() > 1) {
+    fail(store().folder().string(), ": found expert ", expert, " both as ", found[0][0].name,
+         " and as ", found[1][0].name, ", expected it once");
+  }
+  // If there is none, opening it under the usual name says what is missing.
+  return found.empty() ? separate(shape.expert_name(layer, expert) + ".", shape.family->projections)
+                       : found[0];
+}
+
+void ModuleReader::refuse_other_tensors(const std::string& module, const StoredBlock& block) const {
+  for (const std::string& name : store().names_starting_with(module)) {
+    const std::string_view rest = std::string_view(name).substr(module.size());
+    // A dense layer's bias is added by its caller.
+    const bool is_dense_bias = block.matrices.size() == 1 && rest == ".bias";
+    const bool is_of_module =
+        rest.starts_with(".") || rest == "_bias" || rest.starts_with("_scale");
+    if (is_of_module && !is_dense_bias &&
+        std::ranges::find(block.tensors, name) == block.tensors.end()) {
+      fail(store().at(name).where(), ": moeq does not apply this tensor; expected only those of ",
+           block.matrices.back().scheme.describe());
+    }
+  }
+}
+
+StoredBlock ModuleReader::expert(int layer, int expert) const {
+  const std::array<Module, 3> modules = find_expert(layer, expert);
+  StoredBlock block;
+  for (const Module& module : modules) append(block, open(module));
+  for (const Module& module : modules) {
+    refuse_other_tensors(
+        module.slices > 0 ? module.name : module.name.substr(0, module.name.rfind('.')), block);
+  }
+  if (expert == 0) {
+    const std::string& name = modules[0].name;
+    const auto extra = store().names_starting_with(
+        concat(name.substr(0, name.find(".experts.")), ".experts.", folder_.shape.experts, "."));
+    if (!extra.empty()) {
+      fail(store().at(extra[0]).where(), ": found this expert, expected only the ",
+           folder_.shape.experts, " that config.json declares");
+    }
+  }
+  return block;
+}
+
+StoredBlock ModuleReader::linear(const std::string& module) const {
+  StoredBlock block;
+  append(block, open({module}));
+  refuse_other_tensors(module, block);
+  return block;
+}
+
+}  // namespace moeq

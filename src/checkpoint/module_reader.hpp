@@ -1,0 +1,32 @@
+#pragma once
+
+#include "checkpoint/reader.hpp"
+#include "checkpoint/stored_matrix.hpp"
+
+namespace moeq {
+
+// Finds the modules of a checkpoint that keeps transformers' names, under any of the namings that
+// experts have. By itself it reads float checkpoints; a quantized format overrides open().
+class ModuleReader : public Reader {
+ public:
+  explicit ModuleReader(const Folder& folder) : folder_(folder) {}
+
+  [[nodiscard]] std::string format() const override { return "float"; }
+  [[nodiscard]] StoredBlock expert(int layer, int expert) const final;
+  [[nodiscard]] StoredBlock linear(const std::string& module) const final;
+
+ protected:
+  [[nodiscard]] virtual StoredMatrix open(const Module& module) const {
+    return open_unquantized(store(), module);
+  }
+  [[nodiscard]] const TensorStore& store() const { return folder_.store; }
+  [[nodiscard]] const Folder& folder() const { return folder_; }
+
+ private:
+  [[nodiscard]] std::array<Module, 3> find_expert(int layer, int expert) const;
+  void refuse_other_tensors(const std::string& module, const StoredBlock& block) const;
+
+  const Folder& folder_;
+};
+
+}  // namespace moeq

@@ -1,0 +1,45 @@
+// The names and the JSON of the packed format. docs/packed-format.md describes it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/family.hpp"
+#include "layout/layout.hpp"
+
+namespace moeq {
+
+inline std::string packed_tensor_name(const std::string& module) { return module + ".packed"; }
+
+// Without moeq, transformers only warns of a method that it does not know, and makes up random
+// experts. An empty tensor under the name of a real parameter makes it stop with an error instead.
+inline std::string guard_tensor_name(const ModelShape& shape) {
+  return shape.block_name(shape.sparse_layers.front()) + ".experts.down_proj";
+}
+
+// The distinct block layouts of a checkpoint or a layer, which others refer to by index.
+class KindTable {
+ public:
+  KindTable() = default;
+  // From the key "kinds".
+  explicit KindTable(const Json& parent);
+
+  int64_t add(const BlockLayout& layout);
+  [[nodiscard]] Json to_json() const;
+
+  // The key holds an index, or a list of `count` of them.
+  [[nodiscard]] std::vector<BlockLayout> at(const Json& parent, const std::string& key,
+                                            int count) const;
+
+ private:
+  std::vector<BlockLayout> kinds_;
+};
+
+// One index if all are equal, and the list otherwise.
+Json compact(const std::vector<int64_t>& indices);
+
+// A layer's layout as a string, which is how a PyTorch operator can carry it.
+std::string serialize(const LayerLayout& layout);
+LayerLayout parse_layer_layout(const std::string& text);
+
+}  // namespace moeq

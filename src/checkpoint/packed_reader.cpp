@@ -1,0 +1,113 @@
+#include "checkpoint/packed_reader.hpp"
+
+#include <mutex>
+
+#include "checkpoint/packed_format.hpp"
+#include "checkpoint/stored_matrix.hpp"
+#include "core/buffer.hpp"
+#include "core/error.hpp"
+
+namespace moeq {
+namespace {
+
+// Loading only copies a block. So its plain view reads no more than the few bytes that describe the
+// inputs, until someone asks for rows; memory that is never touched costs nothing.
+BlockSource plain_view(const StoredBlock& stored) {
+  const BlockLayout& layout = stored.packed_layout;
+  const Buffer bytes = host_buffer(layout.bytes);
+  for (const MatrixLayout& matrix : layout.matrices) {
+    stored.packed->read(matrix.input_scale_offset,
+                        {bytes.get() + matrix.input_scale_offset, bytes.get() + matrix.end});
+  }
+  in_context(stored.packed->where(), [&] { check_block(layout, bytes.get()); });
+
+  struct Loader {
+    std::mutex mutex;
+    bool loaded = false;
+  };
+  const auto loader = std::make_shared<Loader>();
+  BlockSource matrices = unpack_block(layout, bytes.get(), stored.packed->where());
+  for (MatrixSource& matrix : matrices) {
+    matrix.read = [stored, bytes, loader, unpack = std::move(matrix.read)](int64_t first,
+                                                                           int64_t count) {
+      if (const std::scoped_lock lock(loader->mutex); !loader->loaded) {
+        stored.read_packed(bytes.get());
+        loader->loaded = true;
+      }
+      return unpack(first, count);
+    };
+  }
+  return matrices;
+}
+
+class PackedReader final : public Reader {
+ public:
+  PackedReader(const Folder& folder, const Json& settings) : folder_(folder) {
+    const int64_t version = integer_at(settings, "format_version", 1, INT32_MAX);
+    if (version != kFormatVersion) {
+      fail("format_version: found ", version, ", expected ", kFormatVersion,
+           ": a newer moeq wrote this checkpoint");
+    }
+    require_known_keys(settings, {"quant_method", "format_version", "kinds", "experts", "linears"});
+    const KindTable kinds(settings);
+    const ModelShape& shape = folder.shape;
+    const Json& experts = object_at(settings, "experts");
+    for (const int layer : shape.sparse_layers) {
+      in_context("experts", [&] {
+        const LayerLayout layout(kinds.at(experts, std::to_string(layer), shape.experts));
+        if (layout.is_dense() || layout.inputs() != shape.hidden ||
+            layout.intermediate() != shape.intermediate) {
+          fail(layer, ": found experts of ", shape_text({layout.outputs(), layout.intermediate()}),
+               ", expected the model's ", shape_text({shape.hidden, shape.intermediate}));
+        }
+        layers_.emplace(layer, layout);
+      });
+    }
+    const Json& linears = object_at(settings, "linears");
+    for (const auto& item : linears.items()) {
+      const BlockLayout layout = kinds.at(linears, item.key(), 1).front();
+      if (!layout.is_dense()) fail("linears: ", item.key(), ": found an expert, expected a matrix");
+      linears_.emplace(item.key(), layout);
+    }
+  }
+
+  [[nodiscard]] std::string format() const override { return "moeq"; }
+
+  [[nodiscard]] StoredBlock expert(int layer, int expert) const override {
+    return open(folder_.shape.expert_name(layer, expert), layers_.at(layer).block(expert));
+  }
+
+  [[nodiscard]] StoredBlock linear(const std::string& module) const override {
+    if (linears_.contains(module)) return open(module, linears_.at(module));
+    StoredMatrix matrix = open_unquantized(folder_.store, {module});
+    return {{std::move(matrix.source)}, std::move(matrix.tensors)};
+  }
+
+  [[nodiscard]] std::vector<std::string> own_tensors() const override {
+    return {guard_tensor_name(folder_.shape)};
+  }
+
+ private:
+  [[nodiscard]] StoredBlock open(const std::string& module, const BlockLayout& layout) const {
+    const StoredTensor& tensor = folder_.store.at(packed_tensor_name(module));
+    tensor.require_dtype({DType::UInt8});
+    tensor.require_shape({layout.bytes});
+    if (!tensor.checksum)
+      fail(tensor.where(), ": found no checksum in the file's metadata, expected one");
+    StoredBlock block{.tensors = {tensor.name}, .packed = &tensor, .packed_layout = layout};
+    block.matrices = plain_view(block);
+    return block;
+  }
+
+  const Folder& folder_;
+  std::map<int, LayerLayout> layers_;
+  std::map<std::string, BlockLayout> linears_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reader> open_packed(const Folder& folder, const Json& settings) {
+  return std::make_unique<PackedReader>(folder, settings);
+}
+
+}  // namespace moeq

@@ -1,0 +1,176 @@
+#include "checkpoint/safetensors.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <numeric>
+
+#include "checkpoint/json.hpp"
+#include "core/error.hpp"
+
+namespace moeq {
+namespace {
+
+constexpr int64_t kMaxTensorBits = int64_t{1} << 50;
+
+const char* type_of(DType dtype) {
+  constexpr std::array kNames = {"BF16", "F16", "F32", "F8_E4M3", "I8", "U8", "I32", "I64"};
+  return kNames.at(static_cast<std::size_t>(dtype));
+}
+
+int64_t bits_of(const std::string& type) {
+  static const std::map<std::string, int> kBits = {
+      {"F4", 4},   {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
+      {"I8", 8},   {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"I16", 16},
+      {"U16", 16}, {"F16", 16},    {"BF16", 16},   {"I32", 32},    {"U32", 32},
+      {"F32", 32}, {"I64", 64},    {"U64", 64},    {"F64", 64},    {"C64", 64}};
+  const auto found = kBits.find(type);
+  if (found == kBits.end())
+    fail("found the dtype ", excerpt(type), ", expected one of safetensors'");
+  return found->second;
+}
+
+void parse_entry(const Json& entry, StoredTensor& tensor) {
+  tensor.type = string_at(entry, "dtype");
+  if (!member(entry, "shape").is_array()) fail("found no shape, expected a list of sizes");
+  tensor.shape = integers_at(entry, "shape", 0, kMaxTensorBits);
+  int64_t bits = bits_of(tensor.type);
+  for (const int64_t size : tensor.shape) {
+    if (size != 0 && bits > kMaxTensorBits / size) {
+      fail("found the shape ", excerpt(tensor.shape), ", expected a tensor under 128 TiB");
+    }
+    bits *= size;
+  }
+  tensor.bytes = ceil_div(bits, 8);
+  const auto offsets = integers_at(entry, "data_offsets", 0, kMaxTensorBits);
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != tensor.bytes) {
+    fail("found the offsets ", excerpt(offsets), ", expected a range of ", tensor.bytes,
+         " bytes for ", tensor.type, " ", excerpt(tensor.shape));
+  }
+  tensor.offset += offsets[0];
+}
+
+std::optional<std::uint32_t> parse_checksum(const Json& metadata, const std::string& name) {
+  const std::string key = kChecksumPrefix + name;
+  if (member(metadata, key).is_null()) return std::nullopt;
+  const std::string text = string_at(metadata, key);
+  std::uint32_t value = 0;
+  if (text.size() != 8 ||
+      std::from_chars(text.data(), text.data() + 8, value, 16).ptr != text.data() + 8) {
+    fail("found the checksum ", excerpt(text), ", expected 8 hexadecimal digits");
+  }
+  return value;
+}
+
+int64_t header_bytes(const File& file) {
+  std::array<char, 8> start{};
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  const std::string where = file.path().string();
+  if (std::string_view(start.data(), start.size()) == "version ") {
+    fail(where, ": found a Git LFS pointer, expected the weights; run `git lfs pull`");
+  }
+  std::uint64_t length = 0;
+  std::memcpy(&length, start.data(), sizeof(length));
+  if (length > kMaxJsonBytes) {
+    fail(where, ": not a safetensors file: found a header of ", length, " bytes, expected at most ",
+         kMaxJsonBytes);
+  }
+  return static_cast<int64_t>(length);
+}
+
+void require_exact_cover(const std::map<std::string, StoredTensor>& tensors, int64_t start,
+                         const File& file) {
+  std::vector<const StoredTensor*> by_offset;
+  by_offset.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) by_offset.push_back(&tensor);
+  std::ranges::sort(by_offset, {},
+                    [](auto* tensor) { return std::pair(tensor->offset, tensor->bytes); });
+  int64_t end = start;
+  for (const StoredTensor* tensor : by_offset) {
+    if (tensor->offset != end) {
+      fail(tensor->where(), ": ",
+           tensor->offset < end ? "overlaps another tensor" : "follows a gap",
+           ": found it at byte ", tensor->offset, ", expected ", end);
+    }
+    end += tensor->bytes;
+  }
+  if (file.size() != end) {
+    fail(file.path().string(), ": ", file.size() < end ? "truncated" : "too long", ": found ",
+         file.size(), " bytes, expected ", end);
+  }
+}
+
+}  // namespace
+
+TensorInfo::TensorInfo(std::string name, DType dtype, Shape shape)
+    : name(std::move(name)),
+      type(type_of(dtype)),
+      shape(std::move(shape)),
+      bytes(std::accumulate(this->shape.begin(), this->shape.end(), dtype_bytes(dtype),
+                            std::multiplies{})) {}
+
+std::string StoredTensor::where() const { return concat(file->path().string(), ": ", name); }
+
+bool StoredTensor::is(DType dtype) const { return type == type_of(dtype); }
+
+DType StoredTensor::require_dtype(const std::vector<DType>& allowed) const {
+  std::string names;
+  for (const DType dtype : allowed) {
+    if (is(dtype)) return dtype;
+    names += concat(names.empty() ? "" : " or ", type_of(dtype));
+  }
+  fail(where(), ": found the dtype ", type, ", expected ", names);
+}
+
+void StoredTensor::require_shape(const Shape& expected) const {
+  if (shape != expected) {
+    fail(where(), ": found the shape ", shape_text(shape), ", expected ", shape_text(expected));
+  }
+}
+
+void StoredTensor::require_checksum(std::uint32_t found) const {
+  if (checksum && found != *checksum) {
+    fail(where(), ": damaged: found the checksum ", std::hex, found, ", expected ", *checksum);
+  }
+}
+
+void StoredTensor::read(int64_t first_byte, std::span<std::byte> target) const {
+  if (first_byte + std::ssize(target) > bytes) {
+    fail(where(), ": found ", bytes, " bytes, expected at least ", first_byte + std::ssize(target));
+  }
+  file->read(offset + first_byte, target);
+}
+
+std::vector<float> StoredTensor::read_floats(int64_t first, int64_t count) const {
+  const DType dtype = require_dtype(kFloatTypes);
+  const auto raw = read_elements<std::byte>(first * dtype_bytes(dtype), count * dtype_bytes(dtype));
+  std::vector<float> values(count);
+  widen(raw.data(), dtype, values);
+  return values;
+}
+
+std::map<std::string, StoredTensor> read_safetensors(const Path& path) {
+  const auto file = std::make_shared<const File>(File::open(path));
+  std::string text(header_bytes(*file), '\0');
+  file->read(8, std::as_writable_bytes(std::span(text)));
+  const int64_t start = 8 + std::ssize(text);
+  const Json header = in_context(path.string(), [&] { return parse_json_object(text); });
+
+  std::map<std::string, StoredTensor> tensors;
+  for (const auto& item : header.items()) {
+    if (item.key() == "__metadata__") continue;
+    StoredTensor& tensor = tensors[item.key()];
+    tensor.name = item.key();
+    tensor.file = file;
+    tensor.offset = start;
+    in_context(tensor.where(), [&] {
+      parse_entry(item.value(), tensor);
+      tensor.checksum = parse_checksum(member(header, "__metadata__"), tensor.name);
+    });
+  }
+  require_exact_cover(tensors, start, *file);
+  return tensors;
+}
+
+}  // namespace moeq

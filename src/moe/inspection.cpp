@@ -1,0 +1,105 @@
+#include "moe/inspection.hpp"
+
+#include <algorithm>
+
+#include "cpu/layer.hpp"
+#include "cpu/product.hpp"
+#include "cuda/kernel_shapes.hpp"
+
+namespace moeq {
+namespace {
+
+Json kernels_of(const Scheme& scheme) {
+  if (scheme.weights == WeightType::Float32) {
+    return {{"gpu", "does not run until quantized"}, {"cpu", "does not run until quantized"}};
+  }
+  constexpr std::array kOperands = {"FP8", "int8", "fp16", "bf16"};
+  std::string on_cpu = "float, as declared";
+  if (cpu::best_kernels() == cpu::Kernels::Avx2 && cpu::has_integer_product(scheme)) {
+    on_cpu = scheme.activations == ActivationType::Int8
+                 ? "AVX2 int8, as declared"
+                 : "AVX2 int8; activations become int8 in groups of 128";
+  }
+  const auto operand = static_cast<std::size_t>(cuda::operand_of(codec_of(scheme)));
+  return {{"gpu", std::string(kOperands.at(operand)) + " tensor cores"}, {"cpu", on_cpu}};
+}
+
+class Inspector {
+ public:
+  explicit Inspector(const Model& model) : model_(model) {}
+
+  Json report() {
+    const ModelShape& shape = model_.shape();
+    const Inventory inventory = model_.inventory();
+    Json layers = Json::array();
+    std::set<std::string> expert_tensors;
+    for (const int layer : shape.sparse_layers)
+      layers.push_back(describe_layer(layer, expert_tensors));
+    Json linears = Json::object();
+    std::set<std::string> linear_tensors;
+    for (const std::string& module : inventory.linears) {
+      const StoredBlock block = model_.linear(module);
+      linears[module] = name_of(block.matrices[0].scheme);
+      linear_tensors.insert(block.tensors.begin(), block.tensors.end());
+    }
+    return {{"format", model_.format()},
+            {"format_version", model_.format() == "moeq" ? Json(kFormatVersion) : Json()},
+            {"model_type", shape.family->model_type},
+            {"num_layers", shape.layers},
+            {"num_experts", shape.experts},
+            {"hidden_size", shape.hidden},
+            {"expert_size", shape.intermediate},
+            {"layers", layers},
+            {"linears", linears},
+            {"kernels", kernels_},
+            {"bytes",
+             {{"experts", bytes_of(expert_tensors)},
+              {"quantized_linears", bytes_of(linear_tensors)},
+              {"other", bytes_of(inventory.tensors)}}},
+            {"unmatched_patterns", model_.unmatched_patterns()}};
+  }
+
+ private:
+  std::string name_of(const Scheme& scheme) {
+    std::string name = scheme.describe();
+    if (!kernels_.contains(name)) kernels_[name] = kernels_of(scheme);
+    return name;
+  }
+
+  template <class Names>
+  [[nodiscard]] int64_t bytes_of(const Names& tensors) const {
+    int64_t bytes = 0;
+    for (const std::string& name : tensors) bytes += model_.folder().store.at(name).bytes;
+    return bytes;
+  }
+
+  // Experts are grouped by their schemes, the largest group first.
+  Json describe_layer(int layer, std::set<std::string>& tensors) {
+    std::map<Json, std::vector<int>> experts_of;
+    for (int expert = 0; expert < model_.shape().experts; ++expert) {
+      const StoredBlock block = model_.expert(layer, expert);
+      tensors.insert(block.tensors.begin(), block.tensors.end());
+      experts_of[{{"gate", name_of(block.matrices[kGate].scheme)},
+                  {"up", name_of(block.matrices[kUp].scheme)},
+                  {"down", name_of(block.matrices[kDown].scheme)},
+                  {"hadamard_block", block.matrices[kDown].scheme.hadamard_block}}]
+          .push_back(expert);
+    }
+    std::vector<Json> groups;
+    for (const auto& [schemes, experts] : experts_of)
+      groups.emplace_back(schemes)["experts"] = experts;
+    std::ranges::sort(groups, {}, [](const Json& group) {
+      return std::pair(-std::ssize(group["experts"]), group["experts"][0].get<int>());
+    });
+    return {{"layer", layer}, {"groups", groups}};
+  }
+
+  const Model& model_;
+  Json kernels_ = Json::object();
+};
+
+}  // namespace
+
+Json inspect(const Model& model) { return Inspector(model).report(); }
+
+}  // namespace moeq

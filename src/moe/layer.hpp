@@ -1,0 +1,50 @@
+// A layer of experts, or a dense matrix, over blocks that someone else owns.
+#pragma once
+
+#include <limits>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <tuple>
+
+#include "core/batch.hpp"
+#include "cpu/layer.hpp"
+#include "cuda/plan.hpp"
+
+namespace moeq {
+
+// A dense layer has no ids and no weights.
+struct CallArguments {
+  TensorView x;
+  std::optional<TensorView> topk_ids;
+  std::optional<TensorView> topk_weights;
+  TensorView y;
+  TensorView blocks;
+  void* workspace = nullptr;  // On a GPU.
+  int64_t workspace_bytes = 0;
+  void* stream = nullptr;
+  cpu::Kernels cpu_kernels = cpu::best_kernels();
+  int kernel_limit = std::numeric_limits<int>::max();
+};
+
+// Safe to use from many threads.
+class Layer {
+ public:
+  explicit Layer(LayerLayout layout) : layout_(std::move(layout)) {}
+
+  [[nodiscard]] const LayerLayout& layout() const { return layout_; }
+  [[nodiscard]] int64_t workspace_bytes(int64_t tokens, int64_t top_k) const;
+
+  // Checks every argument, and runs on the device of the blocks.
+  void run(const CallArguments& arguments) const;
+
+ private:
+  [[nodiscard]] Batch check(const CallArguments& arguments) const;
+  [[nodiscard]] cuda::Plan plan_for(const Batch& batch, int device) const;
+
+  LayerLayout layout_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::tuple<int64_t, int, int>, cuda::Plan> plans_;
+};
+
+}  // namespace moeq

@@ -1,0 +1,33 @@
+// Bringing a layer's blocks into memory, on the CPU or on a GPU.
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/model.hpp"
+
+namespace moeq {
+
+// A layer that is checked and laid out, but not read yet. What it came from must outlive it.
+class LayerSource {
+ public:
+  static LayerSource experts(const Model& model, int layer);
+  static LayerSource linear(const Model& model, const std::string& module);
+  // gate_up is [E, 2I, H] with the gate rows first, and down [E, H, I], on any device.
+  static LayerSource quantizing(const TensorView& gate_up, const TensorView& down,
+                                const Quantization& quantization);
+
+  [[nodiscard]] const LayerLayout& layout() const { return layout_; }
+
+  // Fills layout().bytes() of uint8. On a GPU it is done when this returns.
+  void read_into(const TensorView& target) const;
+
+ private:
+  using Opener = std::function<StoredBlock(int)>;
+
+  LayerSource(int count, Opener open);
+
+  Opener open_;
+  LayerLayout layout_;
+};
+
+}  // namespace moeq

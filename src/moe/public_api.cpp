@@ -1,0 +1,77 @@
+#include "checkpoint/writer.hpp"
+#include "core/error.hpp"
+#include "cuda/device.hpp"
+#include "moe/layer.hpp"
+#include "moe/loading.hpp"
+#include "moeq/moeq.hpp"
+
+namespace moeq {
+
+std::vector<std::string> quantize_checkpoint(const Path& source, const Path& target,
+                                             const Quantization& quantization,
+                                             const WriteOptions& options) {
+  return write_checkpoint(source, target, quantization, options.format, options.progress);
+}
+
+std::vector<std::string> convert_checkpoint(const Path& source, const Path& target,
+                                            const WriteOptions& options) {
+  return write_checkpoint(source, target, std::nullopt, options.format, options.progress);
+}
+
+struct Experts::State {
+  State(const LayerSource& source, const LoadOptions& options) : layer(source.layout()) {
+    const Device device = options.device;
+    if (options.backend == Backend::Reference) {
+      if (device.is_cuda())
+        fail("found the device ", device_name(device),
+             ", expected the CPU for the reference back end");
+      kernels = cpu::Kernels::Reference;
+    }
+    const int64_t bytes = source.layout().bytes();
+    memory = device.is_cuda() ? cuda::allocate(device.cuda_index, bytes) : host_buffer(bytes);
+    blocks = {memory.get(), DType::UInt8, {bytes}, device};
+    source.read_into(blocks);
+  }
+
+  Layer layer;
+  cpu::Kernels kernels = cpu::best_kernels();
+  Buffer memory;
+  TensorView blocks;
+};
+
+Experts::Experts(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Experts Experts::load(const Path& checkpoint, int layer, const LoadOptions& options) {
+  const Model model(checkpoint, std::optional<Quantizer>(options.quantization));
+  return Experts(std::make_shared<State>(LayerSource::experts(model, layer), options));
+}
+
+Experts Experts::quantize(const TensorView& gate_up, const TensorView& down,
+                          const LoadOptions& options) {
+  return Experts(std::make_shared<State>(
+      LayerSource::quantizing(gate_up, down, options.quantization.value_or(Quantization{})),
+      options));
+}
+
+int Experts::num_experts() const { return state_->layer.layout().experts(); }
+
+int64_t Experts::hidden_size() const { return state_->layer.layout().inputs(); }
+
+int64_t Experts::workspace_bytes(int64_t tokens, int top_k) const {
+  return state_->blocks.device.is_cuda() ? state_->layer.workspace_bytes(tokens, top_k) : 0;
+}
+
+void Experts::run(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
+                  const TensorView& y, const GpuContext& context) const {
+  state_->layer.run({.x = x,
+                     .topk_ids = topk_ids,
+                     .topk_weights = topk_weights,
+                     .y = y,
+                     .blocks = state_->blocks,
+                     .workspace = context.workspace,
+                     .workspace_bytes = context.workspace_bytes,
+                     .stream = context.stream,
+                     .cpu_kernels = state_->kernels});
+}
+
+}  // namespace moeq

@@ -1,0 +1,52 @@
+// Shards. The formats themselves are tested from Python, against other tools.
+#include <unistd.h>
+
+#include "checkpoint/shard_writer.hpp"
+#include "checkpoint/tensor_store.hpp"
+#include "core/error.hpp"
+#include "support.hpp"
+
+namespace moeq::testing {
+namespace {
+
+class ShardTest : public ::testing::Test {
+ protected:
+  void SetUp() override { create_directory(folder_); }
+  void TearDown() override { remove_all(folder_); }
+
+  static WriteItem filled(const std::string& name, int64_t bytes, int64_t written) {
+    return {{{name, DType::UInt8, {bytes}}}, [=](const TensorSink& sink) {
+              sink(0, 0, std::vector(written, static_cast<std::byte>(bytes)));
+            }};
+  }
+
+  Path folder_ = std::filesystem::temp_directory_path() / concat("moeq-test-", getpid());
+};
+
+TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
+  const std::vector<int64_t> sizes = {3, 1024, 6, 5000, 512, 0};
+  std::vector<WriteItem> items;
+  items.reserve(sizes.size());
+  for (const int64_t size : sizes) items.push_back(filled(concat("t", size), size, size));
+  std::vector<int64_t> progress;
+  write_shards(
+      folder_, items, [&](int64_t done, int64_t total) { progress.push_back(total - done); }, 2000);
+  EXPECT_EQ(progress, (std::vector<int64_t>{6542, 5518, 5512, 512, 0, 0}));
+
+  const TensorStore store(folder_);
+  store.require_complete_index();
+  for (const int64_t size : sizes) {
+    EXPECT_EQ(store.at(concat("t", size)).read_elements<std::byte>(0, size),
+              std::vector(size, static_cast<std::byte>(size)));
+  }
+  EXPECT_EQ(store.at("t5000").file->path().filename(), "model-00002-of-00003.safetensors");
+  EXPECT_EQ(store.at("t1024").offset % 512, 0);
+  EXPECT_EQ(store.at("t6").offset % 2, 0);
+}
+
+TEST_F(ShardTest, ATensorThatIsNotWrittenInFullIsRefused) {
+  EXPECT_THROW(write_shards(folder_, {filled("t", 10, 9)}, {}), Error);
+}
+
+}  // namespace
+}  // namespace moeq::testing

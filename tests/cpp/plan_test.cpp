@@ -1,0 +1,71 @@
+// The cost model and the workspace, which need no GPU.
+#include "cuda/plan.hpp"
+
+#include "cuda/workspace.hpp"
+#include "support.hpp"
+
+namespace moeq::testing {
+namespace {
+
+LayerLayout layout_for(const Scheme& scheme, int64_t hidden, int64_t intermediate, int experts) {
+  return LayerLayout(std::vector(
+      experts, BlockLayout::expert({scheme, scheme, scheme}, hidden, intermediate, true)));
+}
+
+TEST(Plan, EverySchemeAndSizeGetsKernelsThatExist) {
+  Random random(2);
+  for (const NamedScheme& named : all_schemes()) {
+    for (int round = 0; round < 40; ++round) {
+      const auto up_to = [&](int bits) {
+        return 1 + static_cast<int>(random() % (2U << (random() % bits)));
+      };
+      const int hidden = up_to(15);
+      const int intermediate = up_to(15);
+      const LayerLayout layout = layout_for(named.scheme, hidden, intermediate, up_to(9));
+      const int tokens = up_to(17);
+      const cuda::Problem problem{layout, tokens, up_to(4), {}};
+      const cuda::Plan plan = cuda::choose_plan(problem);
+      ASSERT_EQ(plan.shapes.size(), 2) << named.name;
+      for (int i = 0; i < 2; ++i) {
+        const MatrixLayout& matrix = layout.block(0).matrices[i];
+        ASSERT_TRUE(cuda::fits(matrix, plan.shapes[i], plan.tile_tokens));
+        ASSERT_GE(cuda::grid_blocks(problem, matrix, plan.shapes[i], plan.tile_tokens), 1);
+      }
+    }
+  }
+}
+
+TEST(Plan, TilesGrowWithTheRowsOfAnExpert) {
+  const LayerLayout layout = layout_for(scheme_named("w4afp8"), 4096, 1536, 128);
+  EXPECT_LE(cuda::choose_plan({layout, 1, 8, {}}).tile_tokens, 16);
+  EXPECT_GE(cuda::choose_plan({layout, 1024, 8, {}}).tile_tokens, 64);
+  EXPECT_GE(cuda::choose_plan({layout, 8192, 8, {}}).tile_tokens, 128);
+}
+
+TEST(Plan, NoRoutingMakesMoreTilesThanTheListHolds) {
+  Random random(4);
+  for (int round = 0; round < 500; ++round) {
+    const int experts = 1 + static_cast<int>(random() % 12);
+    const int tile_tokens = cuda::kTileTokens[random() % cuda::kTileTokens.size()];
+    int64_t slots = 0;
+    int64_t tiles = 0;
+    for (int expert = 0; expert < experts; ++expert) {
+      // One row past a whole number of tiles is the worst case.
+      const auto rows = static_cast<int64_t>((random() % 3 * tile_tokens) + (random() % 2));
+      slots += rows;
+      tiles += ceil_div(rows, tile_tokens);
+    }
+    ASSERT_LE(tiles, cuda::max_token_tiles(slots, experts, tile_tokens));
+  }
+}
+
+TEST(Workspace, StaysWithinItsDocumentedSize) {
+  const LayerLayout layout = layout_for(scheme_named("w4afp8"), 7168, 2048, 256);
+  for (const int64_t slots : {8, 1000, 304'000}) {
+    const int64_t rows = slots + (8 * std::min<int64_t>(slots, 256));
+    EXPECT_LE(cuda::Workspace(layout, slots).bytes, (rows * ((3 * 7168) + 16)) + 2048);
+  }
+}
+
+}  // namespace
+}  // namespace moeq::testing

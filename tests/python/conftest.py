@@ -1,0 +1,53 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from tiny_models import save_tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("this machine has no GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of checkpoints that other tools wrote, which is not part of the repository."""
+    path = Path(os.environ.get("MOEQ_SHARED", Path(__file__).resolve().parents[3] / "shared"))
+    if not (path / "fixtures").is_dir():
+        pytest.skip(f"the shared fixtures are not at {path}; MOEQ_SHARED names another place")
+    return path
+
+
+@pytest.fixture(scope="session")
+def fixture_path(shared):
+    return lambda name: shared / "fixtures" / "compressed-tensors" / f"qwen3moe-{name}"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a small random float model. Tests that change it work on a copy."""
+
+    @functools.cache
+    def make(family="qwen3_moe", **options):
+        folder = tmp_path_factory.mktemp(family)
+        save_tiny_model(folder, family, **options)
+        return folder
+
+    return make

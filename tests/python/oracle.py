@@ -1,0 +1,61 @@
+"""The layer in plain PyTorch, and a reader of W4AFP8 blocks that follows docs/packed-format.md.
+
+It shares no code with the library.
+"""
+
+import math
+
+import torch
+
+
+def hadamard(values, block):
+    index = range(block)
+    signs = torch.tensor([[(-1) ** (i & j).bit_count() for j in index] for i in index])
+    matrix = signs.to(values.dtype) / math.sqrt(block)
+    return (values.unflatten(-1, (-1, block)) @ matrix).flatten(-2)
+
+
+def fake_fp8(x, group=None, scale=None):
+    if group:
+        return torch.cat([fake_fp8(part) for part in x.split(group, dim=-1)], dim=-1)
+    if scale is None:
+        scale = x.abs().amax(dim=-1, keepdim=True) / 448
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def layer(gate_up, down, x, ids, weights, first=None, second=None):
+    """`first` and `second` take (row, expert), and stand for what is done to the two inputs."""
+    y = torch.zeros(x.shape, dtype=torch.float64)
+    for token, (choices, factors) in enumerate(zip(ids.tolist(), weights.tolist(), strict=True)):
+        for expert, factor in zip(choices, factors, strict=True):
+            row = first(x[token].float(), expert) if first else x[token]
+            gate, up = (gate_up[expert].double() @ row.double()).float().chunk(2)
+            row = torch.nn.functional.silu(gate) * up
+            row = second(row, expert) if second else row
+            y[token] += factor * (down[expert].double() @ row.double())
+    return y
+
+
+def _read_matrix(block, start, row_tiles, columns):
+    """The weights as [row tile, half, pair, column], and the start of the next matrix."""
+    column_tiles = -(-columns // 128)
+    size = row_tiles * column_tiles * 4224
+    tiles = block[start : start + size].view(row_tiles, column_tiles, 4224)
+    # slab, pair, thread, run, byte
+    codes = tiles[..., :4096].reshape(row_tiles, column_tiles, 2, 32, 4, 4, 4).int()
+    nibbles = torch.stack([codes & 15, codes >> 4])
+    values = torch.where(nibbles % 2 == 0, nibbles // 2, -(nibbles + 1) // 2)
+    values = values.permute(1, 0, 4, 2, 3, 6, 5, 7).reshape(row_tiles, 2, 32, column_tiles, 128)
+    scales = tiles[..., 4096:].contiguous().view(torch.bfloat16).unflatten(-1, (32, 2))
+    weights = values * scales.permute(0, 3, 2, 1).float().unsqueeze(-1)
+    return weights.flatten(-2)[..., :columns], start + -(-size // 512) * 512
+
+
+def read_w4afp8_block(block, hidden, size):
+    """gate_up [2I, H] and the rotated down [H, I]."""
+    gate_up, start = _read_matrix(block, 0, -(-size // 32), hidden)
+    down, end = _read_matrix(block, start, -(-hidden // 64), size)
+    assert end == len(block)
+    return gate_up.transpose(0, 1).flatten(1, 2)[:, :size].flatten(0, 1), down.flatten(0, 2)[
+        :hidden
+    ]

@@ -1,0 +1,62 @@
+"""inspect, bench and generate."""
+
+import json
+
+import moeq._bench
+import pytest
+from helpers import assert_refused, cli, run_cli
+
+TRAINED_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def test_inspect_shows_schemes_sizes_and_kernels(tiny, tmp_path):
+    cli(
+        "quantize",
+        tiny(),
+        tmp_path / "packed",
+        "--ignore",
+        r"re:.*1\.mlp\.experts\.3\.",
+        "--dense",
+        "w8a8",
+    )
+    text = cli("inspect", tmp_path / "packed")
+    for line in [
+        "Format: moeq, version 1",
+        "  experts 0-5: gate and up w4afp8 g128; down w4afp8 g128 hadamard32",
+        "  experts 3: bf16  (differs)",
+        "  2 x q_proj: w8a8 channel",
+        "    Hopper: FP8 tensor cores",
+    ]:
+        assert line in text.splitlines()
+
+
+def test_bench_reports_time_floor_and_ratio(device):
+    flags = ["--device", device, "--model", "256,128,8,2", "--tokens", 1, 40]
+    lines = cli("bench", *flags).splitlines()
+    assert len(lines) == 5
+    assert "of the floor" in lines[-1]
+    assert "x PyTorch bf16" in lines[-1]
+    cells = json.loads(cli("bench", *flags, "--scheme", "w8a8", "--json"))["cells"]
+    assert [(cell["scheme"], cell["tokens"]) for cell in cells] == [("w8a8", 1), ("w8a8", 40)]
+
+
+def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(moeq._bench.Experts, "forward", lambda self, x, ids, weights: x)
+    result = run_cli("bench", "--device", "cpu", "--model", "128,128,4,2", "--tokens", 2)
+    assert_refused(result, "from the reference")
+
+
+def test_generate_needs_a_tokenizer(tiny):
+    result = run_cli("generate", tiny(), "--prompt", "Hello")
+    assert result.code == 1
+    assert "found no tokenizer" in result.err.splitlines()[-1]
+
+
+@pytest.mark.hub
+def test_the_quantized_trained_model_answers(tmp_path):
+    cli("quantize", TRAINED_MODEL, tmp_path / "packed")
+    prompt = "What is the capital of France?"
+    assert "Paris" in cli(
+        "generate", tmp_path / "packed", "--prompt", prompt, "--max-new-tokens", 16
+    )
+    (tmp_path / "packed" / "model.safetensors").unlink()

@@ -1,0 +1,183 @@
+"""`moeq quantize` as a process: what it writes, what it needs, and what a failure leaves."""
+
+import json
+import os
+import resource
+import signal
+import struct
+import subprocess
+import sys
+import time
+
+import moeq
+import pytest
+import torch
+from helpers import (
+    COMMAND,
+    assert_refused,
+    assert_same_tensors,
+    cli,
+    edited,
+    inspect,
+    read_tensors,
+    run_cli,
+)
+
+GIB = 2**30
+
+
+def test_other_tensors_and_side_files_come_along_from_a_hub_cache(tiny, tmp_path):
+    source = tmp_path / "snapshot"
+    source.mkdir()
+    blobs = edited(tiny(), tmp_path / "blobs")
+    (blobs / "tokenizer.json").write_text("{}")
+    (blobs / "pytorch_model.bin").write_text("the float weights again")
+    for blob in blobs.iterdir():
+        (source / blob.name).symlink_to(blob)
+    target = tmp_path / "deep" / "packed"
+    cli("quantize", source, target)
+
+    names = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
+    assert {path.name for path in target.iterdir() if not path.is_symlink()} == names
+
+    def others(folder):
+        return {name: t for name, t in read_tensors(folder).items() if ".experts." not in name}
+
+    assert_same_tensors(others(target), others(blobs))
+
+
+def test_experts_take_a_quarter_and_blocks_are_aligned(tiny, tmp_path):
+    source = tiny(hidden=256, size=128)
+    cli("quantize", source, tmp_path / "packed")
+    share = inspect(tmp_path / "packed")["bytes"]["experts"] / inspect(source)["bytes"]["experts"]
+    assert share == (4 + 16 / 128) / 16
+    data = (tmp_path / "packed" / "model.safetensors").read_bytes()
+    start = 8 + struct.unpack_from("<Q", data)[0]
+    entries = json.loads(data[8:start])
+    offsets = [e["data_offsets"][0] for name, e in entries.items() if name.endswith(".packed")]
+    assert {(start + offset) % 512 for offset in offsets} == {0}
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "block"), [(768, [], 128), (96, [], 32), (768, ["--hadamard", 256], 256)]
+)
+def test_the_hadamard_block_is_recorded(tiny, tmp_path, size, flags, block):
+    cli("quantize", tiny(size=size), tmp_path / "packed", *flags)
+    assert inspect(tmp_path / "packed")["layers"][0]["groups"][0]["hadamard_block"] == block
+
+
+def test_the_bytes_do_not_depend_on_the_threads_and_need_no_pytorch(tiny, tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from moeq._cli import main; sys.exit(main())"
+    for threads in ("1", "5"):
+        command = [sys.executable, "-c", code, "quantize", tiny(), tmp_path / threads]
+        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": threads}, check=True)
+    first, second = ((tmp_path / n / "model.safetensors").read_bytes() for n in ("1", "5"))
+    assert first == second
+
+
+def test_ignored_modules_stay_float_and_a_useless_pattern_is_reported(tiny, tmp_path):
+    source = tiny("granitemoe")
+    patterns = [
+        r"re:.*layers\.0\.",
+        "model.layers.1.block_sparse_moe.experts.2.up_proj",
+        "re:up_proj",
+    ]
+    flags = [part for pattern in patterns for part in ("--ignore", pattern)]
+    result = run_cli("quantize", source, tmp_path / "packed", *flags)
+    assert result.err == 'moeq: warning: the pattern "re:up_proj" matches no module\n'
+
+    first, second = (layer["groups"] for layer in inspect(tmp_path / "packed")["layers"])
+    assert [(g["gate"], g["down"]) for g in first] == [("bf16", "bf16")]
+    assert [(g["experts"], g["up"]) for g in second] == [
+        ([0, 1, 3, 4, 5], "w4afp8 g128"),
+        ([2], "bf16"),
+    ]
+    assert torch.equal(
+        moeq.load_experts(tmp_path / "packed").blocks, moeq.load_experts(source).blocks
+    )
+
+
+def test_an_existing_target_is_left_alone(tiny, tmp_path):
+    source = edited(tiny(), tmp_path / "source")
+    before = {path: path.read_bytes() for path in source.iterdir()}
+    for target in (source, source / "config.json"):
+        assert_refused(run_cli("quantize", source, target), "already exists")
+    assert {path: path.read_bytes() for path in source.iterdir()} == before
+    (tmp_path / "empty").mkdir()
+    cli("quantize", source, tmp_path / "empty")
+
+
+def test_a_failed_write_leaves_nothing(tiny, tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    command = [*COMMAND, "quantize", tiny(), tmp_path / "packed"]
+    result = subprocess.run(command, preexec_fn=limit_file_size, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "model.safetensors: cannot write" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def large_source(tmp_path_factory):
+    """4 GiB: one layer with a fused tensor of 2 GiB and one of 1 GiB, and 1 GiB of embeddings."""
+    folder = tmp_path_factory.mktemp("large")
+    config = {"model_type": "granitemoe", "num_hidden_layers": 1, "num_local_experts": 16}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"hidden_size": 8192, "intermediate_size": 4096})
+    )
+    shapes = {
+        "model.layers.0.block_sparse_moe.input_linear.weight": (16, 8192, 8192),
+        "model.layers.0.block_sparse_moe.output_linear.weight": (16, 8192, 4096),
+        "model.embed_tokens.weight": (65536, 8192),
+    }
+    entries, end = {}, 0
+    for name, shape in shapes.items():
+        begin, end = end, end + 2 * torch.Size(shape).numel()
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
+    assert end == 4 * GIB
+    text = json.dumps(entries).encode()
+    chunk = torch.randn(2**23).bfloat16().view(torch.uint8).numpy().tobytes()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for _ in range(end // len(chunk)):
+            file.write(chunk)
+    yield folder
+    (folder / "model.safetensors").unlink()
+
+
+def start_and_wait_for_output(source, target):
+    process = subprocess.Popen([*COMMAND, "quantize", source, target])
+    while not list(target.parent.glob(".*/model.safetensors")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    return process
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing(large_source, tmp_path, stop):
+    process = start_and_wait_for_output(large_source, tmp_path / "packed")
+    process.send_signal(stop)
+    assert process.wait() == 130
+    assert not list(tmp_path.iterdir())
+
+
+def test_after_a_kill_4_gib_are_quantized_in_under_1_gib(large_source, tmp_path):
+    target = tmp_path / "packed"
+    process = start_and_wait_for_output(large_source, target)
+    assert_refused(run_cli("quantize", large_source, target), "another moeq")
+    process.kill()
+    process.wait()
+    assert not target.exists()
+    assert not list(tmp_path.glob("**/config.json"))
+
+    # The peak of the new program alone: a child's rusage starts from its parent's size.
+    code = (
+        "import sys; from moeq._cli import main; assert main() == 0\n"
+        "print(*(line.split()[1] for line in open('/proc/self/status') if 'VmHWM' in line))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, "quantize", large_source, target])
+    assert int(output.split()[-1]) * 1024 < GIB
+    assert list(tmp_path.iterdir()) == [target]
+    assert inspect(target)["bytes"]["experts"] == 3 * GIB * (4 + 16 / 128) / 16
+    (target / "model.safetensors").unlink()
