@@ -12,7 +12,7 @@ bool is_side_file(const std::string& name) {
   constexpr std::array kWeightEndings = {".safetensors", ".index.json", ".bin",     ".pt",
                                          ".pth",         ".ckpt",       ".gguf",    ".h5",
                                          ".msgpack",     ".onnx",       ".pdparams"};
-  return !name.starts_with(".") && name != "config.json" && name != "hf_quant_config.json" &&
+  return !name.starts_with('.') && name != "config.json" && name != "hf_quant_config.json" &&
          name != "quant_cfg.json" &&
          std::ranges::none_of(kWeightEndings, [&](const char* end) { return name.ends_with(end); });
 }

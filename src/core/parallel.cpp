@@ -1,14 +1,17 @@
 #include "core/parallel.hpp"
 
-#include <omp.h>
-
 #include <atomic>
 #include <exception>
 #include <mutex>
 
 namespace moeq {
 
-int thread_count() { return omp_get_max_threads(); }
+int thread_count() {
+  int count = 0;
+#pragma omp parallel reduction(+ : count)
+  count += 1;
+  return count;
+}
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   if (count == 1) {

@@ -62,7 +62,7 @@ __device__ __forceinline__ void for_each_item(const GemmArgs& args, const Body& 
   const auto load_tile = [&](uint32_t index) {
     // Past the L1 cache, which may still hold the previous call's list.
     const int4 words = __ldcg(reinterpret_cast<const int4*>(args.routing.tiles + index));
-    TokenTile tile;
+    TokenTile tile{};
     memcpy(&tile, &words, sizeof(tile));
     return tile;
   };

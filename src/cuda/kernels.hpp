@@ -11,68 +11,69 @@ namespace moeq::cuda {
 
 // How a row becomes the input of one matrix.
 struct InputFormat {
-  Operand operand;
-  ActivationType type;
-  ActivationScaling scaling;
-  float correction;
-  int columns;
-  int hadamard_block;
-  int64_t scale_offset;  // In the expert's block.
-  int64_t order_offset;  // Likewise; -1 if the inputs keep their order.
+  Operand operand{};
+  ActivationType type{};
+  ActivationScaling scaling{};
+  float correction = 0;
+  int columns = 0;
+  int hadamard_block = 0;
+  int64_t scale_offset = 0;  // In the expert's block.
+  int64_t order_offset = 0;  // Likewise; -1 if the inputs keep their order.
 };
 
 // Sorts the slots. If `output.planes` is set, it also quantizes each token once for all its slots.
 struct SortArgs {
   Batch batch;
-  DeviceBlocks blocks;
-  Routing routing;
-  InputFormat format;
-  Activations output;
+  DeviceBlocks blocks{};
+  Routing routing{};
+  InputFormat format{};
+  Activations output{};
 };
 
 // Quantizes one row for every slot whose expert is of the given kind.
 struct QuantizeArgs {
   Batch batch;
-  DeviceBlocks blocks;
-  int kind;
-  const int* row_of_slot;
-  bool follows_sort;
-  const void* hidden;  // bf16 [rows][pitch]; if null, the slot's token is read from the batch.
-  const void* up;      // If set, `hidden` is the gate, and SwiGLU is still to be done.
-  int pitch;
-  InputFormat format;
-  Activations output;
+  DeviceBlocks blocks{};
+  int kind = 0;
+  const int* row_of_slot = nullptr;
+  bool follows_sort = false;
+  const void* hidden =
+      nullptr;  // bf16 [rows][pitch]; if null, the slot's token is read from the batch.
+  const void* up = nullptr;  // If set, `hidden` is the gate, and SwiGLU is still to be done.
+  int pitch = 0;
+  InputFormat format{};
+  Activations output{};
 };
 
 struct GemmArgs {
-  DeviceBlocks blocks;
-  int kind;
-  Routing routing;
-  bool follows_sort;
-  Activations input;
+  DeviceBlocks blocks{};
+  int kind = 0;
+  Routing routing{};
+  bool follows_sort = false;
+  Activations input{};
   StageLayout stage;
 
-  int64_t matrix_offset;
-  int row_tiles;
-  int column_tiles;
-  int tile_bytes;
-  int scales_offset;
-  int zero_points_offset;  // 0 if there are none.
-  int group_shift;         // log2 of the inputs that share a scale within a tile.
-  bool fp32_scales;
-  bool gated;
+  int64_t matrix_offset = 0;
+  int row_tiles = 0;
+  int column_tiles = 0;
+  int tile_bytes = 0;
+  int scales_offset = 0;
+  int zero_points_offset = 0;  // 0 if there are none.
+  int group_shift = 0;         // log2 of the inputs that share a scale within a tile.
+  bool fp32_scales = false;
+  bool gated = false;
 
-  void* output;  // bf16 [rows][pitch]
-  int pitch;
+  void* output = nullptr;  // bf16 [rows][pitch]
+  int pitch = 0;
 };
 
 // Sums each token's rows, weighted.
 struct CombineArgs {
   Batch batch;
-  const int* row_of_slot;
-  const void* rows;  // bf16 [rows][pitch]
-  int pitch;
-  int columns;
+  const int* row_of_slot = nullptr;
+  const void* rows = nullptr;  // bf16 [rows][pitch]
+  int pitch = 0;
+  int columns = 0;
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);
@@ -81,10 +82,10 @@ void launch_combine(const CombineArgs& args, cudaStream_t stream);
 
 struct GemmLaunch {
   GemmArgs args;
-  Codec codec;
-  int shape;
-  int blocks;
-  cudaStream_t stream;
+  Codec codec{};
+  int shape = 0;
+  int blocks = 0;
+  cudaStream_t stream = nullptr;
 };
 
 // The GEMMs are spread over files by their operand, so that they compile side by side.

@@ -91,8 +91,8 @@ __device__ void list_tiles(const SortArgs& args, const Counts& counts, int exper
                    .run_tiles = static_cast<std::int16_t>(run_tiles),
                    .run_first_row = counts.first_row[expert] + begin,
                    .run_rows = row_of_tile(first + run_tiles) - begin};
-    for (; tile.index_in_run < run_tiles; ++tile.index_in_run) {
-      args.routing.tiles[counts.first_tile[expert] + first + tile.index_in_run] = tile;
+    for (int i = 0; i < run_tiles; ++i, ++tile.index_in_run) {
+      args.routing.tiles[counts.first_tile[expert] + first + i] = tile;
     }
   }
 }
