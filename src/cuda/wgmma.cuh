@@ -112,8 +112,8 @@ template <class Value, int kCount>
 __device__ __forceinline__ void pin(Value (&registers)[kCount]) {
 #pragma unroll
   for (Value& value : registers) {
-    if constexpr (std::is_same_v<Value,
-                                 float>) {  // NOLINT(*-branch-clone): the constraints differ.
+    // NOLINTNEXTLINE(bugprone-branch-clone): the constraints differ.
+    if constexpr (std::is_same_v<Value, float>) {
       asm volatile("" : "+f"(value));
     } else {
       asm volatile("" : "+r"(value));
