@@ -7,10 +7,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "checkpoint/mix_quant.hpp"
 #include "checkpoint/packed_format.hpp"
 #include "checkpoint/writer.hpp"
 #include "core/error.hpp"
+#include "core/parallel.hpp"
 #include "cuda/device.hpp"
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
@@ -76,6 +76,33 @@ void run(const Layer& layer, const Array& x, const std::optional<Array>& ids,
   layer.run(arguments);
 }
 
+void observe(Calibration& calibration, int index, const Layer& layer, const Array& x,
+             const Array& ids, const Array& weights, const Array& y, const Array& blocks) {
+  std::vector<InputRange>& ranges = calibration.layers[index];
+  ranges.resize(layer.layout().experts());
+  layer.run({.x = view_of("x", x),
+             .topk_ids = view_of("topk_ids", ids),
+             .topk_weights = view_of("topk_weights", weights),
+             .y = view_of("y", y),
+             .blocks = view_of("blocks", blocks),
+             .ranges = ranges});
+}
+
+// (bytes, dtype, shape) of a float tensor.
+nb::tuple read_tensor(const Model& model, const std::string& name) {
+  const StoredTensor& tensor = model.folder().store.at(name);
+  const DType dtype = tensor.require_dtype(kFloatTypes);
+  nb::bytearray bytes;
+  bytes.resize(tensor.bytes);
+  constexpr int64_t kPieceBytes = int64_t{32} << 20;
+  auto* target = static_cast<std::byte*>(bytes.data());
+  parallel_for(ceil_div(tensor.bytes, kPieceBytes), [&](int64_t piece) {
+    const int64_t first = piece * kPieceBytes;
+    tensor.read(first, std::span(target + first, std::min(kPieceBytes, tensor.bytes - first)));
+  });
+  return nb::make_tuple(bytes, dtype_name(dtype), tensor.shape);
+}
+
 void bind_layers(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def("__init__",
@@ -108,6 +135,10 @@ void bind_layers(nb::module_& module) {
                     return LayerSource::quantizing(view_of("gate_up", gate_up),
                                                    view_of("down", down), quantization);
                   })
+      .def_static("quantizing_linear",
+                  [](const Array& weight, const std::string& scheme) {
+                    return LayerSource::quantizing_linear(view_of("weight", weight), scheme);
+                  })
       .def_prop_ro("layout", [](const LayerSource& self) { return serialize(self.layout()); })
       .def("read_into", [](const LayerSource& self, const Array& blocks) {
         const TensorView target = view_of("blocks", blocks);
@@ -119,8 +150,7 @@ void bind_layers(nb::module_& module) {
 void bind_checkpoints(nb::module_& module) {
   nb::class_<Quantization>(module, "Quantization")
       .def(nb::init<>())
-      .def_static("from_mix_quant",
-                  [](const std::string& text) { return parse_mix_quant(parse_json_object(text)); })
+      .def_rw("config", &Quantization::config)
       .def_rw("scheme", &Quantization::scheme)
       .def_rw("dense", &Quantization::dense)
       .def_rw("hadamard_block", &Quantization::hadamard_block)
@@ -132,12 +162,11 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("tensors", &Inventory::tensors);
 
   nb::class_<Model>(module, "Model")
-      .def(
-          "__init__",
-          [](Model* self, const Path& path, const std::optional<Quantization>& quantization) {
-            new (self) Model(path, std::optional<Quantizer>(quantization));
-          },
-          "path"_a, "quantization"_a.none())
+      .def(nb::init<const Path&, const std::optional<Quantization>&>(), "path"_a,
+           "quantization"_a.none())
+      .def_prop_ro("renames_tensors",
+                   [](const Model& self) { return self.folder().store.shows_views(); })
+      .def("read_tensor", read_tensor)
       .def_prop_ro("config", [](const Model& self) { return json_text(self.folder().config); })
       .def_prop_ro("sparse_layers", [](const Model& self) { return self.shape().sparse_layers; })
       .def("inventory", &Model::inventory, WithoutGil())
@@ -146,8 +175,17 @@ void bind_checkpoints(nb::module_& module) {
       .def("experts", &LayerSource::experts, nb::keep_alive<0, 1>())
       .def("linear", &LayerSource::linear, nb::keep_alive<0, 1>());
 
-  module.def("write_checkpoint", write_checkpoint, "source"_a, "target"_a, "quantization"_a.none(),
-             "format"_a, "progress"_a, WithoutGil());
+  nb::class_<Calibration>(module, "Calibration").def(nb::init<>()).def("observe", observe);
+
+  module.def(
+      "write_checkpoint",
+      [](const Path& source, const Path& target, const std::optional<Quantization>& quantization,
+         const std::string& format, const Progress& progress,
+         const std::function<Calibration()>& calibrate) {
+        return write_checkpoint({source, target, quantization, format, progress, calibrate});
+      },
+      "source"_a, "target"_a, "quantization"_a.none(), "format"_a, "progress"_a,
+      "calibrate"_a.none(), WithoutGil());
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ set(sources
   core/scheme.cpp
   core/tensor.cpp
   quant/activations.cpp
+  quant/calibration.cpp
   quant/hadamard.cpp
   quant/quantized_matrix.cpp
   quant/recipe.cpp
@@ -22,6 +23,8 @@ set(sources
   checkpoint/compressed_tensors_scheme.cpp
   checkpoint/compressed_tensors_writer.cpp
   checkpoint/family.cpp
+  checkpoint/fastdeploy_reader.cpp
+  checkpoint/fastdeploy_writer.cpp
   checkpoint/file.cpp
   checkpoint/json.cpp
   checkpoint/mix_quant.cpp
@@ -30,7 +33,9 @@ set(sources
   checkpoint/packed_format.cpp
   checkpoint/packed_reader.cpp
   checkpoint/packed_writer.cpp
+  checkpoint/paddle_names.cpp
   checkpoint/pattern.cpp
+  checkpoint/quantizer.cpp
   checkpoint/reader.cpp
   checkpoint/safetensors.cpp
   checkpoint/shard_writer.cpp

@@ -12,7 +12,7 @@
 namespace moeq {
 
 struct WriteOptions {
-  std::string format = "moeq";  // Or "compressed-tensors".
+  std::string format = "moeq";  // Or compressed-tensors, fastdeploy, fastdeploy-unpermuted.
   // (bytes done, bytes in all). If it throws, the work stops and nothing is left behind.
   std::function<void(std::int64_t, std::int64_t)> progress{};
 };

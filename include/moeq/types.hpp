@@ -39,19 +39,23 @@ enum class Backend : std::uint8_t {
   Reference,  // A plain, slow evaluation of exactly what the checkpoint declares. CPU only.
 };
 
-// How to quantize a float checkpoint.
+// How to quantize a float checkpoint. What is left empty comes from `config`, or has a default.
 struct Quantization {
-  // Of the routed experts: w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block or fp8-channel.
-  std::string scheme = "w4afp8";
-  // Of the attention, dense and shared-expert layers. Empty leaves them as they are.
+  // Of the routed experts: w4afp8 (the default), w8a8, w4a16, w4a16-asym, w4a8, fp8-block or
+  // fp8-channel.
+  std::string scheme{};
+  // Of the attention, dense and shared-expert layers. By default they stay as they are.
   std::string dense{};
   // Of the rotation before the down projection: a power of two that divides the expert size, and 1
-  // for none. If unset, w4afp8 takes the largest up to 128 and the other schemes none.
+  // for none. By default w4afp8 takes the largest up to 128, and the other schemes none.
   std::optional<int> hadamard_block{};
   // Modules to leave unquantized: full names, or "re:" and a pattern that matches their start.
   std::vector<std::string> ignore{};
-  // "search" for the scales with the least error, or "minmax" for plain round-to-nearest.
-  std::string rounding = "search";
+  // "search" for the scales with the least error (the default), "minmax" to round as LLM Compressor
+  // does, or "fastdeploy" (the default with a config, or for that format).
+  std::string rounding{};
+  // FastDeploy's mix_quant settings, as JSON.
+  std::string config{};
 };
 
 }  // namespace moeq

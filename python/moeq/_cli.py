@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,6 +21,12 @@ _SCHEMES = "w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block or fp8-channel"
 _SOURCE = "a checkpoint folder or a Hub name"
 
 
+def _calibrate(source: Path, options: argparse.Namespace) -> _core.Calibration:
+    with require_torch("--calibration"):
+        from moeq._calibrate import calibrate
+    return calibrate(source, Path(options.calibration), options.calibration_tokens)
+
+
 def _write(options: argparse.Namespace, quantization: _core.Quantization | None) -> None:
     source, target = find_checkpoint(options.source), Path(options.target).expanduser()
     bars: list[tqdm] = []
@@ -31,31 +38,46 @@ def _write(options: argparse.Namespace, quantization: _core.Quantization | None)
             bars.append(tqdm(total=total, unit="B", unit_scale=True, leave=False, **style))
         bars[0].update(done - bars[0].n)
 
+    is_calibrated = quantization and options.calibration is not None
+    calibrate = partial(_calibrate, source, options) if is_calibrated else None
     try:
-        warnings = _core.write_checkpoint(source, target, quantization, options.format, advance)
+        warnings = _core.write_checkpoint(
+            source, target, quantization, options.format, advance, calibrate
+        )
     finally:
         for bar in bars:
             bar.close()
     for warning in warnings:
         print(f"moeq: warning: {warning}", file=sys.stderr)
-    before, after = (json.loads(_core.Model(path, None).inspect()) for path in (source, target))
+    report = json.loads(_core.Model(target, None).inspect())
+    experts = report["bytes"]["experts"]
+    weights = (
+        3
+        * len(report["layers"])
+        * report["num_experts"]
+        * report["hidden_size"]
+        * report["expert_size"]
+    )
     print(
-        f"Wrote {target}: experts {size_text(before['bytes']['experts'])} -> "
-        f"{size_text(after['bytes']['experts'])}, {after['layers'][0]['groups'][0]['down']}"
+        f"Wrote {target}: experts of {size_text(experts)}, {experts / (2 * weights):.0%} of bf16; "
+        f"{report['layers'][0]['groups'][0]['down']}"
     )
 
 
-def _read_config(config: str) -> _core.Quantization:
-    is_inline = config.lstrip().startswith("{")
+def _read_config(config: str) -> str:
     try:
-        text = config if is_inline else Path(config).read_text(encoding="utf-8")
-        return _core.Quantization.from_mix_quant(text)
-    except (_core.Error, UnicodeDecodeError) as error:
-        raise _core.Error(f"{'--config' if is_inline else config}: {error}") from None
+        text = config if config.lstrip().startswith("{") else Path(config).read_text("utf-8")
+    except UnicodeDecodeError:
+        raise _core.Error(f"{config}: found another encoding, expected UTF-8") from None
+    if not text:
+        raise _core.Error(f"{config}: found an empty file, expected mix_quant settings")
+    return text
 
 
 def _quantize(options: argparse.Namespace) -> None:
-    quantization = _read_config(options.config) if options.config else _core.Quantization()
+    quantization = _core.Quantization()
+    if options.config is not None:
+        quantization.config = _read_config(options.config)
     for name in ("scheme", "dense", "hadamard_block", "ignore", "rounding"):
         if (value := getattr(options, name)) is not None:
             setattr(quantization, name, value)
@@ -128,7 +150,9 @@ def _parser() -> argparse.ArgumentParser:
         child.add_argument("source", metavar="SRC", help=_SOURCE)
         child.add_argument("target", metavar="DST", help="a new or empty folder")
         child.add_argument(
-            "--format", default="moeq", help="moeq (the default) or compressed-tensors"
+            "--format",
+            default="moeq",
+            help="moeq (the default), compressed-tensors, fastdeploy or fastdeploy-unpermuted",
         )
     quantize.add_argument("--scheme", help=f"of the routed experts: {_SCHEMES} (default: w4afp8)")
     quantize.add_argument(
@@ -151,7 +175,13 @@ def _parser() -> argparse.ArgumentParser:
         help="leave a module unquantized: its name, or re:REGEX; may be repeated",
     )
     quantize.add_argument(
-        "--rounding", help="search (the default) or minmax, as LLM Compressor rounds"
+        "--rounding", help="search (the default), minmax as in LLM Compressor, or fastdeploy"
+    )
+    quantize.add_argument(
+        "--calibration", metavar="TEXT_FILE", help="make static activation scales from this text"
+    )
+    quantize.add_argument(
+        "--calibration-tokens", metavar="N", type=_count, default=16384, help="(default: 16384)"
     )
 
     inspect = command(
@@ -178,7 +208,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         nargs="+",
         action="extend",
-        help="qwen3-30b, qwen3-235b, ernie-300b, or HIDDEN,SIZE,EXPERTS,TOP_K",
+        help="qwen3-30b, qwen3-235b, ernie-300b, dense, or HIDDEN,SIZE,EXPERTS,TOP_K",
     )
     bench.add_argument("--tokens", nargs="+", action="extend", metavar="N", type=_count)
 
@@ -193,6 +223,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     # As an exception, a polite kill lets the half-written folder be removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         options.run(options)
         sys.stdout.flush()

@@ -10,9 +10,7 @@ import transformers
 from moeq import _core
 from moeq._modules import default_device
 from moeq._sources import find_checkpoint
-from moeq._transformers import load_model
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from moeq._transformers import load_model, load_tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
@@ -36,19 +34,14 @@ def generate(
     raw: bool,
 ) -> None:
     """Prints the greedy continuation as it is made."""
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
     folder = find_checkpoint(source)
     model = load_model(folder, device or default_device(), quantization)
-    # Without its files, transformers makes up a tokenizer with an empty vocabulary.
-    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
-        raise _core.Error(f"{folder}: found no tokenizer, expected {' or '.join(_TOKENIZER_FILES)}")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(folder)
     inputs = _encode(tokenizer, prompt, raw).to(model.device)
     if inputs["input_ids"].numel() == 0:
         raise _core.Error("--prompt: found no tokens, expected some text")
 
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     start = time.perf_counter()
     with torch.inference_mode():
         output = model.generate(

@@ -162,7 +162,6 @@ def quantize_experts(
     quantization = parse_quantization(scheme)
     if quantization is None:
         raise _core.Error("scheme: found None, expected a name such as 'w4afp8'")
-    quantization.dense = ""
     gate_up, down = gate_up.detach().contiguous(), down.detach().contiguous()
     _wait_for(gate_up)
     _wait_for(down)

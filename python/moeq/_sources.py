@@ -49,13 +49,15 @@ def find_checkpoint(source: Source) -> Path:
 def parse_quantization(request: QuantizationRequest) -> _core.Quantization | None:
     if request is None:
         return None
-    if isinstance(request, Mapping):
-        return _core.Quantization.from_mix_quant(json.dumps(dict(request)))
-    if not isinstance(request, str):
-        raise TypeError(
-            f"quantization: found {type(request).__name__}, "
-            "expected a scheme name or a mix_quant dictionary"
-        )
     quantization = _core.Quantization()
-    quantization.scheme = request
+    if isinstance(request, Mapping):
+        settings = dict(request)
+        quantization.rounding = settings.pop("rounding", "")
+        quantization.config = json.dumps(settings)
+    elif isinstance(request, str) and request:
+        quantization.scheme = request
+    else:
+        raise _core.Error(
+            f"quantization: found {request!r}, expected a scheme name or a mix_quant dictionary"
+        )
     return quantization

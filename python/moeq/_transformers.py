@@ -27,11 +27,22 @@ class MoeqConfig(QuantizationConfigMixin):
     """The core reads config.json itself. This only carries what load_model was asked for."""
 
     def __init__(
-        self, quantization: QuantizationRequest = None, backend: str = "auto", **stored: Any
+        self,
+        quantization: QuantizationRequest = None,
+        backend: str = "auto",
+        folder: str | None = None,
+        **stored: Any,
     ) -> None:
         self.quant_method = "moeq"
         self.quantization = quantization
         self.backend = backend
+        self.folder = folder
+
+
+def find_experts(model: Any) -> dict[int, str]:
+    """The name of each layer's experts module."""
+    matches = (_EXPERTS.search(name) for name, _ in model.named_modules())
+    return {int(match[1]): match.string for match in matches if match}
 
 
 def _narrow_for_gpu(module: PackedModule, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -55,14 +66,19 @@ class MoeqQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        if not checkpoint_files:
+        folder = (
+            Path(checkpoint_files[0]).parent
+            if checkpoint_files
+            else self.quantization_config.folder
+        )
+        if folder is None:
             raise _core.Error("found a state dict, expected a checkpoint folder")
         if getattr(model.config, "distributed_config", None) is not None:
             raise _core.Error("found a distributed_config, which moeq's layers do not support")
         # All that is left to transformers is float. For a quantized checkpoint it would not convert
         # the tensors that it renames, such as Mixtral's router, to the model's dtype.
         self.pre_quantized = False
-        self._folder = Path(checkpoint_files[0]).parent
+        self._folder = Path(folder)
         self._dtype = torch.get_default_dtype()
         checkpoint = _core.Model(
             self._folder, parse_quantization(self.quantization_config.quantization)
@@ -104,11 +120,7 @@ class MoeqQuantizer(HfQuantizer):
         return module
 
     def _replace_experts(self, model: Any, checkpoint: _core.Model) -> None:
-        found = {
-            int(match[1]): name
-            for name, _ in model.named_modules()
-            if (match := _EXPERTS.search(name))
-        }
+        found = find_experts(model)
         for layer, name in found.items():
             source = checkpoint.experts(layer)
             self._install(model, name, Experts, source)
@@ -146,6 +158,23 @@ class MoeqQuantizer(HfQuantizer):
                 )
 
 
+def load_tokenizer(folder: Path) -> Any:
+    # Without its files, transformers makes up a tokenizer with an empty vocabulary.
+    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    if not any((folder / name).exists() for name in files):
+        raise _core.Error(f"{folder}: found no tokenizer, expected {' or '.join(files)}")
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _float_tensors(checkpoint: _core.Model) -> dict[str, torch.Tensor]:
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+    tensors = {}
+    for name in checkpoint.inventory().tensors:
+        data, dtype, shape = checkpoint.read_tensor(name)
+        tensors[name] = torch.frombuffer(data, dtype=dtypes[dtype]).view(shape)
+    return tensors
+
+
 def load_model(
     path: Source,
     device: Device = "cpu",
@@ -161,13 +190,25 @@ def load_model(
     target = check_device(device)
     is_reference(backend)
     folder = find_checkpoint(path)
-    settings = json.loads(_core.Model(folder, parse_quantization(quantization)).config)
+    checkpoint = _core.Model(folder, parse_quantization(quantization))
+    settings = json.loads(checkpoint.config)
     settings.pop("compression_config", None)
-    settings["quantization_config"] = MoeqConfig(quantization, backend).to_dict()
+    settings["quantization_config"] = MoeqConfig(quantization, backend, str(folder)).to_dict()
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, device_map={"": target}, output_loading_info=True, **kwargs
+    source: Path | None = folder
+    if checkpoint.renames_tensors:
+        # transformers cannot read Paddle's fused, transposed tensors; the core can.
+        source, kwargs["state_dict"] = None, _float_tensors(checkpoint)
+        if (folder / "generation_config.json").exists():
+            kwargs.setdefault(
+                "generation_config", transformers.GenerationConfig.from_pretrained(folder)
+            )
+    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        source, config=config, device_map={"": target}, output_loading_info=True, **kwargs
     )
-    if report["missing_keys"]:
-        raise _core.Error(f"{folder}: the tensor {min(report['missing_keys'])} is missing")
+    for name in sorted(report["missing_keys"]):
+        # ERNIE's routing bias is optional.
+        if not name.endswith("moe_statics.e_score_correction_bias"):
+            raise _core.Error(f"{folder}: the tensor {name} is missing")
+        model.get_parameter(name).zero_()
     return model

@@ -48,7 +48,8 @@ class ModuleWriter {
     }
     if (scheme_.reordered) groups_ = add("weight_g_idx", DType::Int32, {matrix.columns});
     if (scheme_.scaling == ActivationScaling::Static) {
-      const bool fits = round_to(scheme_.scale_type, matrix.input_scale) == matrix.input_scale;
+      const auto scale = static_cast<float>(matrix.input_scale);
+      const bool fits = round_to(scheme_.scale_type, scale) == scale;
       input_scale_type_ = fits ? scheme_.scale_type : DType::Float32;
       input_scale_ = add("input_scale", input_scale_type_, {1});
     }
@@ -66,7 +67,7 @@ class ModuleWriter {
       const QuantizedRows band = matrix.read_band(index);
       write_codes(band, index * kBandRows, sink);
       if (scheme_.is_quantized()) write_scales(band, index * kBandRows, sink);
-      if (std::ranges::any_of(band.scales, [](float scale) { return scale < 0; })) negative = true;
+      if (std::ranges::any_of(band.scales, [](double scale) { return scale < 0; })) negative = true;
     });
     return negative;
   }
@@ -81,9 +82,9 @@ class ModuleWriter {
   }
 
   static void put_floats(const TensorSink& sink, std::size_t tensor, int64_t first,
-                         const std::vector<float>& values, DType dtype) {
+                         const std::vector<double>& values, DType dtype) {
     std::vector<std::byte> bytes(values.size() * dtype_bytes(dtype));
-    narrow(values, dtype, bytes.data());
+    narrow(std::vector<float>(values.begin(), values.end()), dtype, bytes.data());
     put(sink, tensor, first * dtype_bytes(dtype), bytes);
   }
 
@@ -211,8 +212,7 @@ class Groups {
 
 }  // namespace
 
-Export plan_compressed_tensors(const Model& model, const Inventory& inventory) {
-  Export result;
+void plan_compressed_tensors(const Model& model, const Inventory& inventory, Export& result) {
   Groups groups;
   const auto add = [&](const std::vector<std::string>& modules,
                        const std::function<StoredBlock()>& open) {
@@ -224,11 +224,11 @@ Export plan_compressed_tensors(const Model& model, const Inventory& inventory) {
       groups.add(modules[i], block.matrices[i].scheme);
       writers.emplace_back(modules[i], block.matrices[i], item.tensors);
     }
-    item.produce = [open, writers, warnings = result.warnings](const TensorSink& sink) {
+    item.produce = [open, writers, &result](const TensorSink& sink) {
       const StoredBlock reopened = open();
       for (std::size_t i = 0; i < writers.size(); ++i) {
         if (!writers[i].write(reopened.matrices[i], sink)) continue;
-        warnings->insert(
+        result.warnings.insert(
             "some scales are negative, which the format allows and some of its readers get wrong; "
             "`moeq quantize --format compressed-tensors` keeps them positive");
       }
@@ -256,11 +256,10 @@ Export plan_compressed_tensors(const Model& model, const Inventory& inventory) {
   for (const std::string& name : inventory.tensors) {
     if (layer_of(name) >= 0 && name.ends_with(".weight") &&
         model.folder().store.at(name).shape.size() == 2) {
-      groups.ignore(name.substr(0, name.rfind('.')));
+      groups.ignore(parent_of(name));
     }
   }
-  result.quantization_config = groups.config();
-  return result;
+  result.config["quantization_config"] = groups.config();
 }
 
 }  // namespace moeq

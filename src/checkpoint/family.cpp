@@ -130,7 +130,7 @@ int layer_of(const std::string& name) {
 }
 
 bool is_linear_module(const std::string& module) {
-  const std::string leaf = module.substr(module.rfind('.') + 1);
+  const std::string leaf = leaf_of(module);
   return leaf == "lm_head" || leaf.find("_proj") != std::string::npos ||
          std::ranges::find(kMixtralProjections, leaf) != kMixtralProjections.end();
 }

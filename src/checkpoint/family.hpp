@@ -29,6 +29,9 @@ struct ModelShape {
   // Refuses a layer without experts.
   void require_sparse(int layer) const;
   [[nodiscard]] bool is_sparse(int layer) const;
+  [[nodiscard]] bool is_ernie() const {
+    return std::string_view(family->model_type) == "ernie4_5_moe";
+  }
 
   // "model.layers.3.mlp.experts.7"
   [[nodiscard]] std::string expert_name(int layer, int expert) const;
@@ -43,6 +46,10 @@ struct ModelShape {
 };
 
 std::string layer_name(int layer);
+
+// A dotted name without its last part, and that part.
+inline std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
+inline std::string leaf_of(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
 // The number in "model.layers.N.", or -1.
 int layer_of(const std::string& name);

@@ -2,17 +2,15 @@
 
 #include <algorithm>
 
+#include "checkpoint/fastdeploy_reader.hpp"
 #include "core/error.hpp"
 
 namespace moeq {
 namespace {
 
-std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
-std::string leaf_of(const std::string& tensor) { return tensor.substr(tensor.rfind('.') + 1); }
-
 bool holds_matrix(const StoredTensor& tensor) {
   const std::string leaf = leaf_of(tensor.name);
-  return leaf == "packed" || leaf == "weight_packed" ||
+  return leaf == "packed" || leaf == "weight_packed" || leaf == "quant_weight" ||
          (leaf == "weight" && tensor.shape.size() == 2);
 }
 
@@ -26,7 +24,7 @@ void require_usual_modules(const Folder& folder) {
   const auto require = [&](const std::string& prefix, const std::vector<std::string>& choices) {
     const auto has_weight = [&](const std::string& choice) {
       return std::ranges::any_of(
-          std::array{".weight", ".weight_packed", ".packed"},
+          std::array{".weight", ".weight_packed", ".packed", ".quant_weight"},
           [&](const char* end) { return store.contains(prefix + choice + end); });
     };
     if (std::ranges::none_of(choices, has_weight)) {
@@ -70,39 +68,43 @@ void refuse_stray_quantization(const StoredTensor& tensor, const ModelShape& sha
   }
 }
 
-}  // namespace
-
-Quantizer::Quantizer(const Quantization& request)
-    : experts(Recipe::named(request.scheme)),
-      hadamard_is_given(request.hadamard_block.has_value()),
-      ignore(request.ignore) {
-  if (request.rounding != "search" && request.rounding != "minmax") {
-    fail("found the rounding '", request.rounding, "', expected search or minmax");
-  }
-  experts.rounding = request.rounding == "search" ? Rounding::Search : Rounding::MinMax;
-  if (request.hadamard_block) {
-    experts.hadamard_block = *request.hadamard_block;
-    if (experts.hadamard_block < 1) {
-      fail("found a Hadamard block of ", experts.hadamard_block,
-           ", expected a power of two; 1 means no rotation");
-    }
-  }
-  if (!request.dense.empty()) {
-    dense = Recipe::named(request.dense);
-    dense->rounding = experts.rounding;
-  }
+void require_same_experts(const MixQuant& given, const MixQuant& declared) {
+  const auto require = [](const char* key, const Json& found, const Json& expected) {
+    if (found != expected)
+      fail(key, ": found ", found, " in the request, expected ", expected, " as in this file");
+  };
+  require("hadamard_block_size", given.hadamard_block, declared.hadamard_block);
+  require("moe_dynamic_quant", given.is_dynamic, declared.is_dynamic);
+  require("is_permuted", given.is_permuted, declared.is_permuted);
 }
 
-Model::Model(const Path& path, std::optional<Quantizer> quantizer)
+}  // namespace
+
+Model::Model(const Path& path, const std::optional<Quantization>& request, bool is_calibrated)
     : folder_(std::make_unique<const Folder>(path)),
-      reader_(open_reader(*folder_)),
-      quantizer_(std::move(quantizer)) {
-  if (quantizer_ && format() != "float") {
-    fail(folder_->config_path.string(), ": found a checkpoint that is already quantized (",
-         format(),
-         "), expected float weights: quantizing twice would add the errors. It loads as it is, ",
-         "and `moeq convert` changes its format");
-  }
+      experts_are_stored_(has_fastdeploy_experts(*folder_)) {
+  const std::optional<MixQuant>& declared = folder_->mix_quant;
+  if (request || declared) quantizer_.emplace(request.value_or(Quantization{}), declared);
+
+  // Settings in a request describe experts that are stored already, and ask for nothing of them.
+  const bool only_describes = experts_are_stored_ && request && !request->config.empty() &&
+                              request->scheme.empty() && !request->hadamard_block && !is_calibrated;
+  const MixQuant settings = quantizer_ ? quantizer_->settings.value_or(MixQuant{}) : MixQuant{};
+  reader_ = only_describes ? open_fastdeploy(*folder_, settings) : open_reader(*folder_);
+  in_context(folder_->config_path.string(), [&] {
+    if (only_describes && declared) require_same_experts(settings, *declared);
+    if (request && !only_describes && (experts_are_stored_ || (!declared && format() != "float"))) {
+      fail("found a checkpoint that is already quantized (", format(),
+           "), expected float weights: quantizing twice would add the errors. It loads as it is, ",
+           "and `moeq convert` changes its format");
+    }
+    if (!quantizer_ || experts_are_stored_) return;
+    if (is_calibrated) {
+      quantizer_->use_static_scales();
+    } else {
+      quantizer_->require_dynamic_scales();
+    }
+  });
 }
 
 // Experts go by their own names even where the checkpoint fuses them, and Mixtral's by either.
@@ -117,9 +119,9 @@ StoredBlock Model::expert(int layer, int expert) const {
   in_context(folder_->config_path.string(), [&] { shape().require_sparse(layer); });
   StoredBlock block = reader_->expert(layer, expert);
   for (const Projection projection : kProjections) {
-    if (!quantizer_ || is_ignored(layer, expert, projection)) continue;
+    if (!quantizer_ || experts_are_stored_ || is_ignored(layer, expert, projection)) continue;
     MatrixSource& matrix = block.matrices[projection];
-    matrix = quantizer_->experts.apply(std::move(matrix), projection == kDown);
+    matrix = quantizer_->quantize_expert(std::move(matrix), layer, expert, projection == kDown);
   }
   return block;
 }
@@ -127,7 +129,8 @@ StoredBlock Model::expert(int layer, int expert) const {
 StoredBlock Model::linear(const std::string& module) const {
   StoredBlock block = reader_->linear(module);
   const int layer = layer_of(module);
-  if (quantizer_ && quantizer_->dense && layer >= 0 && layer < shape().layers &&
+  if (quantizer_ && quantizer_->dense && !block.matrices[0].scheme.is_quantized() &&
+      is_linear_module(module) && layer >= 0 && layer < shape().layers &&
       quantizer_->ignore.find(module) == nullptr) {
     block.matrices[0] = quantizer_->dense->apply(std::move(block.matrices[0]), false);
   }
@@ -150,7 +153,7 @@ Inventory Model::inventory() const {
   Inventory inventory;
   const std::vector<std::string> names = store.names_starting_with("");
   for (const std::string& name : names) {
-    const std::string module = module_of(name);
+    const std::string module = parent_of(name);
     if (taken.contains(name) || !is_linear_module(module) || !holds_matrix(store.at(name)))
       continue;
     // Layers past the last are for multi-token prediction. Their experts are kept as plain
@@ -175,12 +178,12 @@ std::set<std::string> Model::module_names() const {
   // A tied output head has no tensor, and Granite's router is known without its ".layer".
   std::set<std::string> modules = {"lm_head"};
   for (const std::string& name : folder_->store.names_starting_with("")) {
-    const std::string module = module_of(name);
+    const std::string module = parent_of(name);
     const bool is_fused =
         module.ends_with("put_linear") || module.find(".experts") != std::string::npos;
     if (quantizer_ && is_fused) continue;
     modules.insert(module);
-    if (module.ends_with(".router.layer")) modules.insert(module_of(module));
+    if (module.ends_with(".router.layer")) modules.insert(parent_of(module));
   }
   for (const int layer : quantizer_ ? shape().sparse_layers : std::vector<int>()) {
     for (int index = 0; index < shape().experts; ++index) {

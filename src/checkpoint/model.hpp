@@ -4,21 +4,10 @@
 #include <optional>
 #include <set>
 
-#include "checkpoint/pattern.hpp"
+#include "checkpoint/quantizer.hpp"
 #include "checkpoint/reader.hpp"
-#include "quant/recipe.hpp"
 
 namespace moeq {
-
-// A Quantization, checked.
-struct Quantizer {
-  explicit Quantizer(const Quantization& request);
-
-  Recipe experts;
-  std::optional<Recipe> dense;
-  bool hadamard_is_given;
-  PatternSet ignore;
-};
 
 // The whole model but for its experts.
 struct Inventory {
@@ -30,7 +19,12 @@ struct Inventory {
 // go through here, which is why they give the same bytes.
 class Model {
  public:
-  explicit Model(const Path& path, std::optional<Quantizer> quantizer = std::nullopt);
+  // A calibrated model has static activation scales, which its caller puts into the quantizer.
+  explicit Model(const Path& path, const std::optional<Quantization>& request = std::nullopt,
+                 bool is_calibrated = false);
+
+  // What is quantized while it is read: on request, or because the checkpoint's settings say so.
+  [[nodiscard]] std::optional<Quantizer>& quantizer() { return quantizer_; }
 
   [[nodiscard]] const Folder& folder() const { return *folder_; }
   [[nodiscard]] const ModelShape& shape() const { return folder_->shape; }
@@ -52,6 +46,7 @@ class Model {
   std::unique_ptr<const Folder> folder_;
   std::unique_ptr<Reader> reader_;
   std::optional<Quantizer> quantizer_;
+  bool experts_are_stored_;  // In FastDeploy's form, beside dense layers that may still be float.
 };
 
 }  // namespace moeq

@@ -73,8 +73,7 @@ StoredBlock ModuleReader::expert(int layer, int expert) const {
   StoredBlock block;
   for (const Module& module : modules) append(block, open(module));
   for (const Module& module : modules) {
-    refuse_other_tensors(
-        module.slices > 0 ? module.name : module.name.substr(0, module.name.rfind('.')), block);
+    refuse_other_tensors(module.slices > 0 ? module.name : parent_of(module.name), block);
   }
   if (expert == 0) {
     const std::string& name = modules[0].name;

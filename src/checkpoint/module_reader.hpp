@@ -12,7 +12,7 @@ class ModuleReader : public Reader {
   explicit ModuleReader(const Folder& folder) : folder_(folder) {}
 
   [[nodiscard]] std::string format() const override { return "float"; }
-  [[nodiscard]] StoredBlock expert(int layer, int expert) const final;
+  [[nodiscard]] StoredBlock expert(int layer, int expert) const override;
   [[nodiscard]] StoredBlock linear(const std::string& module) const final;
 
  protected:
@@ -21,10 +21,10 @@ class ModuleReader : public Reader {
   }
   [[nodiscard]] const TensorStore& store() const { return folder_.store; }
   [[nodiscard]] const Folder& folder() const { return folder_; }
+  void refuse_other_tensors(const std::string& module, const StoredBlock& block) const;
 
  private:
   [[nodiscard]] std::array<Module, 3> find_expert(int layer, int expert) const;
-  void refuse_other_tensors(const std::string& module, const StoredBlock& block) const;
 
   const Folder& folder_;
 };

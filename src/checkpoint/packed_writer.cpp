@@ -4,8 +4,7 @@
 
 namespace moeq {
 
-Export plan_packed(const Model& model, const Inventory& inventory) {
-  Export result;
+void plan_packed(const Model& model, const Inventory& inventory, Export& result) {
   KindTable kinds;
   // A block is opened again when its turn comes, so that the plan holds nothing of it.
   const auto add = [&](const std::string& module, const std::function<StoredBlock()>& open) {
@@ -35,12 +34,11 @@ Export plan_packed(const Model& model, const Inventory& inventory) {
   }
   result.items.push_back(
       {{{guard_tensor_name(shape), DType::BFloat16, {0}}}, [](const TensorSink&) {}});
-  result.quantization_config = {{"quant_method", "moeq"},
-                                {"format_version", kFormatVersion},
-                                {"kinds", kinds.to_json()},
-                                {"experts", experts},
-                                {"linears", linears}};
-  return result;
+  result.config["quantization_config"] = {{"quant_method", "moeq"},
+                                          {"format_version", kFormatVersion},
+                                          {"kinds", kinds.to_json()},
+                                          {"experts", experts},
+                                          {"linears", linears}};
 }
 
 }  // namespace moeq

@@ -2,8 +2,10 @@
 
 #include "checkpoint/block_fp8_reader.hpp"
 #include "checkpoint/compressed_tensors_reader.hpp"
+#include "checkpoint/fastdeploy_reader.hpp"
 #include "checkpoint/module_reader.hpp"
 #include "checkpoint/packed_reader.hpp"
+#include "checkpoint/paddle_names.hpp"
 #include "core/crc32c.hpp"
 #include "core/error.hpp"
 
@@ -20,6 +22,11 @@ Path config_in(const Path& folder) {
 
 // TensorRT-LLM keeps its settings in a file of their own.
 std::unique_ptr<Reader> open_without_settings(const Folder& folder) {
+  if (has_fastdeploy_experts(folder)) {
+    fail(folder.config_path.string(),
+         ": found FastDeploy's quantized experts but no quantization_config, ",
+         "expected mix_quant settings: only they tell the Hadamard block");
+  }
   const Path path = folder.store.folder() / "hf_quant_config.json";
   if (!exists(path)) return std::make_unique<ModuleReader>(folder);
   const Json json = read_json_object(path);
@@ -52,9 +59,15 @@ Folder::Folder(const Path& path)
     : config_path(config_in(path)),
       config(read_json_object(config_path)),
       shape(in_context(config_path.string(), [&] { return ModelShape(config); })),
-      store(path) {}
+      store(path) {
+  show_under_torch_names(store, config, shape);
+  if (member(config, "quantization_config").contains("quantization")) {
+    mix_quant = in_context(config_path.string(), [&] { return MixQuant::parse(config); });
+  }
+}
 
 std::unique_ptr<Reader> open_reader(const Folder& folder) {
+  if (folder.mix_quant) return open_fastdeploy(folder, *folder.mix_quant);
   const Json* parent = &folder.config;
   std::string key = "quantization_config";
   if (member(*parent, key).is_null()) parent = &member(folder.config, "text_config");

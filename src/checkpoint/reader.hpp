@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/family.hpp"
+#include "checkpoint/mix_quant.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "layout/pack.hpp"
 
@@ -34,6 +35,7 @@ struct Folder {
   Json config;
   ModelShape shape;
   TensorStore store;
+  std::optional<MixQuant> mix_quant;  // If the config has such settings.
 };
 
 class Reader {

@@ -110,7 +110,9 @@ TensorInfo::TensorInfo(std::string name, DType dtype, Shape shape)
       bytes(std::accumulate(this->shape.begin(), this->shape.end(), dtype_bytes(dtype),
                             std::multiplies{})) {}
 
-std::string StoredTensor::where() const { return concat(file->path().string(), ": ", name); }
+std::string StoredTensor::where() const {
+  return concat(file->path().string(), ": ", stored_name.empty() ? name : stored_name);
+}
 
 bool StoredTensor::is(DType dtype) const { return type == type_of(dtype); }
 
@@ -125,7 +127,8 @@ DType StoredTensor::require_dtype(const std::vector<DType>& allowed) const {
 
 void StoredTensor::require_shape(const Shape& expected) const {
   if (shape != expected) {
-    fail(where(), ": found the shape ", shape_text(shape), ", expected ", shape_text(expected));
+    fail(where(), ": found the shape ", shape_text(shape), ", expected ", shape_text(expected),
+         stored_columns > 0 ? ", both transposed" : "");
   }
 }
 
@@ -139,7 +142,36 @@ void StoredTensor::read(int64_t first_byte, std::span<std::byte> target) const {
   if (first_byte + std::ssize(target) > bytes) {
     fail(where(), ": found ", bytes, " bytes, expected at least ", first_byte + std::ssize(target));
   }
-  file->read(offset + first_byte, target);
+  if (stored_columns == 0 || target.empty()) {
+    file->read(offset + first_byte, target);
+    return;
+  }
+  // The rows that the range touches are a strip of the file's columns.
+  const int64_t size = bits_of(type) / 8;
+  const int64_t row_bytes = shape[1] * size;
+  const int64_t first_row = first_byte / row_bytes;
+  const int64_t rows = ceil_div(first_byte + std::ssize(target), row_bytes) - first_row;
+  std::vector<std::byte> strip(rows * row_bytes);
+  for (int64_t line = 0; line < shape[1]; ++line) {
+    file->read(offset + (((line * stored_columns) + first_row) * size),
+               std::span(strip).subspan(line * rows * size, rows * size));
+  }
+  std::vector<std::byte> whole_rows(strip.size());
+  transpose(strip.data(), shape[1], rows, size, whole_rows.data(), shape[1]);
+  std::copy_n(whole_rows.begin() + (first_byte % row_bytes), target.size(), target.begin());
+}
+
+StoredTensor StoredTensor::transposed(int64_t first, int64_t count) const {
+  if (shape.empty() || shape.size() > 2 || bytes == 0 || bits_of(type) % 8 != 0) {
+    fail(where(), ": found ", type, " ", shape_text(shape), ", expected a matrix or a vector");
+  }
+  StoredTensor view = *this;
+  view.checksum.reset();
+  view.offset += first * bits_of(type) / 8;
+  view.bytes = bytes / shape.back() * count;
+  view.shape = shape.size() == 1 ? Shape{count} : Shape{count, shape[0]};
+  view.stored_columns = shape.size() == 1 ? 0 : shape[1];
+  return view;
 }
 
 std::vector<float> StoredTensor::read_floats(int64_t first, int64_t count) const {

@@ -50,7 +50,12 @@ struct StoredTensor : TensorInfo {
   // Of a bf16, fp16 or fp32 tensor.
   [[nodiscard]] std::vector<float> read_floats(int64_t first, int64_t count) const;
 
+  // The transpose of some of this matrix's columns, or a range of this vector.
+  [[nodiscard]] StoredTensor transposed(int64_t first, int64_t count) const;
+
   std::shared_ptr<const File> file;
+  int64_t stored_columns = 0;  // Of the matrix in the file, if this is a transpose.
+  std::string stored_name;     // In the file, if that is not `name`.
   int64_t offset = 0;
   std::optional<std::uint32_t> checksum;
 };

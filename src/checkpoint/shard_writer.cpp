@@ -118,12 +118,12 @@ WriteItem copy_of(const StoredTensor& tensor) {
 }
 
 void write_shards(const Path& folder, const std::vector<WriteItem>& items, const Progress& progress,
-                  int64_t shard_bytes) {
+                  const ShardOptions& options) {
   std::vector<std::span<const WriteItem>> shards;
   int64_t total = 0;
   int64_t in_shard = 0;
   for (const WriteItem& item : items) {
-    if (shards.empty() || (in_shard > 0 && in_shard + bytes_of(item) > shard_bytes)) {
+    if (shards.empty() || (in_shard > 0 && in_shard + bytes_of(item) > options.shard_bytes)) {
       shards.emplace_back(&item, 0);
       in_shard = 0;
     }
@@ -136,10 +136,11 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
          total);
   }
 
+  const bool has_index = shards.size() > 1 || options.always_index;
   Json weight_map;
   int64_t done = 0;
   for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::string name = shards.size() == 1
+    const std::string name = !has_index
                                  ? kSingleFile
                                  : concat("model-", std::setfill('0'), std::setw(5), i + 1, "-of-",
                                           std::setw(5), shards.size(), ".safetensors");
@@ -154,7 +155,7 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
       if (progress) progress(done, total);
     });
   }
-  if (shards.size() > 1) {
+  if (has_index) {
     write_text(folder / kIndexFile,
                json_text({{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}}));
   }

@@ -24,9 +24,14 @@ struct WriteItem {
 // A tensor as it is. Its checksum is checked on the way, if it has one.
 WriteItem copy_of(const StoredTensor& tensor);
 
+struct ShardOptions {
+  int64_t shard_bytes = int64_t{4} << 30;
+  bool always_index = false;
+};
+
 // Every tensor starts at a multiple of its element size, and one whose size is a multiple of 512
 // bytes at a multiple of 512. Each gets a checksum in its file's metadata.
 void write_shards(const Path& folder, const std::vector<WriteItem>& items, const Progress& progress,
-                  int64_t shard_bytes = int64_t{4} << 30);
+                  const ShardOptions& options = {});
 
 }  // namespace moeq

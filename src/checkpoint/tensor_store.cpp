@@ -53,7 +53,16 @@ const StoredTensor& TensorStore::at(const std::string& name) const {
   return tensor->second;
 }
 
+void TensorStore::show_instead(std::map<std::string, StoredTensor> views) {
+  require_complete_index();
+  shard_of_.clear();
+  for (const auto& [name, view] : views) shard_of_.emplace(name, "views");
+  shards_ = {{"views", std::move(views)}};
+  shows_views_ = true;
+}
+
 void TensorStore::require_complete_index() const {
+  if (shows_views_) return;
   std::set<std::string> files;
   for (const auto& [name, file] : shard_of_) files.insert(at(name).file->path().filename());
   for (const std::string& file : files) {

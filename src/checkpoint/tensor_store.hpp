@@ -25,11 +25,16 @@ class TensorStore {
   // Opens every shard, and refuses a tensor that the index leaves out.
   void require_complete_index() const;
 
+  // From now on the store shows these views of its tensors in their place.
+  void show_instead(std::map<std::string, StoredTensor> views);
+  [[nodiscard]] bool shows_views() const { return shows_views_; }
+
  private:
   const std::map<std::string, StoredTensor>& shard(const std::string& name) const;
 
   Path folder_;
   std::map<std::string, std::string> shard_of_;
+  bool shows_views_ = false;
   mutable std::mutex mutex_;
   mutable std::map<std::string, std::map<std::string, StoredTensor>> shards_;
 };

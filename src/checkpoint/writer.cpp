@@ -33,51 +33,109 @@ void copy_side_files(const Path& source, const Path& target) {
   }
 }
 
-// Whatever the user left to us is chosen so that the format can hold it.
 void fit_to_compressed_tensors(Quantizer& quantizer) {
   if (!quantizer.hadamard_is_given) quantizer.experts.hadamard_block = 1;
-  if (quantizer.experts.rounding != Rounding::Search) return;
-  quantizer.experts.rounding = Rounding::SearchPositive;
-  if (quantizer.dense) quantizer.dense->rounding = Rounding::SearchPositive;
+  if (quantizer.experts.rounding == Rounding::Search)
+    quantizer.set_rounding(Rounding::SearchPositive);
+}
+
+// Returns the settings that the tensors will not tell.
+MixQuant fit_to_fastdeploy(Model& model, const WriteRequest& request) {
+  if (!model.shape().is_ernie()) {
+    fail(model.folder().config_path.string(), ": found the family ",
+         model.shape().family->model_type,
+         ", expected ernie4_5_moe: FastDeploy has no quantized layout for others");
+  }
+  MixQuant settings{.is_permuted = request.format == "fastdeploy"};
+  std::optional<Quantizer>& quantizer = model.quantizer();
+  if (!quantizer) return settings;
+  if (const std::optional<MixQuant>& asked = quantizer->settings) {
+    if (request.quantization && !asked->is_permuted) settings.is_permuted = false;
+    if (!asked->dense_is_stored && !quantizer->dense_is_given) {
+      settings.dense = asked->dense;
+      quantizer->dense.reset();
+    }
+  }
+  if (quantizer->rounding_is_given && quantizer->experts.rounding != Rounding::FastDeploy) {
+    fail(
+        "found a rounding that uses the code -8, expected fastdeploy: the format holds only -7 to "
+        "7");
+  }
+  quantizer->set_rounding(Rounding::FastDeploy);
+  Recipe& experts = quantizer->experts;
+  const int64_t size = model.shape().intermediate;
+  if (!quantizer->hadamard_is_given)
+    experts.hadamard_block = static_cast<int>(std::min<int64_t>(size & -size, 512));
+  if (settings.is_permuted && experts.scheme.scaling == ActivationScaling::Static)
+    experts.scheme.group_size = 0;
+  return settings;
+}
+
+void plan(Model& model, const WriteRequest& request, Export& result) {
+  result.config = model.folder().config;
+  result.config.erase("compression_config");
+  if (member(result.config, "text_config").is_object())
+    result.config["text_config"].erase("quantization_config");
+  MixQuant::remove_from(result.config);
+  if (request.format.starts_with("fastdeploy")) {
+    const MixQuant settings = fit_to_fastdeploy(model, request);
+    plan_fastdeploy(model, model.inventory(), settings, result);
+    return;
+  }
+  const bool packed = request.format == "moeq";
+  if (auto& quantizer = model.quantizer(); quantizer && !packed)
+    fit_to_compressed_tensors(*quantizer);
+  const Inventory inventory = model.inventory();
+  (packed ? plan_packed : plan_compressed_tensors)(model, inventory, result);
+  for (const std::string& name : inventory.tensors)
+    result.items.push_back(copy_of(model.folder().store.at(name)));
+}
+
+void report_unreached_experts(const Calibration& calibration, const ModelShape& shape,
+                              Export& result) {
+  for (const int layer : shape.sparse_layers) {
+    if (!calibration.layers.contains(layer)) fail("calibration did not reach layer ", layer);
+    std::string unreached;
+    for (int expert = 0; expert < shape.experts; ++expert) {
+      if (!calibration.is_reached(layer, expert))
+        unreached += concat(unreached.empty() ? "" : ", ", expert);
+    }
+    if (unreached.empty()) continue;
+    result.warnings.insert(concat("layer ", layer, ": fewer than ", kMinCalibrationTokens,
+                                  " tokens reached the experts ", unreached,
+                                  "; they take the largest activation scales of their layer"));
+  }
 }
 
 }  // namespace
 
-std::vector<std::string> write_checkpoint(const Path& source, const Path& target,
-                                          const std::optional<Quantization>& quantization,
-                                          const std::string& format, const Progress& progress) try {
-  const bool packed =
-      choice_at({{"format", format}}, "format", {"moeq", "compressed-tensors"}) == 0;
-  std::optional<Quantizer> quantizer(quantization);
-  if (quantizer && !packed) fit_to_compressed_tensors(*quantizer);
-  const Model model(source, quantizer);
-  if (!quantizer && model.format() == "float") {
-    fail(source.string(),
+std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
+  choice_at({{"format", request.format}}, "format",
+            {"moeq", "compressed-tensors", "fastdeploy", "fastdeploy-unpermuted"});
+  Model model(request.source, request.quantization, static_cast<bool>(request.calibrate));
+  if (!request.quantization && model.format() == "float") {
+    fail(request.source.string(),
          ": found a float checkpoint, expected a quantized one; use `moeq quantize`");
   }
-  const Inventory inventory = model.inventory();
-  Export planned =
-      packed ? plan_packed(model, inventory) : plan_compressed_tensors(model, inventory);
-  for (const std::string& name : inventory.tensors) {
-    planned.items.push_back(copy_of(model.folder().store.at(name)));
-  }
-  for (const std::string& pattern :
-       quantizer ? model.unmatched_patterns() : std::vector<std::string>()) {
-    planned.warnings->insert(concat("the pattern ", excerpt(pattern), " matches no module"));
-  }
+  Export planned;
+  plan(model, request, planned);
 
-  Json config = model.folder().config;
-  config.erase("compression_config");
-  if (member(config, "text_config").is_object()) config["text_config"].erase("quantization_config");
-  config["quantization_config"] = planned.quantization_config;
-
-  StagedFolder staged(target);
-  copy_side_files(source, staged.path());
-  write_shards(staged.path(), planned.items, progress);
+  StagedFolder staged(request.target);
+  if (auto& quantizer = model.quantizer()) {
+    for (const std::string& pattern : model.unmatched_patterns()) {
+      planned.warnings.insert(concat("the pattern ", excerpt(pattern), " matches no module"));
+    }
+    if (request.calibrate) {
+      quantizer->calibration = request.calibrate();
+      report_unreached_experts(quantizer->calibration, model.shape(), planned);
+    }
+  }
+  copy_side_files(request.source, staged.path());
+  write_shards(staged.path(), planned.items, request.progress, planned.shards);
   // Last, so that what a killed run leaves is no checkpoint to anyone.
-  write_text(staged.path() / "config.json", json_text(config));
+  write_text(staged.path() / "config.json", json_text(planned.config));
   staged.commit();
-  return {planned.warnings->begin(), planned.warnings->end()};
+  return {planned.warnings.begin(), planned.warnings.end()};
 } catch (const std::filesystem::filesystem_error& error) {
   fail((error.path2().empty() ? error.path1() : error.path2()).string(), ": ",
        error.code().message());

@@ -9,22 +9,34 @@
 
 namespace moeq {
 
-// The quantized part of a checkpoint, planned but not yet made. Planning refuses whatever the
-// format cannot hold, so that happens before any work.
+// A checkpoint, planned but not yet made. Planning refuses whatever the format cannot hold, so that
+// happens before any work.
 struct Export {
-  Json quantization_config;
+  Json config;
   std::vector<WriteItem> items;
-  // Making the items may add some.
-  std::shared_ptr<std::set<std::string>> warnings = std::make_shared<std::set<std::string>>();
+  ShardOptions shards;
+  std::set<std::string> warnings;  // Making the items may add some.
 };
 
-Export plan_packed(const Model& model, const Inventory& inventory);
-Export plan_compressed_tensors(const Model& model, const Inventory& inventory);
+// The first two plan what is quantized, and leave the other tensors to be copied.
+void plan_packed(const Model& model, const Inventory& inventory, Export& result);
+void plan_compressed_tensors(const Model& model, const Inventory& inventory, Export& result);
+// Of `settings` it takes is_permuted, and a dense type that is to be applied at load.
+void plan_fastdeploy(const Model& model, const Inventory& inventory, MixQuant settings,
+                     Export& result);
 
-// Quantizes if there is a quantization, and otherwise keeps every number. `format` is "moeq" or
-// "compressed-tensors". Returns warnings.
-std::vector<std::string> write_checkpoint(const Path& source, const Path& target,
-                                          const std::optional<Quantization>& quantization,
-                                          const std::string& format, const Progress& progress);
+struct WriteRequest {
+  Path source;
+  Path target;
+  std::optional<Quantization> quantization;  // Without it, every number is kept.
+  std::string format;
+  Progress progress;
+  // If set, the experts get static activation scales from this, which is called once all is
+  // planned.
+  std::function<Calibration()> calibrate;
+};
+
+// Returns warnings.
+std::vector<std::string> write_checkpoint(const WriteRequest& request);
 
 }  // namespace moeq

@@ -80,6 +80,29 @@ MOEQ_VECTORIZED void narrow(std::span<const float> source, DType dtype, void* ta
   }
 }
 
+void transpose(const void* source, int64_t rows, int64_t columns, int64_t size, void* target,
+               int64_t pitch) {
+  // A few rows at a time stay in the cache.
+  const auto move_elements_of = [&](auto bytes) {
+    constexpr int64_t kRowsAtOnce = 32;
+    for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+      for (int64_t column = 0; column < columns; ++column) {
+        for (int64_t row = first; row < std::min(first + kRowsAtOnce, rows); ++row) {
+          std::memcpy(at_byte(target, ((column * pitch) + row) * bytes),
+                      at_byte(source, ((row * columns) + column) * bytes), bytes);
+        }
+      }
+    }
+  };
+  if (size == 1) {
+    move_elements_of(std::integral_constant<int64_t, 1>());
+  } else if (size == 2) {
+    move_elements_of(std::integral_constant<int64_t, 2>());
+  } else {
+    move_elements_of(size);
+  }
+}
+
 float round_to(DType dtype, float value) {
   if (dtype == DType::BFloat16) return bf16_to_float(float_to_bf16(value));
   return dtype == DType::Float16 ? fp16_to_float(float_to_fp16(value)) : value;

@@ -25,6 +25,11 @@ void widen(const void* source, DType dtype, std::span<float> target);
 void narrow(std::span<const float> source, DType dtype, void* target);
 float round_to(DType dtype, float value);
 
+// Source is [rows][columns] of elements of `size` bytes. Each column becomes a row of the target,
+// and those start `pitch` elements apart.
+void transpose(const void* source, int64_t rows, int64_t columns, int64_t size, void* target,
+               int64_t pitch);
+
 template <class T = std::byte>
 T* at_byte(void* base, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(base) + offset);

@@ -37,7 +37,7 @@ class Pass {
         first_token_(first_token),
         tokens_(tokens) {}
 
-  void run() {
+  void run(std::span<InputRange> ranges) {
     sort_slots();
     const int64_t x_bytes = layout_.inputs() * dtype_bytes(batch_.dtype);
     const auto read_x = [&](int64_t row, std::span<float> values) {
@@ -55,6 +55,7 @@ class Pass {
       const auto read_hidden = [&](int64_t row, std::span<float> values) {
         std::copy_n(&hidden[row * width], width, values.begin());
       };
+      if (!ranges.empty()) observe(read_x, hidden.get(), ranges);
       multiply(kDown, read_hidden, outputs.get());
     }
     parallel_for(tokens_, [&](int64_t token) { combine(token, outputs.get()); });
@@ -138,6 +139,20 @@ class Pass {
     });
   }
 
+  template <class ReadInput>
+  void observe(const ReadInput& read_x, const float* hidden, std::span<InputRange> ranges) const {
+    const int64_t width = layout_.intermediate();
+    parallel_for(std::ssize(jobs_), [&](int64_t index) {
+      const Job& job = jobs_[index];
+      std::vector<float> x(layout_.inputs());
+      for (int64_t row = job.first_row; row < job.first_row + job.rows; ++row) {
+        read_x(row, x);
+        ranges[job.expert].observe_input(x);
+        ranges[job.expert].observe_hidden(std::span(hidden + (row * width), width));
+      }
+    });
+  }
+
   void combine(int64_t token, const float* outputs) const {
     const int64_t width = layout_.outputs();
     std::vector<float> sum(width);
@@ -172,12 +187,12 @@ class Pass {
 Kernels best_kernels() { return cpu_has_avx2() ? Kernels::Avx2 : Kernels::Portable; }
 
 void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
-               Kernels kernels) {
+               Kernels kernels, std::span<InputRange> ranges) {
   const int64_t floats_per_token =
       std::max(batch.top_k, 1) * (layout.inputs() + layout.intermediate() + layout.outputs());
   const int64_t step = std::max<int64_t>(1, kScratchFloats / floats_per_token);
   for (int64_t first = 0; first < batch.tokens; first += step) {
-    Pass(layout, blocks, batch, kernels, first, std::min(step, batch.tokens - first)).run();
+    Pass(layout, blocks, batch, kernels, first, std::min(step, batch.tokens - first)).run(ranges);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/batch.hpp"
 #include "layout/layout.hpp"
+#include "quant/calibration.hpp"
 
 namespace moeq::cpu {
 
@@ -14,7 +15,8 @@ enum class Kernels : std::uint8_t { Reference, Portable, Avx2 };
 // The fastest that this processor runs.
 Kernels best_kernels();
 
+// If there are `ranges`, one per expert, the experts' inputs are added to them.
 void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
-               Kernels kernels);
+               Kernels kernels, std::span<InputRange> ranges = {});
 
 }  // namespace moeq::cpu

@@ -115,7 +115,8 @@ void pack_row(const QuantizedRows& band, int64_t index, const Placement& place, 
       if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
       const int64_t from = (index * band.groups) + place.group(column_tile, group);
       const int to = scale_index(place.tile_row(row), group);
-      narrow({&band.scales[from], 1}, layout.stored_scale_type,
+      const auto scale = static_cast<float>(band.scales[from]);
+      narrow({&scale, 1}, layout.stored_scale_type,
              tile + layout.scales_offset + (to * scale_bytes));
       if (layout.scheme.zero_points) {
         *at_byte<std::int8_t>(tile, layout.zero_points_offset + to) = band.zero_points[from];
@@ -146,8 +147,10 @@ void unpack_row(const std::byte* block, const Placement& place, int64_t row, Qua
       if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
       const int64_t to = (index * band.groups) + place.group(column_tile, group);
       const int from = scale_index(place.tile_row(row), group);
+      float scale = 0;
       widen(tile + layout.scales_offset + (from * scale_bytes), layout.stored_scale_type,
-            {&band.scales[to], 1});
+            {&scale, 1});
+      band.scales[to] = scale;
       if (layout.scheme.zero_points) {
         band.zero_points[to] = *at_byte<std::int8_t>(tile, layout.zero_points_offset + from);
       }
@@ -160,7 +163,7 @@ void pack_input_data(const MatrixSource& source, const MatrixLayout& layout, std
   std::fill(block + layout.input_scale_offset, block + round_up(layout.end, kBlockAlignment),
             std::byte{0});
   if (layout.scheme.scaling == ActivationScaling::Static) {
-    *at_byte<float>(block, layout.input_scale_offset) = source.input_scale;
+    *at_byte<float>(block, layout.input_scale_offset) = static_cast<float>(source.input_scale);
   }
   if (layout.scheme.reordered) {
     const std::span order(at_byte<std::int32_t>(block, layout.input_order_offset), layout.columns);
@@ -179,7 +182,8 @@ BlockLayout layout_of(const BlockSource& source) {
   const MatrixSource& gate = source.front();
   if (source.size() == 1) return BlockLayout::dense(gate.scheme, gate.rows, gate.columns);
   const MatrixSource& up = source[kUp];
-  const bool fused = gate.scheme == up.scheme && gate.input_scale == up.input_scale &&
+  const bool fused = gate.scheme == up.scheme &&
+                     static_cast<float>(gate.input_scale) == static_cast<float>(up.input_scale) &&
                      gate.group_of_input == up.group_of_input;
   return BlockLayout::expert({gate.scheme, up.scheme, source[kDown].scheme}, gate.columns,
                              gate.rows, fused);

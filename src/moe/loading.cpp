@@ -70,12 +70,24 @@ LayerSource LayerSource::quantizing(const TensorView& gate_up, const TensorView&
   if (!quantization.dense.empty() || !quantization.ignore.empty()) {
     fail("found a dense scheme or modules to ignore, expected them only for a checkpoint");
   }
+  const Quantizer quantizer(quantization);
+  quantizer.require_dynamic_scales();
   return {
-      static_cast<int>(shape[0]), [=, recipe = Quantizer(quantization).experts](int expert) {
+      static_cast<int>(shape[0]), [=, recipe = quantizer.experts](int expert) {
         return StoredBlock{{recipe.apply(slice_of("gate_up", gate_up, expert, 0, size), false),
                             recipe.apply(slice_of("gate_up", gate_up, expert, size, size), false),
                             recipe.apply(slice_of("down", down, expert, 0, down.shape[1]), true)}};
       }};
+}
+
+LayerSource LayerSource::quantizing_linear(TensorView weight, const std::string& scheme) {
+  if (weight.shape.size() != 2)
+    fail("weight: found the shape ", shape_text(weight.shape), ", expected a matrix");
+  weight.shape.insert(weight.shape.begin(), 1);
+  return {1, [weight, recipe = Recipe::named(scheme)](int /*index*/) {
+            return StoredBlock{
+                {recipe.apply(slice_of("weight", weight, 0, 0, weight.shape[1]), false)}};
+          }};
 }
 
 void LayerSource::read_into(const TensorView& target) const {

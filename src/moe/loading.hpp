@@ -15,6 +15,7 @@ class LayerSource {
   // gate_up is [E, 2I, H] with the gate rows first, and down [E, H, I], on any device.
   static LayerSource quantizing(const TensorView& gate_up, const TensorView& down,
                                 const Quantization& quantization);
+  static LayerSource quantizing_linear(TensorView weight, const std::string& scheme);
 
   [[nodiscard]] const LayerLayout& layout() const { return layout_; }
 

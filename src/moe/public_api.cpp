@@ -10,12 +10,12 @@ namespace moeq {
 std::vector<std::string> quantize_checkpoint(const Path& source, const Path& target,
                                              const Quantization& quantization,
                                              const WriteOptions& options) {
-  return write_checkpoint(source, target, quantization, options.format, options.progress);
+  return write_checkpoint({source, target, quantization, options.format, options.progress});
 }
 
 std::vector<std::string> convert_checkpoint(const Path& source, const Path& target,
                                             const WriteOptions& options) {
-  return write_checkpoint(source, target, std::nullopt, options.format, options.progress);
+  return write_checkpoint({source, target, std::nullopt, options.format, options.progress});
 }
 
 struct Experts::State {
@@ -42,7 +42,7 @@ struct Experts::State {
 Experts::Experts(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Experts Experts::load(const Path& checkpoint, int layer, const LoadOptions& options) {
-  const Model model(checkpoint, std::optional<Quantizer>(options.quantization));
+  const Model model(checkpoint, options.quantization);
   return Experts(std::make_shared<State>(LayerSource::experts(model, layer), options));
 }
 

@@ -57,7 +57,7 @@ MOEQ_VECTORIZED void QuantizedRows::dequantize(int64_t index,
     const int64_t group =
         (index * groups) + (group_of_input.empty() ? begin / length : group_of_input[begin]);
     const int64_t end = std::min(begin + length, columns);
-    const float scale = scales[group];
+    const auto scale = static_cast<float>(scales[group]);
     if (scheme.weights == WeightType::Fp8) {
       for (int64_t k = begin; k < end; ++k) weights[k] = fp8_to_float(source[k]) * scale;
     } else {
@@ -77,7 +77,8 @@ QuantizedRows MatrixSource::read_band(int64_t band) const {
       fail(name, ": found NaN or Inf in row ", first + row, ", expected finite weights");
     }
     const auto scales = std::span(result.scales).subspan(row * result.groups, result.groups);
-    if (!std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) {
+    if (!std::ranges::all_of(
+            scales, [](double scale) { return std::isfinite(static_cast<float>(scale)); })) {
       fail(name, ": found NaN or Inf in the scales of row ", first + row, ", expected finite ones");
     }
   }

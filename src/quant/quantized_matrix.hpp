@@ -31,8 +31,9 @@ struct QuantizedRows {
   int64_t groups;
   // One signed byte per integer code, even at 4 bits; otherwise the bits of the float.
   std::vector<std::uint8_t> codes;
-  // [rows][groups], also where rows share a scale.
-  std::vector<float> scales;
+  // [rows][groups], also where rows share a scale. Formats store scales times constants of their
+  // own, and only in double does such a number come back to the last bit.
+  std::vector<double> scales;
   std::vector<std::int8_t> zero_points;  // Likewise, or empty.
 };
 
@@ -46,7 +47,7 @@ struct MatrixSource {
   Scheme scheme;
   int64_t rows = 0;
   int64_t columns = 0;
-  float input_scale = 0.0F;                  // If the activations are static.
+  double input_scale = 0;                    // If the activations are static.
   std::vector<std::int32_t> group_of_input;  // If the scheme is reordered.
 
   // (first row, count). The first row is a multiple of kBandRows. Safe to call from many threads.

@@ -50,8 +50,9 @@ MatrixSource Recipe::apply(MatrixSource source, bool is_down) const {
     target.hadamard_block =
         hadamard_block == 0 ? default_hadamard_block(source.columns) : hadamard_block;
   }
-  // Moeq's own scales are bf16. Other tools read and write them in the dtype of the model.
+  // Our own scales are bf16, and LLM Compressor's have the dtype of the model.
   if (rounding != Rounding::Search) target.scale_type = source.scheme.unquantized_dtype();
+  if (rounding == Rounding::FastDeploy) target.scale_type = DType::Float32;
   return quantized(std::move(source), target, rounding);
 }
 

@@ -143,6 +143,22 @@ MOEQ_VECTORIZED void round_codes(std::span<float> weights, Step step, WeightType
   }
 }
 
+// The operations and their order are FastDeploy's. Returns the scale.
+MOEQ_VECTORIZED double round_like_fastdeploy(std::span<const float> weights, float largest,
+                                             WeightType type, std::uint8_t* __restrict codes) {
+  if (type == WeightType::Fp8) {
+    const float factor = largest == 0 ? 1.0F : std::min(kFp8Max / largest, FLT_MAX);
+    for (std::size_t i = 0; i < weights.size(); ++i) codes[i] = float_to_fp8(weights[i] * factor);
+    return 1.0F / factor;
+  }
+  const float limit = std::max(largest, 1e-8F);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const float code = round_to_even(clamp_float(weights[i] / limit * 7.0F, -7.0F, 7.0F));
+    codes[i] = static_cast<std::uint8_t>(static_cast<int>(code));
+  }
+  return limit / 7.0;
+}
+
 // Quantizes the rows that share scales, starting at `first`. `weights` is scratch space for them.
 void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding,
                    std::span<float> weights, QuantizedRows& target) {
@@ -165,6 +181,13 @@ void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding
     for (int64_t row = 1; row < rows; ++row) {
       largest = std::max(largest, largest_magnitude(part(row)));
     }
+    if (rounding == Rounding::FastDeploy) {
+      for (int64_t row = 0; row < rows; ++row) {
+        target.scales[((first + row) * target.groups) + group] = round_like_fastdeploy(
+            part(row), largest, scheme.weights, target.row(first + row) + begin);
+      }
+      continue;
+    }
     const Step step = scheme.zero_points
                           ? choose_asymmetric_step(part(0), scheme.scale_type, quotient_type)
                           : Step{choose_scale(part(0), largest, scheme, rounding)};
@@ -177,6 +200,17 @@ void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding
   }
 }
 
+bool can_produce(const Scheme& scheme, int64_t columns, Rounding rounding) {
+  if (!scheme.is_quantized() || scheme.reordered || scheme.group_rows == 0 ||
+      kBandRows % scheme.group_rows != 0) {
+    return false;
+  }
+  if (rounding == Rounding::FastDeploy)
+    return scheme.weights != WeightType::Int8 && !scheme.zero_points;
+  if (scheme.weights != WeightType::Int4) return !scheme.zero_points;
+  return scheme.group_rows == 1 && scheme.group_length(columns) <= 128;
+}
+
 }  // namespace
 
 MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding rounding) {
@@ -185,11 +219,8 @@ MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding round
          ", expected float weights: quantizing twice would add the errors");
   }
   in_context(source.name, [&] { scheme.require_runnable(source.columns); });
-  const bool int4_groups = scheme.group_rows == 1 && scheme.group_length(source.columns) <= 128;
-  if (!scheme.is_quantized() || scheme.reordered || scheme.group_rows == 0 ||
-      kBandRows % scheme.group_rows != 0 ||
-      (scheme.weights == WeightType::Int4 ? !int4_groups : scheme.zero_points)) {
-    fail(source.name, ": moeq runs ", scheme.describe(), " but does not produce it");
+  if (!can_produce(scheme, source.columns, rounding)) {
+    fail(source.name, ": this rounding does not produce ", scheme.describe());
   }
   MatrixSource result{
       .name = source.name, .scheme = scheme, .rows = source.rows, .columns = source.columns};

@@ -16,6 +16,8 @@ enum class Rounding : std::uint8_t {
   // LLM Compressor's round-to-nearest, bit for bit: the scale is the largest magnitude over 7.5,
   // 127.5 or 448, and both it and each quotient are rounded to the dtype of the weights.
   MinMax,
+  // FastDeploy's, bit for bit: int4 codes from -7 to 7, and fp32 scales.
+  FastDeploy,
 };
 
 // `source`, which is unquantized, rotated and quantized band by band as it is read.

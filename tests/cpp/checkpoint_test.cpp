@@ -29,8 +29,9 @@ TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
   items.reserve(sizes.size());
   for (const int64_t size : sizes) items.push_back(filled(concat("t", size), size, size));
   std::vector<int64_t> progress;
-  write_shards(
-      folder_, items, [&](int64_t done, int64_t total) { progress.push_back(total - done); }, 2000);
+  write_shards(folder_, items,
+               [&](int64_t done, int64_t total) { progress.push_back(total - done); },
+               {.shard_bytes = 2000});
   EXPECT_EQ(progress, (std::vector<int64_t>{6542, 5518, 5512, 512, 0, 0}));
 
   const TensorStore store(folder_);

@@ -33,7 +33,7 @@ void fill_quantized(QuantizedRows& plain, Random& random) {
   }
   for (std::int8_t& zero_point : plain.zero_points) zero_point = random_code();
   const float size = 1 / code_size(scheme.weights) / std::sqrt(static_cast<float>(plain.columns));
-  for (float& scale : plain.scales) {
+  for (double& scale : plain.scales) {
     scale = random() % 50 == 0 ? 0.0F : round_to(scheme.scale_type, size * normal(random));
   }
 }

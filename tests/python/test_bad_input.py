@@ -164,7 +164,7 @@ def test_a_config_as_windows_and_python_write_it(tiny, copy, tmp_path):
         (["--rounding", "up"], ["up", "minmax"]),
         (["--ignore", "re:("], ["re:(", "regular expression"]),
         (["--ignore", "re:(.*)*(.*)*!"], ["backtracks"]),
-        (["--config", '{"quantisation": "mix_quant"}'], ["--config", "quantisation"]),
+        (["--config", '{"quantisation": "mix_quant"}'], ["mix_quant", "quantisation"]),
         (["--format", "compressed-tensors", "--hadamard", "32"], ["compressed-tensors"]),
     ],
 )

@@ -2,9 +2,9 @@
 
 import json
 
-import moeq._bench
 import pytest
 from helpers import assert_refused, cli, run_cli
+from moeq._modules import Experts
 
 TRAINED_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -40,8 +40,15 @@ def test_bench_reports_time_floor_and_ratio(device):
     assert [(cell["scheme"], cell["tokens"]) for cell in cells] == [("w8a8", 1), ("w8a8", 40)]
 
 
+def test_bench_covers_the_dense_kernel(device):
+    report = json.loads(
+        cli("bench", "--device", device, "--model", "dense", "--tokens", 1, "--json")
+    )
+    assert [cell["model"] for cell in report["cells"]] == ["7168x2048", "4096x8192"]
+
+
 def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
-    monkeypatch.setattr(moeq._bench.Experts, "forward", lambda self, x, ids, weights: x)
+    monkeypatch.setattr(Experts, "forward", lambda self, x, ids, weights: x)
     result = run_cli("bench", "--device", "cpu", "--model", "128,128,4,2", "--tokens", 2)
     assert_refused(result, "from the reference")
 

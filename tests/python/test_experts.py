@@ -76,6 +76,7 @@ def test_the_rotation_tames_outliers():
             "quantization": "mix_quant",
             "moe_quant_type": "w4afp8",
             "hadamard_block_size": block,
+            "rounding": "search",
         }
         return distance(moeq.quantize_experts(gate_up, down, settings)(*inputs), expected)
 

@@ -68,13 +68,13 @@ def test_the_whole_model_matches_a_simulation(tiny, tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_ways_to_load_generate_the_same(tiny, tmp_path, family, device):
-    cli("quantize", tiny(family), tmp_path / "packed", "--dense", "fp8-block")
     settings = {
         "quantization": "mix_quant",
         "moe_quant_type": "w4afp8",
         "dense_quant_type": "block_wise_fp8",
         "hadamard_block_size": 32,
     }
+    cli("quantize", tiny(family), tmp_path / "packed", "--config", json.dumps(settings))
     models = [
         moeq.load_model(tmp_path / "packed", device),
         moeq.load_model(tiny(family), device, quantization=settings),

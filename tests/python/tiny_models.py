@@ -75,7 +75,10 @@ def tiny_model(family, dtype=torch.bfloat16, hidden=192, size=160, **overrides):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         for name, parameter in model.named_parameters():
             if name.endswith("proj.bias"):
-                parameter.data.normal_(std=0.5)
+                parameter.data.normal_(std=0.1)
+            # Some families start their router at zero, where every token takes the same experts.
+            if name.endswith((".gate.weight", ".router.weight")):
+                parameter.data.normal_(std=0.1)
     return model
 
 

@@ -1,0 +1,93 @@
+#include "checkpoint/quantizer.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "core/float_formats.hpp"
+#include "core/tensor.hpp"
+
+namespace moeq {
+namespace {
+
+bool asks_for_static_scales(const std::optional<MixQuant>& settings) {
+  return settings && settings->experts_are_stored && !settings->is_dynamic;
+}
+
+}  // namespace
+
+Quantizer::Quantizer(const Quantization& request, const std::optional<MixQuant>& declared)
+    : experts(Recipe::named(request.scheme.empty() ? "w4afp8" : request.scheme)),
+      ignore(request.ignore),
+      settings(request.scheme.empty() ? declared : std::nullopt),
+      hadamard_is_given(request.hadamard_block.has_value()),
+      rounding_is_given(!request.rounding.empty()),
+      dense_is_given(!request.dense.empty()) {
+  if (!request.config.empty()) {
+    settings =
+        in_context("mix_quant", [&] { return MixQuant::parse(parse_json_object(request.config)); });
+  }
+  if (settings) {
+    experts.hadamard_block = settings->hadamard_block;
+    hadamard_is_given = true;
+    if (!settings->dense.empty()) dense = Recipe::named(settings->dense);
+    set_rounding(Rounding::FastDeploy);
+  }
+  if (dense_is_given) dense = Recipe::named(request.dense);
+  if (request.hadamard_block) {
+    experts.hadamard_block = *request.hadamard_block;
+    if (experts.hadamard_block < 1) {
+      fail("found a Hadamard block of ", experts.hadamard_block,
+           ", expected a power of two; 1 means no rotation");
+    }
+  }
+  if (rounding_is_given) {
+    constexpr std::array kRoundings = {Rounding::Search, Rounding::MinMax, Rounding::FastDeploy};
+    set_rounding(kRoundings.at(choice_at({{"rounding", request.rounding}}, "rounding",
+                                         {"search", "minmax", "fastdeploy"})));
+  }
+}
+
+void Quantizer::set_rounding(Rounding rounding) {
+  experts.rounding = rounding;
+  if (dense) dense->rounding = rounding;
+}
+
+void Quantizer::use_static_scales() {
+  if (settings && settings->is_dynamic) {
+    fail(
+        "found moe_dynamic_quant true, expected static activation scales, which are what "
+        "calibration makes");
+  }
+  if (experts.scheme.activations == ActivationType::Unquantized ||
+      experts.scheme.scaling == ActivationScaling::PerGroup) {
+    fail("found the scheme ", experts.scheme.describe(),
+         ", expected one with a scale per token for calibration to replace");
+  }
+  experts.scheme.scaling = ActivationScaling::Static;
+}
+
+void Quantizer::require_dynamic_scales() const {
+  if (asks_for_static_scales(settings)) {
+    fail(
+        "found float experts, but the mix_quant settings ask for static activation scales; "
+        "expected moe_dynamic_quant true, ",
+        "or a checkpoint made with `moeq quantize --calibration`");
+  }
+}
+
+MatrixSource Quantizer::quantize_expert(MatrixSource source, int layer, int expert,
+                                        bool is_down) const {
+  MatrixSource result = experts.apply(std::move(source), is_down);
+  const Scheme& scheme = result.scheme;
+  if (scheme.scaling != ActivationScaling::Static) return result;
+  result.input_scale = 1;
+  if (!calibration.layers.empty()) {
+    const float largest = calibration.range(layer, expert).largest(is_down, scheme.hadamard_block);
+    const float scale = largest / (scheme.activations == ActivationType::Fp8 ? kFp8Max : 127.5F);
+    // Inputs that were all zero still need a scale, and this is the least that fp16 has.
+    result.input_scale = round_to(scheme.scale_type, std::max(scale, 0x1p-24F));
+  }
+  return result;
+}
+
+}  // namespace moeq
