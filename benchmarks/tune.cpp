@@ -89,7 +89,7 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
   const Buffer y = allocate(0, 2 * tokens * layout.outputs());
   const Buffer ids = upload(random_ids(routings * tokens, top_k, layout.experts()));
   const Buffer weights = upload(std::vector<float>(tokens * top_k, 0.125F));
-  const Buffer workspace = allocate(0, Workspace(layout, tokens * top_k).bytes);
+  const Buffer workspace = allocate(0, Workspace(layout, tokens * top_k, DType::BFloat16).bytes);
   const Batch batch{.tokens = tokens,
                     .top_k = top_k,
                     .x = x.get(),
@@ -100,7 +100,7 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
 
   std::vector<Plan> plans = uniform_plans(layout);
   // Tiles far from an expert's share of the rows are not worth the time.
-  const int64_t rows = std::clamp<int64_t>(batch.slots() / layout.experts(), 4, 200);
+  const int64_t rows = std::clamp<int64_t>(batch.slots() / layout.experts(), 8, 200);
   std::erase_if(plans, [&](const Plan& plan) {
     return 5 * plan.tile_tokens < 2 * rows || plan.tile_tokens > 4 * rows ||
            (plan.tile_tokens > 32 && plan.tile_tokens != kShapes[plan.shapes[0]].max_tokens);

@@ -120,7 +120,10 @@ void bind_layers(nb::module_& module) {
                        names.push_back(kind.last().scheme.describe());
                      return names;
                    })
-      .def("workspace_bytes", &Layer::workspace_bytes)
+      .def("workspace_bytes",
+           [](const Layer& self, int64_t slots, bool fp32) {
+             return self.workspace_bytes(slots, 1, fp32 ? DType::Float32 : DType::BFloat16);
+           })
       .def("describe_plan",
            [](const Layer& self, int64_t tokens, int top_k, int device) {
              return cuda::choose_plan({self.layout(), tokens, top_k, cuda::describe_gpu(device)})

@@ -55,11 +55,11 @@ class MOEQ_EXPORT Experts {
   [[nodiscard]] int num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;
 
-  // Zero on the CPU.
-  [[nodiscard]] std::int64_t workspace_bytes(std::int64_t tokens, int top_k) const;
+  // For an x of this dtype. Zero on the CPU.
+  [[nodiscard]] std::int64_t workspace_bytes(std::int64_t tokens, int top_k, DType dtype) const;
 
   // y[t] is the sum over j of topk_weights[t, j] times expert topk_ids[t, j] of x[t]. Ids that name
-  // no expert are skipped. x and y are [T, H] in bf16 or fp16, or on the CPU in fp32. On a GPU the
+  // no expert are skipped. x and y are [T, H] in bf16, fp16 or fp32. On a GPU the
   // call is queued on the stream, and can be captured in a CUDA graph.
   void run(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
            const TensorView& y, const GpuContext& context = {}) const;

@@ -41,7 +41,9 @@ def generate(
     if inputs["input_ids"].numel() == 0:
         raise _core.Error("--prompt: found no tokens, expected some text")
 
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    streamer = transformers.TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     start = time.perf_counter()
     with torch.inference_mode():
         output = model.generate(

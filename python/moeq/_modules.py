@@ -109,7 +109,7 @@ class Experts(PackedModule):
     ) -> torch.Tensor:
         """Each token's weighted sum of its experts. Ids that name no expert are skipped.
 
-        x is [T, H] in bf16 or fp16, topk_ids [T, k] in int32 or int64, and topk_weights [T, k].
+        x is [T, H] in bf16, fp16 or fp32; topk_ids, int32 or int64, and topk_weights are [T, k].
         """
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()

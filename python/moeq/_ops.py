@@ -45,7 +45,7 @@ def run(
     if blocks.is_cuda:
         # PyTorch's allocator hands every layer on a stream the same memory, under capture too.
         slots = y.shape[0] if topk_ids is None else topk_ids.numel()
-        workspace = blocks.new_empty(layer.workspace_bytes(slots, 1))
+        workspace = blocks.new_empty(layer.workspace_bytes(slots, x.dtype == torch.float32))
         stream = torch.cuda.current_stream(blocks.device).cuda_stream
     layer.run(
         export(x),

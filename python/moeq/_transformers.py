@@ -45,15 +45,6 @@ def find_experts(model: Any) -> dict[int, str]:
     return {int(match[1]): match.string for match in matches if match}
 
 
-def _narrow_for_gpu(module: PackedModule, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    x = arguments[0]
-    return (x.bfloat16() if x.is_cuda else x, *arguments[1:])
-
-
-def _widen(module: PackedModule, arguments: tuple[Any, ...], y: torch.Tensor) -> torch.Tensor:
-    return y.float()
-
-
 @register_quantizer("moeq")
 class MoeqQuantizer(HfQuantizer):
     requires_calibration = False
@@ -79,7 +70,6 @@ class MoeqQuantizer(HfQuantizer):
         # the tensors that it renames, such as Mixtral's router, to the model's dtype.
         self.pre_quantized = False
         self._folder = Path(folder)
-        self._dtype = torch.get_default_dtype()
         checkpoint = _core.Model(
             self._folder, parse_quantization(self.quantization_config.quantization)
         )
@@ -111,10 +101,6 @@ class MoeqQuantizer(HfQuantizer):
     ) -> Any:
         reference = is_reference(self.quantization_config.backend)
         module = kind(source.layout, torch.device("meta"), reference)
-        if self._dtype == torch.float32:
-            # The GPU's kernels take 16 bits.
-            module.register_forward_pre_hook(_narrow_for_gpu)
-            module.register_forward_hook(_widen)
         model.set_submodule(name, module)
         self._sources[name] = source
         return module

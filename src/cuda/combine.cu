@@ -20,7 +20,37 @@ __device__ float routing_weight(const Batch& batch, int slot) {
   return batch.weight_type == DType::Float16 ? unpack_fp16(bits).x : unpack_bf16(bits).x;
 }
 
-__device__ void store(const CombineArgs& args, int token, int column,
+// The thread's columns of one row, in bf16 or fp32.
+template <class Element>
+struct Columns {
+  __device__ __forceinline__ void load(const void* rows, int64_t index) {
+    const auto* source = reinterpret_cast<const uint4*>(static_cast<const Element*>(rows) + index);
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i) {
+      const uint4 four = __ldcs(source + i);
+      memcpy(words + (4 * i), &four, sizeof(four));
+    }
+  }
+
+  __device__ __forceinline__ float operator[](int column) const {
+    if constexpr (kWords == kColumnsPerThread) return __uint_as_float(words[column]);
+    const float2 pair = unpack_bf16(words[column / 2]);
+    return column % 2 == 0 ? pair.x : pair.y;
+  }
+
+  static constexpr int kWords = kColumnsPerThread * sizeof(Element) / 4;
+  uint32_t words[kWords] = {};
+};
+
+__device__ void store(const CombineArgs& args, float* y, int column,
+                      const float (&sums)[kColumnsPerThread]) {
+#pragma unroll
+  for (int i = 0; i < kColumnsPerThread; ++i) {
+    if (column + i < args.columns) y[i] = sums[i];
+  }
+}
+
+__device__ void store(const CombineArgs& args, std::uint16_t* y, int column,
                       const float (&sums)[kColumnsPerThread]) {
   uint32_t pairs[kColumnsPerThread / 2];
 #pragma unroll
@@ -28,7 +58,6 @@ __device__ void store(const CombineArgs& args, int token, int column,
     pairs[i] = args.batch.dtype == DType::Float16 ? pack_fp16(sums[2 * i], sums[(2 * i) + 1])
                                                   : pack_bf16(sums[2 * i], sums[(2 * i) + 1]);
   }
-  auto* y = static_cast<std::uint16_t*>(args.batch.y) + (int64_t{token} * args.columns) + column;
   if (column + kColumnsPerThread <= args.columns && reinterpret_cast<std::uintptr_t>(y) % 16 == 0) {
     *reinterpret_cast<uint4*>(y) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     return;
@@ -39,6 +68,7 @@ __device__ void store(const CombineArgs& args, int token, int column,
   }
 }
 
+template <class Element>
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   wait_for_routing(false);
@@ -59,32 +89,31 @@ __global__ void __launch_bounds__(kThreads)
     const float lane_weight = lane_row >= 0 ? weight : 0.0F;
     wait_for_previous_kernel();
 
-    uint4 loaded[kSlotsInFlight] = {};
+    Columns<Element> loaded[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
       const int row = __shfl_sync(kAllLanes, lane_row, i);
       if (row < 0 || column >= args.columns) continue;
-      loaded[i] = __ldcs(reinterpret_cast<const uint4*>(
-          static_cast<const std::uint16_t*>(args.rows) + (int64_t{row} * args.pitch) + column));
+      loaded[i].load(args.rows, (int64_t{row} * args.pitch) + column);
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
       const float factor = __shfl_sync(kAllLanes, lane_weight, i);
-      const uint32_t pairs[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
 #pragma unroll
-      for (int j = 0; j < kColumnsPerThread; ++j) {
-        const float2 pair = unpack_bf16(pairs[j / 2]);
-        sums[j] = fmaf(factor, j % 2 == 0 ? pair.x : pair.y, sums[j]);
-      }
+      for (int j = 0; j < kColumnsPerThread; ++j) sums[j] = fmaf(factor, loaded[i][j], sums[j]);
     }
   }
-  if (column < args.columns) store(args, token, column, sums);
+  if (column >= args.columns) return;
+  store(args, static_cast<Element*>(args.batch.y) + (int64_t{token} * args.columns) + column,
+        column, sums);
 }
 
 }  // namespace
 
 void launch_combine(const CombineArgs& args, cudaStream_t stream) {
-  launch_dependent(reinterpret_cast<const void*>(combine_kernel), &args,
+  const auto kernel =
+      args.batch.dtype == DType::Float32 ? combine_kernel<float> : combine_kernel<std::uint16_t>;
+  launch_dependent(reinterpret_cast<const void*>(kernel), &args,
                    args.batch.tokens * blocks_per_token(args.columns), kThreads, 0, stream);
 }
 

@@ -40,7 +40,7 @@ __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, 
 #pragma unroll 1
     for (int i = 0; i < args.column_tiles; ++i) {
       ring.wait_full();
-      barrier_arrive_for_warp(ring.empty());
+      barrier_arrive(ring.empty());
       ring.advance(args.stage);
     }
   }
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
   if (static_cast<int>(threadIdx.x) < args.stage.stages) {
     const uint32_t stage = first_stage() + (threadIdx.x * args.stage.stage_bytes);
     barrier_init(stage + StageLayout::kFull, 2);
-    barrier_init(stage + StageLayout::kEmpty, 4 * Shape::kWarpgroups);
+    barrier_init(stage + StageLayout::kEmpty, 128 * Shape::kWarpgroups);
     fence_async_proxy();
   }
   __syncthreads();

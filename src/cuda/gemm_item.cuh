@@ -60,6 +60,8 @@ class Item {
       if (row_tile >= args_.row_tiles) break;
       if (args_.gated) {
         store<true>(values[tile], work, row_tile);
+      } else if (args_.fp32_output) {
+        store_floats(values[tile], work, row_tile);
       } else {
         store<false>(values[tile], work, row_tile);
       }
@@ -137,7 +139,7 @@ class Item {
   }
 
   __device__ __forceinline__ void release_stage() {
-    barrier_arrive_for_warp(ring_.empty());
+    barrier_arrive(ring_.empty());
     ring_.advance(args_.stage);
   }
 
@@ -251,6 +253,24 @@ class Item {
         for (int i = 0; i < 4 * kTiles; ++i) {
           values[i / 4][(4 * eight) + (i % 4)] *= i % 2 == 0 ? tokens.x : tokens.y;
         }
+      }
+    }
+  }
+
+  // For fp32 models, where speed matters less: straight from the registers.
+  __device__ __forceinline__ void store_floats(const float (&values)[kSums], const Work& work,
+                                               int row_tile) const {
+    const int token = 2 * (thread() % 4);
+    float* output = static_cast<float*>(args_.output) +
+                    (int64_t{work.first_row + token} * args_.pitch) +
+                    ((row_tile * kTileRows) + (thread() / 4));
+#pragma unroll
+    for (int eight = 0; eight < kTokens / 8; ++eight, output += 8 * args_.pitch) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        store_global_if((8 * eight) + token + (i % 2) < work.rows,
+                        output + (i % 2 * args_.pitch) + (i / 2 * kTilePairs),
+                        values[(4 * eight) + i]);
       }
     }
   }

@@ -67,7 +67,6 @@ __device__ __forceinline__ void for_each_item(const GemmArgs& args, const Body& 
     return tile;
   };
   const uint32_t items_per_tile = (args.row_tiles + kRowTiles - 1) / kRowTiles;
-  const uint32_t granule = tile_granule(args.routing.tile_tokens);
 
   // The grid never reaches past the list's capacity, so this need not wait for the count.
   TokenTile next = load_tile(blockIdx.x / items_per_tile);
@@ -80,9 +79,9 @@ __device__ __forceinline__ void for_each_item(const GemmArgs& args, const Body& 
     const uint32_t run_tiles = tile.run_tiles;
     const uint32_t item_in_run = (tile.index_in_run * items_per_tile) + (item % items_per_tile);
     const uint32_t token_tile = item_in_run % run_tiles;
-    const uint32_t granules = (tile.run_rows + granule - 1) / granule;
-    const auto begin = static_cast<int>(token_tile * granules / run_tiles * granule);
-    const auto end = static_cast<int>((token_tile + 1) * granules / run_tiles * granule);
+    const uint32_t granules = (tile.run_rows + kTileGranule - 1) / kTileGranule;
+    const auto begin = static_cast<int>(token_tile * granules / run_tiles * kTileGranule);
+    const auto end = static_cast<int>((token_tile + 1) * granules / run_tiles * kTileGranule);
     body(Work{tile.run_first_row + begin, min(end, tile.run_rows) - begin,
               static_cast<int>(item_in_run / run_tiles) * kRowTiles},
          tile);

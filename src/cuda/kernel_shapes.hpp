@@ -51,23 +51,36 @@ struct KernelShape {
   }
 };
 
+enum ShapeIndex : std::uint8_t {
+  kNarrow,
+  kStreaming,
+  kFourWarpgroups,
+  kThreeWarpgroups,
+  kTwoTiles,
+  kWidest,
+  kGeneral
+};
+
 inline constexpr std::array kShapes = {
-    KernelShape{1, 1, 32, 4, true},   KernelShape{1, 1, 32, 4, false},
-    KernelShape{2, 1, 64, 2, false},  KernelShape{3, 1, 128, 1, false},
-    KernelShape{2, 2, 128, 1, false}, KernelShape{2, 2, 128, 1, true},
-    KernelShape{2, 1, 192, 1, true},  KernelShape{4, 1, 80, 1, false},
-    KernelShape{2, 1, 128, 1, false},
+    KernelShape{1, 1, 32, 4, false},   // kNarrow: few weights still reach every SM.
+    KernelShape{2, 1, 64, 2, false},   // kStreaming: nearest to the speed of memory.
+    KernelShape{4, 1, 80, 1, false},   // kFourWarpgroups: hides the most decoding.
+    KernelShape{3, 1, 128, 1, false},  // kThreeWarpgroups
+    KernelShape{2, 2, 128, 1, false},  // kTwoTiles: copies the fewest tokens.
+    KernelShape{2, 1, 192, 1, true},   // kWidest: decodes least often.
+    KernelShape{2, 1, 128, 1, false},  // kGeneral: has registers and memory for every type.
 };
 
 constexpr bool has_kernel(Codec codec, int shape) {
+  if (shape == kNarrow) return true;
   switch (codec) {
-    case Codec::Int4Fp8: return shape < 8;
+    case Codec::Int4Fp8: return shape != kTwoTiles && shape != kGeneral;
+    case Codec::Int8Int8: return shape == kStreaming || shape == kTwoTiles;
     case Codec::Int4Int8:
-    case Codec::Int8Int8:
     case Codec::Fp8Fp8:
-    case Codec::Fp8Block: return shape == 1 || shape == 3 || shape == 4;
-    case Codec::Int4Half: return shape == 1 || shape == 4 || shape == 8;
-    default: return shape == 1 || shape == 8;
+    case Codec::Fp8Block: return shape == kStreaming || shape == kThreeWarpgroups;
+    case Codec::Int4Half: return shape == kTwoTiles || shape == kGeneral;
+    default: return shape == kGeneral;
   }
 }
 

@@ -63,7 +63,8 @@ struct GemmArgs {
   bool fp32_scales = false;
   bool gated = false;
 
-  void* output = nullptr;  // bf16 [rows][pitch]
+  bool fp32_output = false;
+  void* output = nullptr;  // bf16 or fp32 [rows][pitch]
   int pitch = 0;
 };
 
@@ -71,7 +72,7 @@ struct GemmArgs {
 struct CombineArgs {
   Batch batch;
   const int* row_of_slot = nullptr;
-  const void* rows = nullptr;  // bf16 [rows][pitch]
+  const void* rows = nullptr;  // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
   int pitch = 0;
   int columns = 0;
 };

@@ -40,7 +40,7 @@ class Launcher {
         plan_(plan),
         problem_{call.layout, call.batch.tokens, call.batch.top_k, describe_gpu(call.device)},
         stream_(static_cast<cudaStream_t>(call.stream)),
-        workspace_(call.layout, call.batch.slots()),
+        workspace_(call.layout, call.batch.slots(), call.batch.dtype),
         blocks_{.base = call.blocks,
                 .table = call.layout.is_mixed()
                              ? at_byte<ExpertEntry>(call.blocks, call.layout.table_offset())
@@ -57,7 +57,7 @@ class Launcher {
 
   void run() {
     const std::vector<BlockLayout>& kinds = call_.layout.kinds();
-    const bool sort_quantizes = shares_input(call_.layout);
+    const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
     sort(kinds.front().matrices.front(), sort_quantizes);
     for (int kind = 0; kind < std::ssize(kinds); ++kind) {
       const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
@@ -69,11 +69,7 @@ class Launcher {
         } else if (i > 0 || !sort_quantizes) {
           quantize(kind, matrices[i], nullptr, nullptr);
         }
-        if (is_last) {
-          multiply(kind, matrices[i], workspace_.output, workspace_.output_pitch);
-        } else {
-          multiply(kind, matrices[i], workspace_.hidden[i], workspace_.hidden_pitch);
-        }
+        multiply(kind, matrices[i], is_last, is_last ? workspace_.output : workspace_.hidden[i]);
       }
     }
     combine();
@@ -85,6 +81,7 @@ class Launcher {
     return at_byte<T>(call_.workspace, offset);
   }
 
+  [[nodiscard]] bool is_fp32() const { return call_.batch.dtype == DType::Float32; }
   bool may_launch() { return ++kernels_ <= call_.kernel_limit; }
   [[nodiscard]] bool follows_sort() const { return kernels_ == 2; }
 
@@ -113,7 +110,7 @@ class Launcher {
                     stream_);
   }
 
-  void multiply(int kind, const MatrixLayout& matrix, int64_t output, int pitch) {
+  void multiply(int kind, const MatrixLayout& matrix, bool is_last, int64_t output) {
     const int shape = plan_.shapes.at(gemms_++);
     if (!may_launch()) return;
     const auto group = static_cast<unsigned>(kTileColumns / std::max(matrix.groups_per_tile, 1));
@@ -133,8 +130,9 @@ class Launcher {
                  .group_shift = std::countr_zero(group),
                  .fp32_scales = matrix.stored_scale_type == DType::Float32,
                  .gated = matrix.gated,
+                 .fp32_output = is_last && is_fp32(),
                  .output = scratch(output),
-                 .pitch = pitch},
+                 .pitch = is_last ? workspace_.output_pitch : workspace_.hidden_pitch},
         .codec = matrix.codec,
         .shape = shape,
         .blocks = grid_blocks(problem_, matrix, shape, plan_.tile_tokens),

@@ -24,7 +24,7 @@ struct TileMix {
     for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
       const double rows = std::max({1.0, std::round(mean + (score * deviation))});
       const double count = std::ceil(rows / tile_tokens);
-      const double granule = rows <= 8 ? 8 : tile_granule(tile_tokens);
+      const double granule = rows <= 8 ? 8 : kTileGranule;
       tiles += active_experts / 8 * count;
       widths += active_experts / 8 * std::ceil(rows / granule) * granule;
     }
@@ -64,17 +64,23 @@ double estimate_cycles(const Problem& problem, const MatrixLayout& matrix, const
   const double blocks = grid_blocks(problem, matrix, shape_index, tile_tokens);
   const double items_per_sm = std::ceil(items / problem.gpu.sm_count);
   const double rounds = std::ceil(items / blocks);
-  const double busy = items_per_sm * shape.row_tiles() * 1.15 * std::max(tensor, issue);
+  // Measured times follow the sum of the two and not the larger. Two warpgroups overlap less.
+  const double step = (shape.warpgroups * shape.blocks_per_sm <= 2 ? 1.08 : 1.0) *
+                      ((1.05 * tensor) + (0.9 * issue));
+  const double busy = items_per_sm * shape.row_tiles() * step;
   const double waiting = rounds * shape.tiles_per_warpgroup * latency;
   const double into_sm =
       items_per_sm * ((shape.row_tiles() * matrix.tile_bytes) + (planes * width * kPlaneRowBytes)) /
       40;
   const double compute = column_tiles * std::max({busy, waiting, into_sm});
 
+  // In a long stream, blocks of one warpgroup fall 4% short, and a single block per SM 2%.
+  double efficiency = shape.blocks_per_sm == 1 ? 0.98 : 1.0;
+  if (shape.warpgroups == 1 && rounds > 2) efficiency = 0.96;
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
-                        problem.gpu.bytes_per_cycle;
+                        (efficiency * problem.gpu.bytes_per_cycle);
   // The two overlap, but never perfectly.
-  return std::max(compute, memory) + (0.15 * std::min(compute, memory));
+  return std::max(compute, memory) + (0.1 * std::min(compute, memory));
 }
 
 }  // namespace
@@ -85,7 +91,7 @@ std::string Plan::describe() const {
     const KernelShape& shape = kShapes[index];
     text += concat(text.empty() ? "" : ", ", shape.warpgroups, "x",
                    shape.tiles_per_warpgroup * kTileRows, "x", tile_tokens,
-                   shape.decodes_ahead ? "a" : "");
+                   shape.blocks_per_sm > 1 ? concat("/", shape.blocks_per_sm) : "");
   }
   return text;
 }

@@ -58,6 +58,16 @@ __device__ __forceinline__ void store_global_if(bool condition, uint4* target, u
       "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+__device__ __forceinline__ void store_global_if(bool condition, float* target, float value) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.f32 [%1], %2;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "l"(target), "f"(value));
+}
+
 // Stores 8 x 8 matrices of 16-bit values transposed. Lane 8m + i names row i of matrix m.
 __device__ __forceinline__ void store_transposed(uint32_t address, uint32_t matrix) {
   asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address),
@@ -83,18 +93,6 @@ __device__ __forceinline__ void fence_async_proxy() {
 
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// One arrival for the whole warp, once all its lanes are here.
-__device__ __forceinline__ void barrier_arrive_for_warp(uint32_t barrier) {
-  asm volatile(
-      "{\n"
-      ".reg .pred leader;\n"
-      "bar.warp.sync 0xFFFFFFFF;\n"
-      "elect.sync _|leader, 0xFFFFFFFF;\n"
-      "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n"
-      "}" ::"r"(barrier)
-      : "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {

@@ -42,8 +42,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     raw.load(team, static_cast<const std::uint16_t*>(matrix) + start, format.columns, order);
   };
   float values[kValuesPerThread];
-  load(reads_x ? args.batch.x : args.hidden);
-  raw.widen(values, reads_x ? args.batch.dtype : DType::BFloat16);
+  if (reads_x && args.batch.dtype == DType::Float32) {
+    load_floats(values, team, static_cast<const float*>(args.batch.x) + start,
+                row < 0 ? 0 : format.columns, order);
+  } else {
+    load(reads_x ? args.batch.x : args.hidden);
+    raw.widen(values, reads_x ? args.batch.dtype : DType::BFloat16);
+  }
   if (args.up != nullptr) {
     load(args.up);
 #pragma unroll

@@ -16,7 +16,7 @@ inline constexpr int kRowAlignment = 8;
 inline constexpr int kMaxRunTiles = 16;
 
 // Tiles are cut at multiples of this, the step between the widths that wgmma is compiled for.
-constexpr int tile_granule(int tile_tokens) { return tile_tokens < 16 ? 8 : 16; }
+inline constexpr int kTileGranule = 16;
 
 struct alignas(16) TokenTile {
   std::int16_t expert;

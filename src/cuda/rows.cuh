@@ -81,6 +81,17 @@ struct RawRow {
   uint32_t pairs[kValuesPerThread / 2] = {};
 };
 
+// Like RawRow, for a row of fp32.
+__device__ __forceinline__ void load_floats(float (&values)[kValuesPerThread], const Team& team,
+                                            const float* row, int columns, const int* order) {
+#pragma unroll
+  for (int i = 0; i < kValuesPerThread; ++i) {
+    const int column = team.column(i);
+    values[i] = 0.0F;
+    if (column < columns) values[i] = row[order != nullptr ? order[column] : column];
+  }
+}
+
 template <int kDistance>
 __device__ __forceinline__ void butterfly_in_thread(float (&values)[kValuesPerThread]) {
 #pragma unroll

@@ -75,12 +75,12 @@ __device__ int scan_experts(const Counts& counts, int experts, int* starts, cons
 
 __device__ void list_tiles(const SortArgs& args, const Counts& counts, int expert) {
   const int64_t rows = counts.rows[expert];
-  const int granule = tile_granule(args.routing.tile_tokens);
-  const auto granules = static_cast<int64_t>((counts.rows[expert] + granule - 1) / granule);
+  const auto granules =
+      static_cast<int64_t>((counts.rows[expert] + kTileGranule - 1) / kTileGranule);
   const int tiles = (counts.rows[expert] + args.routing.tile_tokens - 1) / args.routing.tile_tokens;
   const auto row_of_tile = [&](int tile) {
     if (tile == 0) return 0;
-    return static_cast<int>(tile == tiles ? rows : tile * granules / tiles * granule);
+    return static_cast<int>(tile == tiles ? rows : tile * granules / tiles * kTileGranule);
   };
   for (int first = 0; first < tiles; first += kMaxRunTiles) {
     const int run_tiles = min(kMaxRunTiles, tiles - first);

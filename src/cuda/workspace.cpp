@@ -8,7 +8,7 @@
 
 namespace moeq::cuda {
 
-Workspace::Workspace(const LayerLayout& layout, int64_t slots) {
+Workspace::Workspace(const LayerLayout& layout, int64_t slots, DType dtype) {
   if (slots > kMaxSlots) {
     fail("found ", slots, " choices (tokens times top k), expected at most ", kMaxSlots);
   }
@@ -50,7 +50,7 @@ Workspace::Workspace(const LayerLayout& layout, int64_t slots) {
   // With one kind of expert, nothing needs the hidden rows once down starts.
   const int64_t after_hidden = bytes;
   if (!layout.is_mixed()) bytes = after_planes;
-  output = take(int64_t{2} * rows * output_pitch);
+  output = take(int64_t{dtype == DType::Float32 ? 4 : 2} * rows * output_pitch);
   bytes = std::max(bytes, after_hidden);
 }
 

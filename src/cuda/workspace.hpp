@@ -12,7 +12,7 @@ inline constexpr int64_t kMaxSlots = int64_t{1} << 24;
 // The scratch memory of one call, as byte offsets. Nothing in it outlives the call or has to be
 // initialized, so one workspace serves every layer on a stream.
 struct Workspace {
-  Workspace(const LayerLayout& layout, int64_t slots);
+  Workspace(const LayerLayout& layout, int64_t slots, DType dtype);
 
   int rows = 0;  // Slots, and the padding between experts.
   int hidden_pitch = 0;

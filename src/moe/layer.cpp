@@ -48,11 +48,11 @@ void require_aligned(const char* name, const void* memory) {
 
 }  // namespace
 
-int64_t Layer::workspace_bytes(int64_t tokens, int64_t top_k) const {
+int64_t Layer::workspace_bytes(int64_t tokens, int64_t top_k, DType dtype) const {
   if (tokens < 0 || top_k < 0 || tokens > INT32_MAX || top_k > INT32_MAX) {
     fail("found ", tokens, " tokens and top ", top_k, ", expected counts");
   }
-  return cuda::Workspace(layout_, tokens * top_k).bytes;
+  return cuda::Workspace(layout_, tokens * top_k, dtype).bytes;
 }
 
 Batch Layer::check(const CallArguments& arguments) const {
@@ -60,12 +60,8 @@ Batch Layer::check(const CallArguments& arguments) const {
   const TensorView& x = arguments.x;
   require("blocks", arguments.blocks, device, {DType::UInt8}, {layout_.bytes()});
   require_aligned("blocks", arguments.blocks.data);
-  if (device.is_cuda()) {
-    require("x", x, device, {DType::BFloat16, DType::Float16}, {kAnySize, layout_.inputs()});
-  } else {
-    require("x", x, device, {DType::BFloat16, DType::Float16, DType::Float32},
-            {kAnySize, layout_.inputs()});
-  }
+  require("x", x, device, {DType::BFloat16, DType::Float16, DType::Float32},
+          {kAnySize, layout_.inputs()});
   Batch batch{.tokens = x.shape[0], .dtype = x.dtype, .x = x.data, .y = arguments.y.data};
   require("y", arguments.y, device, {x.dtype}, {batch.tokens, layout_.outputs()});
 
@@ -113,7 +109,7 @@ void Layer::run(const CallArguments& arguments) const {
     fail("found the weights on cuda:", device,
          ", expected the CPU for the reference back end and for calibration");
   }
-  if (const int64_t needed = workspace_bytes(batch.tokens, batch.top_k);
+  if (const int64_t needed = workspace_bytes(batch.tokens, batch.top_k, batch.dtype);
       arguments.workspace_bytes < needed) {
     fail("workspace: found ", arguments.workspace_bytes, " bytes, expected at least ", needed);
   }

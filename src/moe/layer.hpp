@@ -34,7 +34,7 @@ class Layer {
   explicit Layer(LayerLayout layout) : layout_(std::move(layout)) {}
 
   [[nodiscard]] const LayerLayout& layout() const { return layout_; }
-  [[nodiscard]] int64_t workspace_bytes(int64_t tokens, int64_t top_k) const;
+  [[nodiscard]] int64_t workspace_bytes(int64_t tokens, int64_t top_k, DType dtype) const;
 
   // Checks every argument, and runs on the device of the blocks.
   void run(const CallArguments& arguments) const;

@@ -57,8 +57,8 @@ int Experts::num_experts() const { return state_->layer.layout().experts(); }
 
 int64_t Experts::hidden_size() const { return state_->layer.layout().inputs(); }
 
-int64_t Experts::workspace_bytes(int64_t tokens, int top_k) const {
-  return state_->blocks.device.is_cuda() ? state_->layer.workspace_bytes(tokens, top_k) : 0;
+int64_t Experts::workspace_bytes(int64_t tokens, int top_k, DType dtype) const {
+  return state_->blocks.device.is_cuda() ? state_->layer.workspace_bytes(tokens, top_k, dtype) : 0;
 }
 
 void Experts::run(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cfloat>
+#include <cstring>
 
 #include "core/cpu_features.hpp"
 #include "core/error.hpp"
@@ -14,33 +15,38 @@ namespace moeq {
 namespace {
 
 // Sums are kept in this many lanes and added in a fixed order, so every CPU finds the same scale.
-constexpr std::size_t kLanes = 16;
+constexpr std::size_t kLanes = 8;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 
 struct Fit {
   float weight_times_code = 0.0F;
   float code_squared = 0.0F;
 };
 
+float sum_of(const Floats& lanes) {
+  return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
+         ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
+}
+
 // Rounds `weights * factor` to int4, and returns the sums that least squares needs.
 Fit fit_codes(std::span<const float> weights, float factor) {
-  std::array<float, kLanes> cross{};
-  std::array<float, kLanes> squares{};
+  // Adding this leaves the nearest integer in the last bits, where it is clamped as an integer.
+  constexpr float kAligner = 0x1.8p23F;
+  constexpr auto kZero = std::bit_cast<std::int32_t>(kAligner);
+  Floats cross{};
+  Floats squares{};
   for (std::size_t first = 0; first < weights.size(); first += kLanes) {
-#pragma omp simd
-    for (std::size_t lane = 0; lane < kLanes; ++lane) {
-      const float weight = weights[first + lane];
-      const float code = round_to_even(clamp_float(weight * factor, -8.0F, 7.0F));
-      cross[lane] += weight * code;
-      squares[lane] += code * code;
-    }
+    Floats weight{};
+    std::memcpy(&weight, &weights[first], sizeof(weight));
+    auto bits = reinterpret_cast<Ints>((weight * factor) + kAligner);
+    bits = bits < kZero - 8 ? kZero - 8 : bits;
+    bits = bits > kZero + 7 ? kZero + 7 : bits;
+    const Floats code = reinterpret_cast<Floats>(bits) - kAligner;
+    cross += weight * code;
+    squares += code * code;
   }
-  for (std::size_t half = kLanes / 2; half > 0; half /= 2) {
-    for (std::size_t lane = 0; lane < half; ++lane) {
-      cross[lane] += cross[lane + half];
-      squares[lane] += squares[lane + half];
-    }
-  }
-  return {cross[0], squares[0]};
+  return {sum_of(cross), sum_of(squares)};
 }
 
 // Tries putting the largest weight at each of a few distances from zero, which clips it beyond the

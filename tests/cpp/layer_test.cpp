@@ -227,7 +227,7 @@ TEST_P(BackendTest, AMixedLayerRunsEachExpertAsDeclared) {
     const Output expected = GetParam().run(alone, inputs);
     if (!alone.layout.kinds()[0].is_fused()) {
       EXPECT_TRUE(rows_match(expected, plain_evaluation(alone, inputs),
-                             GetParam().name == "avx2" ? 0.08 : 0.04));
+                             GetParam().name == "avx2" ? 0.04 : 2 * kRounding));
     }
     for (int token = 0; token < inputs.tokens; ++token) {
       if (ids[token] != expert) continue;

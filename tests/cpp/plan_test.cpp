@@ -37,7 +37,7 @@ TEST(Plan, EverySchemeAndSizeGetsKernelsThatExist) {
 
 TEST(Plan, TilesGrowWithTheRowsOfAnExpert) {
   const LayerLayout layout = layout_for(scheme_named("w4afp8"), 4096, 1536, 128);
-  EXPECT_LE(cuda::choose_plan({layout, 1, 8, {}}).tile_tokens, 16);
+  EXPECT_LE(cuda::choose_plan({layout, 1, 8, {}}).tile_tokens, 32);
   EXPECT_GE(cuda::choose_plan({layout, 1024, 8, {}}).tile_tokens, 64);
   EXPECT_GE(cuda::choose_plan({layout, 8192, 8, {}}).tile_tokens, 128);
 }
@@ -63,7 +63,8 @@ TEST(Workspace, StaysWithinItsDocumentedSize) {
   const LayerLayout layout = layout_for(scheme_named("w4afp8"), 7168, 2048, 256);
   for (const int64_t slots : {8, 1000, 304'000}) {
     const int64_t rows = slots + (8 * std::min<int64_t>(slots, 256));
-    EXPECT_LE(cuda::Workspace(layout, slots).bytes, (rows * ((3 * 7168) + 16)) + 2048);
+    EXPECT_LE(cuda::Workspace(layout, slots, DType::BFloat16).bytes,
+              (rows * ((3 * 7168) + 16)) + 2048);
   }
 }
 

@@ -37,8 +37,8 @@ Output run_on_gpu(const Layer& layer, const Inputs& inputs, const std::optional<
   batch.x = x.get();
   batch.ids = ids.get();
   batch.weights = weights.get();
-  const Buffer workspace =
-      upload(std::vector<std::uint8_t>(cuda::Workspace(layer.layout, batch.slots()).bytes, 0xFF));
+  const Buffer workspace = upload(std::vector<std::uint8_t>(
+      cuda::Workspace(layer.layout, batch.slots(), batch.dtype).bytes, 0xFF));
   cuda::run_layer(
       {layer.layout, blocks.get(), batch, workspace.get(), 0, nullptr},
       plan ? *plan

@@ -157,8 +157,8 @@ Layer Layer::mixed(int64_t hidden, int64_t intermediate, Random& random) {
                       random_matrix(scheme_named(up), intermediate, hidden, random),
                       random_matrix(scheme_named(down), hidden, intermediate, random)});
   };
-  unfused("w8a8", "bf16", "fp8_block");
-  unfused("w4a16_g32_reordered", "w4a16_g32_reordered", "w4afp8");
+  unfused("w8a8", "fp8_block", "bf16");
+  unfused("w4a16_g32_reordered", "w4a16_g32_reordered", "w4a16");
   return Layer(std::move(blocks));
 }
 

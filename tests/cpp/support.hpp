@@ -44,7 +44,8 @@ struct Layer {
                             Random& random);
   static Layer uniform(const Scheme& scheme, int experts, int64_t hidden, int64_t intermediate,
                        Random& random);
-  // One expert of each scheme, and two whose gate, up and down all differ.
+  // One expert of each scheme, and two whose gate and up differ. Their down takes 16 bits, so that
+  // no rounding boundary blurs a comparison.
   static Layer mixed(int64_t hidden, int64_t intermediate, Random& random);
 
   std::vector<BlockSource> sources;

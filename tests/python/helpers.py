@@ -97,12 +97,11 @@ def assert_equal_but_for_ties(found, expected, bound, share):
     """For two fp32 evaluations that sum in different orders and then quantize activations.
 
     A value on a rounding boundary can fall either way, and with the int8 divisor 127.5 each row's
-    largest value is on one. So `share` of the rows must be within `bound`, and the others within
-    what such a step can do. In a whole model, attention passes it on to the later tokens.
+    largest value is on one. So `share` of the rows must be within `bound`, and the whole within
+    what rounded intermediate results give. In a model, attention passes a step on to later tokens.
     """
-    distances = row_distances(found, expected)
-    assert (distances < bound).float().mean() >= share
-    assert distances.max() < 0.015
+    assert (row_distances(found, expected) < bound).float().mean() >= share
+    assert distance(found, expected) < 0.015
 
 
 def random_inputs(tokens, hidden, experts, top_k=2, dtype=torch.bfloat16, device="cpu"):

@@ -197,12 +197,12 @@ def test_static_scales_are_the_largest_inputs_of_each_expert(source, text, modes
             gate, up = (rows @ experts.gate_up_proj[expert].T).chunk(2, dim=1)
             hidden = oracle.hadamard(experts.act_fn(gate) * up, 512) * 512**0.5
             prefix = f"ernie.layers.1.mlp.experts.{expert}"
-            assert 1 / stored[f"{prefix}.up_gate_proj.activation_scale"] == pytest.approx(
-                rows.abs().max(), rel=1e-4
+            assert 1 / stored[f"{prefix}.up_gate_proj.activation_scale"].item() == pytest.approx(
+                float(rows.abs().max()), rel=1e-4
             )
             # Calibration runs on quantized experts.
-            assert 1 / stored[f"{prefix}.down_proj.activation_scale"] == pytest.approx(
-                hidden.abs().max(), rel=0.15
+            assert 1 / stored[f"{prefix}.down_proj.activation_scale"].item() == pytest.approx(
+                float(hidden.abs().max()), rel=0.15
             )
 
 

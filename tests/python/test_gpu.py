@@ -38,6 +38,14 @@ def test_calls_are_ordered_on_the_callers_streams():
     assert all(torch.equal(y, expected) for y in outputs)
 
 
+@pytest.mark.parametrize("scheme", ["w4afp8", "w8a8", "w4a16", "fp8-block"])
+def test_fp32_gives_the_16_bit_result_before_its_rounding(scheme):
+    experts = moeq.quantize_experts(*random_experts(3, 203, 96), scheme, "cuda")
+    x, ids, weights = random_inputs(333, 203, 3, top_k=1, device="cuda")
+    ids[5] = -1
+    assert torch.equal(experts(x.float(), ids, weights).bfloat16(), experts(x, ids, weights))
+
+
 def test_a_tensor_on_another_device_is_named():
     experts = moeq.quantize_experts(*random_experts(4, 128, 128), device="cuda")
     x, ids, weights = random_inputs(3, 128, 4, device="cuda")
