@@ -231,7 +231,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, ModuleNotFoundError, MemoryError) as error:
         message = " ".join(str(error).splitlines()) or type(error).__name__
         print(f"moeq: error: {message}", file=sys.stderr)
         return 1
