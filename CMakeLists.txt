@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(moeq VERSION 0.1.0 LANGUAGES CXX)
 
 set(MOEQ_CUDA AUTO CACHE STRING "Build the Hopper kernels: ON, OFF, or AUTO if nvcc is found")
-option(MOEQ_PYTHON "Build the Python extension" ${SKBUILD})
+option(MOEQ_PYTHON "Build the Python extension" OFF)
 option(MOEQ_DEVELOP "Build the tests, the example and the tuning tool; warnings are errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
