@@ -71,7 +71,8 @@ void refuse_stray_quantization(const StoredTensor& tensor, const ModelShape& sha
 void require_same_experts(const MixQuant& given, const MixQuant& declared) {
   const auto require = [](const char* key, const Json& found, const Json& expected) {
     if (found != expected)
-      fail(key, ": found ", found, " in the request, expected ", expected, " as in this file");
+      fail(key, ": found ", excerpt(found), " in the request, expected ", excerpt(expected),
+           " as in this file");
   };
   require("hadamard_block_size", given.hadamard_block, declared.hadamard_block);
   require("moe_dynamic_quant", given.is_dynamic, declared.is_dynamic);
