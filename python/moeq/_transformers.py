@@ -45,6 +45,12 @@ def find_experts(model: Any) -> dict[int, str]:
     return {int(match[1]): match.string for match in matches if match}
 
 
+def _wrong_shape(folder: Path, name: str, found: Any, expected: Any) -> _core.Error:
+    return _core.Error(
+        f"{folder}: {name}: found the shape {list(found)}, expected {list(expected)}"
+    )
+
+
 @register_quantizer("moeq")
 class MoeqQuantizer(HfQuantizer):
     requires_calibration = False
@@ -77,7 +83,7 @@ class MoeqQuantizer(HfQuantizer):
         self._sources: dict[str, _core.LayerSource] = {}
         self._replace_experts(model, checkpoint)
         self._replace_linears(model, checkpoint, inventory.linears)
-        # With a quantizer at work, transformers no longer checks shapes.
+        # With a quantizer at work, transformers 5.17 does not check shapes.
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
         ours = [r"\.experts\.", *(rf"{re.escape(name)}\." for name in inventory.linears)]
@@ -87,10 +93,7 @@ class MoeqQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for name, tensor in model.state_dict().items():
             if tensor.shape != self._shapes.get(name, tensor.shape):
-                raise _core.Error(
-                    f"{self._folder}: {name}: found the shape {list(tensor.shape)}, "
-                    f"expected {list(self._shapes[name])}"
-                )
+                raise _wrong_shape(self._folder, name, tensor.shape, self._shapes[name])
         while self._sources:
             name, source = self._sources.popitem()
             model.get_submodule(name)._read(source)
@@ -189,9 +192,13 @@ def load_model(
             kwargs.setdefault(
                 "generation_config", transformers.GenerationConfig.from_pretrained(folder)
             )
+    # So that a wrong shape is in the report, and gets our message below.
+    kwargs["ignore_mismatched_sizes"] = True
     model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         source, config=config, device_map={"": target}, output_loading_info=True, **kwargs
     )
+    if report["mismatched_keys"]:
+        raise _wrong_shape(folder, *min(report["mismatched_keys"]))
     for name in sorted(report["missing_keys"]):
         # ERNIE's routing bias is optional.
         if not name.endswith("moe_statics.e_score_correction_bias"):

@@ -8,7 +8,7 @@ import moeq
 import pytest
 import torch
 import transformers
-from helpers import cli, distance, edited, inspect, read_tensors, worst_row
+from helpers import assert_equal_but_for_ties, cli, distance, edited, inspect, read_tensors
 from oracle import fake_fp8, hadamard, read_w4afp8_block
 from tiny_models import EXPERTS, FAMILIES, experts_of, tiny_model
 
@@ -63,7 +63,7 @@ def test_the_whole_model_matches_a_simulation(tiny, tmp_path, family):
     for layer in inspect(tmp_path / "packed")["layers"]:
         simulate(experts_of(expected, layer["layer"]), experts_of(model, layer["layer"]))
     with torch.no_grad():
-        assert worst_row(model(TOKENS).logits, expected(TOKENS).logits) < 1e-4
+        assert_equal_but_for_ties(model(TOKENS).logits, expected(TOKENS).logits, 1e-5, 0.5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
