@@ -114,6 +114,10 @@ def _bench(options: argparse.Namespace) -> None:
         schemes=options.scheme,
         models=options.model,
         token_counts=options.tokens,
+        routings=options.routing,
+        cliffs=options.cliffs,
+        baseline=not options.no_baseline,
+        stages=not options.no_stages,
         as_json=options.json,
     )
 
@@ -208,9 +212,17 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         nargs="+",
         action="extend",
-        help="qwen3-30b, qwen3-235b, ernie-300b, dense, or HIDDEN,SIZE,EXPERTS,TOP_K",
+        help="a name such as qwen3-30b or mixtral-8x7b, dense, or HIDDEN,SIZE,EXPERTS,TOP_K",
     )
     bench.add_argument("--tokens", nargs="+", action="extend", metavar="N", type=_count)
+    bench.add_argument("--routing", nargs="+", action="extend", choices=["uniform", "zipf"])
+    bench.add_argument(
+        "--cliffs",
+        action="store_true",
+        help="default to other models' shapes, odd token counts and both routings",
+    )
+    bench.add_argument("--no-baseline", action="store_true", help="do not time PyTorch")
+    bench.add_argument("--no-stages", action="store_true", help="do not time the stages")
 
     for child in (generate, bench):
         child.add_argument("--device", help="cpu or cuda (default: the GPU if there is one)")

@@ -1,12 +1,14 @@
-"""One measured configuration, and the check that comes with it."""
+"""One measured configuration, and the checks that come with it."""
 
 from dataclasses import dataclass, field
 
 import torch
 
 from moeq import _core, _ops
+from moeq._bench.timing import Call
 
 _CHECKED_ROWS = 8
+_REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,11 @@ class Cell:
     tokens: int
     microseconds: float
     floor_microseconds: float
-    pytorch_microseconds: float
+    pytorch_microseconds: float | None
     distance: float  # Of the worst checked row from the reference back end.
     stage_microseconds: dict[str, float] = field(default_factory=dict)
     tiles: str = ""
+    routing: str = ""
 
 
 def has_8_bit_products(layout: str) -> bool:
@@ -32,6 +35,26 @@ def describe_tiles(layout: str, tokens: int, top_k: int, device: torch.device) -
     return _ops.layer_of(layout).describe_plan(tokens, top_k, device.index)
 
 
+def sample_rows(count: int) -> torch.Tensor:
+    return torch.linspace(0, count - 1, min(count, _CHECKED_ROWS)).long()
+
+
+def worst_distance(output: torch.Tensor, rows: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of those rows from `expected`, or NaN if any value of the whole output is not finite."""
+    errors = (output[rows].to(expected) - expected).norm(dim=1) / expected.norm(dim=1)
+    return float(errors.max()) if output.isfinite().all() else float("nan")
+
+
+def check_repeats(name: str, output: torch.Tensor, call: Call) -> None:
+    for _ in range(_REPEATS):
+        differing = int((call().view(torch.int16) != output.view(torch.int16)).sum())
+        if differing:
+            raise _core.Error(
+                f"{name}, {len(output)} tokens: found {differing} values that changed from one "
+                "call to the next, expected the same bits"
+            )
+
+
 def check(
     name: str,
     output: torch.Tensor,
@@ -40,12 +63,11 @@ def check(
     layout: str,
 ) -> float:
     """Returns the distance of the worst sampled row from the reference, and refuses a wrong one."""
-    rows = torch.linspace(0, len(output) - 1, _CHECKED_ROWS).long().unique()
+    rows = sample_rows(len(output))
     x, *routing = (tensor[rows].cpu() for tensor in inputs)
     ids, weights = routing or (None, None)
     expected = _ops.run(x.float(), ids, weights, host_blocks, layout, True)
-    errors = (output[rows].cpu() - expected).norm(dim=1) / expected.norm(dim=1)
-    distance = float(errors.max()) if output.isfinite().all() else float("nan")
+    distance = worst_distance(output, rows, expected)
     # "Accuracy of the kernels" in the manual explains these distances.
     bound = (0.03 if has_8_bit_products(layout) else 0.008) if output.is_cuda else 0.1
     if not distance <= bound:

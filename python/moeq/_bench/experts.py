@@ -1,81 +1,99 @@
 """Times the whole expert layer."""
 
-import statistics
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from moeq import _ops
-from moeq._bench.cell import Cell, check, describe_tiles, has_8_bit_products
+from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
 from moeq._bench.timing import Ceilings, time_calls
-from moeq._bench.workloads import Workload, pytorch_layer
+from moeq._bench.workloads import Batch, Workload, pytorch_layer
 from moeq._modules import Experts, quantize_experts
 
 STAGES = ("sort", "gate/up", "rotate", "down", "combine")
 
 
-class _Case:
-    """One token count of one workload, with enough routings to keep weights out of the cache."""
+class QuantizedLayer:
+    """A workload's experts in one scheme. The distinct ones stay on the CPU, for the check."""
 
-    def __init__(
-        self, workload: Workload, tokens: int, weights: tuple[torch.Tensor, torch.Tensor]
-    ) -> None:
-        self.workload, self.tokens, self.device = workload, tokens, weights[0].device
-        self.x = torch.randn(tokens, workload.hidden, dtype=torch.bfloat16, device=self.device)
-        self.routings = [
-            workload.random_routing(tokens, self.device) for _ in range(16 if tokens <= 16 else 2)
-        ]
-        calls = [partial(pytorch_layer, *weights, self.x, *routing) for routing in self.routings]
-        self.pytorch_microseconds = time_calls(calls, self.device).microseconds
+    def __init__(self, workload: Workload, scheme: str, device: torch.device) -> None:
+        self.scheme = scheme
+        gate_up, down = workload.distinct_weights(device)
+        self._distinct_count = len(down)
+        self._distinct = quantize_experts(gate_up.cpu(), down.cpu(), scheme)
+        layout = json.loads(self._distinct._layout) | {"count": workload.experts}
+        self.experts = Experts(json.dumps(layout), torch.device("meta"), False)
+        blocks = self._distinct.blocks.to(device).view(self._distinct_count, -1)
+        self.experts.blocks = workload.replicate(blocks).flatten()
 
-    def measure(
-        self, scheme: str, experts: Experts, host_blocks: torch.Tensor, ceilings: Ceilings
-    ) -> Cell:
-        workload, layout = self.workload, experts._layout
-        timing = time_calls([partial(experts, self.x, *r) for r in self.routings], self.device)
-        active = statistics.mean(ids.unique().numel() for ids, _ in self.routings)
-        size = active * len(host_blocks) / workload.experts + 2 * self.x.nbytes
-        inputs = (self.x, *self.routings[-1])
+    def measure(self, batch: Batch, ceilings: Ceilings, *, stages: bool) -> Cell:
+        workload, layout, x = batch.workload, self.experts._layout, batch.x
+        calls = [partial(self.experts, x, *choice) for choice in batch.choices]
+        timing = time_calls(calls, x.device)
+
+        name = f"{self.scheme}, {workload.name}, {batch.routing} routing"
+        ids, weights = batch.choices[-1]
+        inputs = (x, ids % self._distinct_count, weights)
+        distance = check(name, timing.output, inputs, self._distinct.blocks, self._distinct._layout)
+        check_repeats(name, timing.output, calls[-1])
+
+        size = batch.bytes(len(self.experts.blocks) // workload.experts)
         return Cell(
-            scheme,
+            self.scheme,
             workload.name,
-            self.tokens,
+            len(x),
             timing.microseconds,
-            ceilings.floor(size, workload.operations(self.tokens), has_8_bit_products(layout)),
-            self.pytorch_microseconds,
-            check(f"{scheme}, {workload.name}", timing.output, inputs, host_blocks, layout),
-            self._stages(experts, timing.microseconds) if self.x.is_cuda else {},
-            describe_tiles(layout, self.tokens, workload.top_k, self.device),
+            ceilings.floor(size, batch.operations(), has_8_bit_products(layout)),
+            None,
+            distance,
+            self._stages(batch, timing.microseconds) if stages and x.is_cuda else {},
+            describe_tiles(layout, len(x), workload.top_k, x.device),
+            batch.routing,
         )
 
-    def _stages(self, experts: Experts, total: float) -> dict[str, float]:
-        """What each kernel adds to those before it. They overlap, so none is timed alone."""
+    def _stages(self, batch: Batch, total: float) -> dict[str, float]:
+        """What each stage adds to those before it. They overlap, so none is timed alone."""
+        experts = self.experts
         run = partial(_ops.run, blocks=experts.blocks, layout=experts._layout, reference=False)
         ends = [0.0]
         for limit in range(1, len(STAGES)):
-            calls = [
-                partial(run, self.x, *routing, kernel_limit=limit) for routing in self.routings
-            ]
-            ends.append(time_calls(calls, self.device).microseconds)
+            calls = [partial(run, batch.x, *choice, kernel_limit=limit) for choice in batch.choices]
+            ends.append(time_calls(calls, batch.x.device).microseconds)
         ends.append(total)
         return {stage: ends[i + 1] - ends[i] for i, stage in enumerate(STAGES)}
+
+
+def time_pytorch(batches: Sequence[Batch]) -> list[float]:
+    """Microseconds of the layer in bf16, for batches of one workload."""
+    workload, device = batches[0].workload, batches[0].x.device
+    gate_up, down = map(workload.replicate, workload.distinct_weights(device))
+    layer = partial(pytorch_layer, gate_up, down)
+    return [
+        time_calls([partial(layer, b.x, *choice) for choice in b.choices], device).microseconds
+        for b in batches
+    ]
 
 
 def expert_cells(
     workload: Workload,
     schemes: list[str],
     token_counts: list[int],
+    routings: list[str],
     device: torch.device,
     ceilings: Ceilings,
+    *,
+    baseline: bool,
+    stages: bool,
 ) -> Iterator[Cell]:
-    weights = workload.random_weights(device)
-    cases = [_Case(workload, tokens, weights) for tokens in token_counts]
+    batches = [Batch.random(workload, n, name, device) for name in routings for n in token_counts]
+    plain_times = time_pytorch(batches) if baseline else [None] * len(batches)
     for scheme in schemes:
-        experts = quantize_experts(*weights, scheme)
-        host_blocks = experts.blocks
-        experts.to(device)
-        for case in cases:
-            yield case.measure(scheme, experts, host_blocks, ceilings)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+        # A capture cannot take back what earlier graphs have left in the allocator's cache.
+        torch.cuda.empty_cache()
+        layer = QuantizedLayer(workload, scheme, device)
+        for batch, plain in zip(batches, plain_times, strict=True):
+            yield replace(layer.measure(batch, ceilings, stages=stages), pytorch_microseconds=plain)
+        del layer

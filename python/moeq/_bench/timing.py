@@ -34,9 +34,11 @@ def time_calls(calls: Sequence[Call], device: torch.device) -> Timing:
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
         graph.capture_begin()
-        for call in calls:
-            output = call()
-        graph.capture_end()
+        try:
+            for call in calls:
+                output = call()
+        finally:
+            graph.capture_end()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
         for event in events:
             graph.replay()

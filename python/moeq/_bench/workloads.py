@@ -1,11 +1,36 @@
 """The benchmark's layers and inputs, and the PyTorch layer that they are held against."""
 
+import statistics
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import silu
 
 from moeq import _core
+
+TARGET_MODELS = {
+    "qwen3-30b": (2048, 768, 128, 8),
+    "qwen3-235b": (4096, 1536, 128, 8),
+    "ernie-300b": (8192, 3584, 64, 8),
+}
+TARGET_TOKENS = [1, 16, 128, 1024, 8192]
+
+# Shapes and counts that no kernel was tuned for.
+CLIFF_MODELS = {
+    "mixtral-8x7b": (4096, 14336, 8, 2),
+    "qwen3-next-80b": (2048, 512, 512, 10),
+    "deepseek-v3": (7168, 2048, 256, 8),
+    "deepseek-v3-tp8": (7168, 256, 256, 8),  # One of eight tensor-parallel ranks.
+    "deepseek-v2-lite": (2048, 1408, 64, 6),
+    "gpt-oss-120b": (2880, 2880, 128, 4),
+}
+CLIFF_TOKENS = [3, 48, 300, 3000]
+
+MODELS = TARGET_MODELS | CLIFF_MODELS
+
+# Quantizing them all would take most of a run. An odd number, so that the check still notices an
+# expert that is off by one or by a power of two.
+_DISTINCT_EXPERTS = 3
 
 
 @dataclass(frozen=True)
@@ -28,28 +53,57 @@ class Workload:
             )
         return Workload(text, *numbers)
 
-    def random_weights(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def distinct_weights(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """gate_up and down of the few experts that `replicate` makes a layer of."""
+        generator = torch.Generator(device).manual_seed(0)
+
         def matrices(rows: int, columns: int) -> torch.Tensor:
-            empty = torch.empty(self.experts, rows, columns, dtype=torch.bfloat16, device=device)
-            return empty.normal_(std=columns**-0.5)
+            shape = (min(self.experts, _DISTINCT_EXPERTS), rows, columns)
+            empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            return empty.normal_(std=columns**-0.5, generator=generator)
 
         return matrices(2 * self.size, self.hidden), matrices(self.hidden, self.size)
 
-    def random_routing(
-        self, tokens: int, device: torch.device
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        logits, ids = torch.randn(tokens, self.experts, device=device).topk(self.top_k)
-        return ids.int(), logits.softmax(dim=1)
-
-    def operations(self, tokens: int) -> int:
-        return 2 * tokens * self.top_k * 3 * self.hidden * self.size
+    def replicate(self, distinct: torch.Tensor) -> torch.Tensor:
+        """Expert e is a copy of e modulo their number, in memory of its own."""
+        return torch.stack([distinct[e % len(distinct)] for e in range(self.experts)])
 
 
-MODELS = {
-    "qwen3-30b": (2048, 768, 128, 8),
-    "qwen3-235b": (4096, 1536, 128, 8),
-    "ernie-300b": (8192, 3584, 64, 8),
-}
+@dataclass(frozen=True)
+class Batch:
+    """One input, with enough routings to keep the weights out of the cache."""
+
+    workload: Workload
+    routing: str
+    x: torch.Tensor
+    choices: list[tuple[torch.Tensor, torch.Tensor]]  # topk_ids and topk_weights.
+
+    @staticmethod
+    def random(workload: Workload, tokens: int, routing: str, device: torch.device) -> "Batch":
+        """The same arguments give the same batch, so every contender can make its own."""
+        generator = torch.Generator(device).manual_seed(tokens)
+        shape = (tokens, workload.experts)
+
+        def choose() -> tuple[torch.Tensor, torch.Tensor]:
+            logits = torch.randn(shape, device=device, generator=generator)
+            scores = logits
+            if routing == "zipf":
+                # The first k to finish a race of exponential times are a draw without replacement.
+                ranks = 1 + torch.randperm(workload.experts, device=device, generator=generator)
+                scores = -ranks * torch.empty_like(logits).exponential_(generator=generator)
+            ids = scores.topk(workload.top_k).indices
+            return ids.int(), logits.gather(1, ids).softmax(dim=1)
+
+        x = torch.randn(tokens, workload.hidden, device=device, generator=generator).bfloat16()
+        return Batch(workload, routing, x, [choose() for _ in range(16 if tokens <= 16 else 2)])
+
+    def bytes(self, expert_bytes: int) -> float:
+        """Of the active experts, the input and the output."""
+        active = statistics.fmean(ids.unique().numel() for ids, _ in self.choices)
+        return active * expert_bytes + 2 * self.x.nbytes
+
+    def operations(self) -> int:
+        return 2 * self.x.numel() * self.workload.top_k * 3 * self.workload.size
 
 
 def pytorch_layer(

@@ -1,0 +1,51 @@
+"""The text that `moeq bench` prints."""
+
+import statistics
+
+from moeq._bench.cell import Cell
+from moeq._bench.experts import STAGES
+from moeq._bench.timing import Ceilings
+
+
+def describe_machine(machine: str, ceilings: Ceilings) -> str:
+    rates = ""
+    if ceilings.operations_8_bit and ceilings.operations_16_bit:
+        rates = (
+            f", FP8 GEMM {ceilings.operations_8_bit / 1e6:.0f} TFLOPS"
+            f", bf16 GEMM {ceilings.operations_16_bit / 1e6:.0f} TFLOPS"
+        )
+    return f"{machine}: read {ceilings.bytes / 1e3:.0f} GB/s{rates}. Times are in microseconds."
+
+
+def header(*, stages: bool, tiles: bool) -> str:
+    return (
+        f"{'scheme':<12}{'model':<17}{'routing':<8}{'tokens':>6}{'time':>10}{'of floor':>9}"
+        f"{'bf16':>10}{'ratio':>7}{'error':>7}"
+        f"  {' + '.join(STAGES) + '; ' if stages else ''}{'tiles' if tiles else ''}"
+    )
+
+
+def row(cell: Cell) -> str:
+    stages = " + ".join(f"{time:.1f}" for time in cell.stage_microseconds.values())
+    plain = cell.pytorch_microseconds
+    baseline = (
+        f"{plain:>10.1f}{plain / cell.microseconds:>6.2f}x" if plain else f"{'-':>10}{'-':>7}"
+    )
+    return (
+        f"{cell.scheme:<12}{cell.model:<17}{cell.routing:<8}{cell.tokens:>6}"
+        f"{cell.microseconds:>10.1f}{cell.floor_microseconds / cell.microseconds:>9.0%}"
+        f"{baseline}{cell.distance:>7.1%}  {stages}{'; ' if stages else ''}{cell.tiles}"
+    )
+
+
+def summary(scheme: str, cells: list[Cell]) -> str:
+    shares = [cell.floor_microseconds / cell.microseconds for cell in cells]
+    text = (
+        f"{scheme}, geometric mean of {len(cells)} cells: "
+        f"{statistics.geometric_mean(shares):.0%} of the floor (at least {min(shares):.0%})"
+    )
+    ratios = [c.pytorch_microseconds / c.microseconds for c in cells if c.pytorch_microseconds]
+    if not ratios:
+        return text
+    mean = statistics.geometric_mean(ratios)
+    return f"{text}, {mean:.2f}x PyTorch bf16 (at least {min(ratios):.2f}x)"
