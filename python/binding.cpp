@@ -1,11 +1,12 @@
 // moeq._core. Arrays cross as DLPack, so one build serves every version of PyTorch.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <numeric>
 
 #include "checkpoint/packed_format.hpp"
 #include "checkpoint/writer.hpp"
@@ -15,6 +16,7 @@
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
+#include "tensors.hpp"
 
 namespace moeq {
 namespace {
@@ -22,39 +24,12 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-using Array = nb::ndarray<nb::c_contig>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-DType dtype_of(const char* name, nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  const auto is = [&](Code code, int bits) {
-    return dtype.code == static_cast<std::uint8_t>(code) && dtype.bits == bits;
-  };
-  if (is(Code::Bfloat, 16)) return DType::BFloat16;
-  if (is(Code::Float, 16)) return DType::Float16;
-  if (is(Code::Float, 32)) return DType::Float32;
-  if (is(Code::Int, 8)) return DType::Int8;
-  if (is(Code::Int, 32)) return DType::Int32;
-  if (is(Code::Int, 64)) return DType::Int64;
-  if (is(Code::UInt, 8)) return DType::UInt8;
-  fail(name, ": found an unsupported dtype of ", int{dtype.bits},
-       " bits, expected bf16, fp16 or fp32 values, or int32 or int64 ids");
-}
-
-TensorView view_of(const char* name, const Array& array) {
-  constexpr int kPinnedHost = 3;
-  const int type = array.device_type();
-  if (type != nb::device::cpu::value && type != kPinnedHost && type != nb::device::cuda::value) {
-    fail(name, ": found DLPack device type ", type, ", expected the CPU or CUDA");
-  }
-  return {array.data(), dtype_of(name, array.dtype()),
-          Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
-          type == nb::device::cuda::value ? Device::cuda(array.device_id()) : Device::cpu()};
-}
-
+using moeq::view_of;
 std::optional<TensorView> view_of(const char* name, const std::optional<Array>& array) {
   if (!array) return std::nullopt;
-  return view_of(name, *array);
+  return moeq::view_of(name, *array);
 }
 
 void run(const Layer& layer, const Array& x, const std::optional<Array>& ids,
@@ -74,6 +49,54 @@ void run(const Layer& layer, const Array& x, const std::optional<Array>& ids,
       .kernel_limit = kernel_limit};
   const nb::gil_scoped_release release;
   layer.run(arguments);
+}
+
+std::optional<TensorView> borrow_if_any(const char* name, nb::handle tensor) {
+  if (tensor.is_none()) return std::nullopt;
+  return borrow(name, tensor);
+}
+
+// Here and not by reshaping in Python, where each view takes over a microsecond.
+void merge_leading_axes(TensorView& tensor) {
+  if (tensor.shape.empty()) return;
+  const int64_t rows =
+      std::accumulate(tensor.shape.begin(), tensor.shape.end() - 1, int64_t{1}, std::multiplies());
+  tensor.shape = {rows, tensor.shape.back()};
+}
+
+// Nothing for shapes that the layer is about to refuse by name.
+int64_t workspace_bytes(const Layer& layer, const CallArguments& call) {
+  if (call.x.shape.size() != 2) return 0;
+  const int64_t tokens = call.x.shape[0];
+  if (!call.topk_ids) return layer.workspace_bytes(tokens, 1, call.x.dtype);
+  const Shape& ids = call.topk_ids->shape;
+  if (ids.size() != 2 || ids[0] != tokens || ids[1] < 1 || ids[1] > kMaxExperts) return 0;
+  return layer.workspace_bytes(tokens, ids[1], call.x.dtype);
+}
+
+// `allocate` makes a tensor of so many bytes on the device of the blocks.
+void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weights, nb::handle y,
+             nb::handle blocks, nb::handle allocate, bool reference, int kernel_limit) {
+  CallArguments call{.x = borrow("x", x),
+                     .topk_ids = borrow_if_any("topk_ids", ids),
+                     .topk_weights = borrow_if_any("topk_weights", weights),
+                     .y = borrow("y", y),
+                     .blocks = borrow("blocks", blocks),
+                     .cpu_kernels = reference ? cpu::Kernels::Reference : cpu::best_kernels(),
+                     .kernel_limit = kernel_limit};
+  if (!call.topk_ids) {
+    merge_leading_axes(call.x);
+    merge_leading_axes(call.y);
+  }
+  nb::object workspace;
+  if (call.blocks.device.is_cuda()) {
+    call.workspace_bytes = workspace_bytes(layer, call);
+    workspace = allocate(call.workspace_bytes);
+    call.workspace = borrow("workspace", workspace).data;
+    call.stream = current_stream(blocks, call.blocks.device);
+  }
+  const nb::gil_scoped_release release;
+  layer.run(call);
 }
 
 void observe(Calibration& calibration, int index, const Layer& layer, const Array& x,
@@ -129,6 +152,8 @@ void bind_layers(nb::module_& module) {
              return cuda::choose_plan({self.layout(), tokens, top_k, cuda::describe_gpu(device)})
                  .describe();
            })
+      .def("forward", forward, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a,
+           "blocks"_a, "allocate"_a, "reference"_a, "kernel_limit"_a)
       .def("run", run, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a, "blocks"_a,
            "workspace"_a.none(), "stream"_a, "reference"_a, "kernel_limit"_a);
 
