@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from helpers import assert_refused, cli, run_cli
 from moeq._modules import Experts
 
@@ -51,6 +52,26 @@ def test_bench_refuses_to_time_a_wrong_result(monkeypatch):
     monkeypatch.setattr(Experts, "forward", lambda self, x, ids, weights: x)
     result = run_cli("bench", "--device", "cpu", "--model", "128,128,4,2", "--tokens", 2)
     assert_refused(result, "from the reference")
+
+
+def test_bench_refuses_a_result_that_does_not_repeat(monkeypatch):
+    forward = Experts.forward
+
+    def wobbling(self, *inputs):
+        y = forward(self, *inputs)
+        return y + y * torch.randint_like(y, 2) / 128
+
+    monkeypatch.setattr(Experts, "forward", wobbling)
+    result = run_cli("bench", "--device", "cpu", "--model", "128,128,4,2", "--tokens", 2)
+    assert_refused(result, "expected the same bits")
+
+
+def test_bench_looks_for_cliffs_without_the_baseline(device):
+    flags = ["--cliffs", "--no-baseline", "--no-stages", "--device", device, "--tokens", 3]
+    lines = cli("bench", *flags, "--model", "192,64,8,2").splitlines()
+    assert [line.split()[2:4] for line in lines[2:4]] == [["uniform", "3"], ["zipf", "3"]]
+    assert "of the floor" in lines[-1]
+    assert "PyTorch" not in lines[-1]
 
 
 def test_generate_needs_a_tokenizer(tiny):
