@@ -26,31 +26,6 @@ using namespace nb::literals;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-using moeq::view_of;
-std::optional<TensorView> view_of(const char* name, const std::optional<Array>& array) {
-  if (!array) return std::nullopt;
-  return moeq::view_of(name, *array);
-}
-
-void run(const Layer& layer, const Array& x, const std::optional<Array>& ids,
-         const std::optional<Array>& weights, const Array& y, const Array& blocks,
-         const std::optional<Array>& workspace, std::uintptr_t stream, bool reference,
-         int kernel_limit) {
-  const CallArguments arguments{
-      .x = view_of("x", x),
-      .topk_ids = view_of("topk_ids", ids),
-      .topk_weights = view_of("topk_weights", weights),
-      .y = view_of("y", y),
-      .blocks = view_of("blocks", blocks),
-      .workspace = workspace ? workspace->data() : nullptr,
-      .workspace_bytes = workspace ? static_cast<int64_t>(workspace->nbytes()) : 0,
-      .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
-      .cpu_kernels = reference ? cpu::Kernels::Reference : cpu::best_kernels(),
-      .kernel_limit = kernel_limit};
-  const nb::gil_scoped_release release;
-  layer.run(arguments);
-}
-
 std::optional<TensorView> borrow_if_any(const char* name, nb::handle tensor) {
   if (tensor.is_none()) return std::nullopt;
   return borrow(name, tensor);
@@ -143,19 +118,13 @@ void bind_layers(nb::module_& module) {
                        names.push_back(kind.last().scheme.describe());
                      return names;
                    })
-      .def("workspace_bytes",
-           [](const Layer& self, int64_t slots, bool fp32) {
-             return self.workspace_bytes(slots, 1, fp32 ? DType::Float32 : DType::BFloat16);
-           })
       .def("describe_plan",
            [](const Layer& self, int64_t tokens, int top_k, int device) {
              return cuda::choose_plan({self.layout(), tokens, top_k, cuda::describe_gpu(device)})
                  .describe();
            })
       .def("forward", forward, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a,
-           "blocks"_a, "allocate"_a, "reference"_a, "kernel_limit"_a)
-      .def("run", run, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a, "blocks"_a,
-           "workspace"_a.none(), "stream"_a, "reference"_a, "kernel_limit"_a);
+           "blocks"_a, "allocate"_a, "reference"_a, "kernel_limit"_a);
 
   nb::class_<LayerSource>(module, "LayerSource")
       .def_static("quantizing",

@@ -212,7 +212,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         nargs="+",
         action="extend",
-        help="a name such as qwen3-30b or mixtral-8x7b, dense, or HIDDEN,SIZE,EXPERTS,TOP_K",
+        help="a name such as qwen3-30b or mixtral-8x7b, dense, host, or HIDDEN,SIZE,EXPERTS,TOP_K",
     )
     bench.add_argument("--tokens", nargs="+", action="extend", metavar="N", type=_count)
     bench.add_argument("--routing", nargs="+", action="extend", choices=["uniform", "zipf"])

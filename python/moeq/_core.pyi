@@ -22,17 +22,15 @@ class Layer:
     bytes: int
     schemes: list[str]
     def __init__(self, layout: str, /) -> None: ...
-    def workspace_bytes(self, slots: int, fp32: bool, /) -> int: ...
     def describe_plan(self, tokens: int, top_k: int, device: int, /) -> str: ...
-    def run(
+    def forward(
         self,
         x: object,
         topk_ids: object,
         topk_weights: object,
         y: object,
         blocks: object,
-        workspace: object,
-        stream: int,
+        allocate: Callable[[int], object],
         reference: bool,
         kernel_limit: int,
     ) -> None: ...

@@ -81,11 +81,14 @@ class PackedModule(torch.nn.Module):
         self.register_buffer("blocks", self.blocks)
         return self
 
-    def _run(self, operator: Any, *tensors: torch.Tensor) -> torch.Tensor:
-        arguments = (*tensors, self.blocks, self._layout, self._reference)
+    def _run(self, operator: Any, function: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        """`function` is what the operator is implemented by."""
+        # As an attribute, a buffer is found only after a failed lookup, which is slow.
+        tensors: tuple[Any, ...] = (*inputs, self._buffers["blocks"])
+        arguments = (*tensors, self._layout, self._reference)
         y: torch.Tensor
-        if not torch.is_grad_enabled() or not any(t.requires_grad for t in tensors):
-            y = operator(*arguments)
+        if not torch.is_grad_enabled() or not any(t.requires_grad for t in inputs):
+            y = (operator if _ops.needs_dispatcher(tensors) else function)(*arguments)
         elif torch.compiler.is_compiling():
             y = _run_outside_graph(operator, *arguments)
         else:
@@ -113,7 +116,7 @@ class Experts(PackedModule):
         """
         if topk_weights.dtype == torch.float64:
             topk_weights = topk_weights.float()
-        return self._run(torch.ops.moeq.experts.default, x, topk_ids, topk_weights)
+        return self._run(_ops.experts, _ops.run, x, topk_ids, topk_weights)
 
 
 class Linear(PackedModule):
@@ -128,9 +131,8 @@ class Linear(PackedModule):
         self.register_parameter("bias", None)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = self._run(torch.ops.moeq.linear.default, x.reshape(-1, x.shape[-1]))
-        y = y.view(*x.shape[:-1], self.out_features)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        y, bias = self._run(_ops.linear, _ops.run_linear, x), self._parameters["bias"]
+        return y if bias is None else y + bias.to(y.dtype)
 
 
 def load_experts(

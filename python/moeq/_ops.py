@@ -15,6 +15,8 @@ _library.define(
     "bool reference) -> Tensor"
 )
 _library.define("linear(Tensor x, Tensor blocks, str layout, bool reference) -> Tensor")
+experts = torch.ops.moeq.experts.default
+linear = torch.ops.moeq.linear.default
 
 
 @cache
@@ -22,8 +24,26 @@ def layer_of(layout: str) -> _core.Layer:
     return _core.Layer(layout)
 
 
-def export(tensor: torch.Tensor | None) -> object:
-    return None if tensor is None else to_dlpack(tensor.contiguous())
+def export(tensor: torch.Tensor) -> object:
+    return to_dlpack(tensor.contiguous())
+
+
+def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether something traces, transforms or stands in for these tensors.
+
+    If not, the dispatcher would only call `run`, at a cost of several microseconds.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
+            return True
+    return bool(
+        torch.overrides.has_torch_function(tensors)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def run(
@@ -39,39 +59,34 @@ def run(
         ids, weights = (None if t is None else t.cpu() for t in (topk_ids, topk_weights))
         return run(x.cpu(), ids, weights, blocks.cpu(), layout, True).to(x.device)
 
-    layer = layer_of(layout)
-    y = _empty_output(x, layout)
-    workspace, stream = None, 0
-    if blocks.is_cuda:
-        # PyTorch's allocator hands every layer on a stream the same memory, under capture too.
-        slots = y.shape[0] if topk_ids is None else topk_ids.numel()
-        workspace = blocks.new_empty(layer.workspace_bytes(slots, x.dtype == torch.float32))
-        stream = torch.cuda.current_stream(blocks.device).cuda_stream
-    layer.run(
-        export(x),
-        export(topk_ids),
-        export(topk_weights),
-        export(y),
-        export(blocks),
-        export(workspace),
-        stream,
+    layer, x = layer_of(layout), x.contiguous()
+    # Parsing sizes takes PyTorch longer than allocating.
+    y = _empty_output(x, layer) if topk_ids is None else torch.empty_like(x)
+    layer.forward(
+        x,
+        None if topk_ids is None else topk_ids.contiguous(),
+        None if topk_weights is None else topk_weights.contiguous(),
+        y,
+        blocks.contiguous(),
+        # PyTorch's allocator hands every layer on a stream the same workspace, under capture too.
+        blocks.new_empty,
         reference,
         kernel_limit,
     )
     return y
 
 
-def _empty_output(x: torch.Tensor, layout: str) -> torch.Tensor:
-    return x.new_empty((x.shape[0] if x.dim() else 0, layer_of(layout).outputs))
+def _empty_output(x: torch.Tensor, layer: _core.Layer) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], layer.outputs)
 
 
-def _linear(x: torch.Tensor, blocks: torch.Tensor, layout: str, reference: bool) -> torch.Tensor:
+def run_linear(x: torch.Tensor, blocks: torch.Tensor, layout: str, reference: bool) -> torch.Tensor:
     return run(x, None, None, blocks, layout, reference)
 
 
 for _device in ("CPU", "CUDA"):
     _library.impl("experts", run, _device)
-    _library.impl("linear", _linear, _device)
+    _library.impl("linear", run_linear, _device)
 
 
 @torch.library.register_fake("moeq::experts", lib=_library)
@@ -83,11 +98,11 @@ def _experts_shape(
     layout: str,
     reference: bool,
 ) -> torch.Tensor:
-    return _empty_output(x, layout)
+    return _empty_output(x, layer_of(layout))
 
 
 @torch.library.register_fake("moeq::linear", lib=_library)
 def _linear_shape(
     x: torch.Tensor, blocks: torch.Tensor, layout: str, reference: bool
 ) -> torch.Tensor:
-    return _empty_output(x, layout)
+    return _empty_output(x, layer_of(layout))

@@ -74,6 +74,11 @@ def test_bench_looks_for_cliffs_without_the_baseline(device):
     assert "PyTorch" not in lines[-1]
 
 
+def test_bench_reports_the_host_time_with_and_without_the_operator(device):
+    report = json.loads(cli("bench", "--device", device, "--model", "host", "--json"))
+    assert {"experts", "experts by the operator", "linear"} < report["host_microseconds"].keys()
+
+
 def test_generate_needs_a_tokenizer(tiny):
     result = run_cli("generate", tiny(), "--prompt", "Hello")
     assert result.code == 1

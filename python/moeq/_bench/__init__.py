@@ -9,6 +9,7 @@ import torch
 from moeq._bench import table
 from moeq._bench.dense import dense_cells
 from moeq._bench.experts import expert_cells
+from moeq._bench.host import host_times
 from moeq._bench.timing import Ceilings
 from moeq._bench.workloads import (
     CLIFF_MODELS,
@@ -25,7 +26,7 @@ def _defaults(on_gpu: bool, cliffs: bool) -> tuple[list[str], list[int], list[st
     if cliffs:
         return [*CLIFF_MODELS], CLIFF_TOKENS, ["uniform", "zipf"]
     if on_gpu:
-        return [*TARGET_MODELS, "dense"], TARGET_TOKENS, ["uniform"]
+        return [*TARGET_MODELS, "dense", "host"], TARGET_TOKENS, ["uniform"]
     return ["qwen3-30b"], [1, 16, 512], ["uniform"]
 
 
@@ -48,7 +49,7 @@ def bench(
     models = models or default_models
     token_counts = token_counts or default_tokens
     routings = routings or default_routings
-    workloads = [Workload.parse(name) for name in models if name != "dense"]
+    workloads = [Workload.parse(name) for name in models if name not in ("dense", "host")]
     schemes = schemes or ["w4afp8"]
     for scheme in schemes:
         # A misspelt name should not cost a whole run.
@@ -63,7 +64,8 @@ def bench(
     ceilings = Ceilings.measure(target)
     if not as_json:
         print(table.describe_machine(machine, ceilings))
-        print(table.header(stages=stages and on_gpu, tiles=on_gpu))
+        if models != ["host"]:
+            print(table.header(stages=stages and on_gpu, tiles=on_gpu))
     runs = [
         expert_cells(
             w, schemes, token_counts, routings, target, ceilings, baseline=baseline, stages=stages
@@ -77,13 +79,17 @@ def bench(
         cells.append(cell)
         if not as_json:
             print(table.row(cell), flush=True)
+    host = host_times(target) if "host" in models else {}
     if as_json:
         results = {
             "machine": machine,
             "ceilings": asdict(ceilings),
             "cells": [asdict(c) for c in cells],
+            "host_microseconds": host,
         }
         print(json.dumps(results, indent=2))
         return
     for scheme in dict.fromkeys(cell.scheme for cell in cells):
         print(table.summary(scheme, [cell for cell in cells if cell.scheme == scheme]))
+    if host:
+        print(table.describe_host_times(host))

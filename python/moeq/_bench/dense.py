@@ -15,14 +15,17 @@ SHAPES = ((7168, 2048), (4096, 8192))
 _COPIES = 16  # Together they do not fit into any cache.
 
 
+def quantize_linear(weight: torch.Tensor) -> Linear:
+    source = _core.LayerSource.quantizing_linear(_ops.export(weight), "fp8-block")
+    return Linear(source.layout, weight.device, False)._read(source)
+
+
 def dense_cells(
     token_counts: list[int], device: torch.device, ceilings: Ceilings, *, baseline: bool
 ) -> Iterator[Cell]:
     for rows, columns in SHAPES:
         weight = (torch.randn(rows, columns, device=device) * columns**-0.5).bfloat16()
-        host_weight = weight.cpu()  # The source only points to it.
-        source = _core.LayerSource.quantizing_linear(_ops.export(host_weight), "fp8-block")
-        host = Linear(source.layout, torch.device("cpu"), False)._read(source)
+        host = quantize_linear(weight.cpu())
         first = copy.deepcopy(host).to(device)
         linears = [copy.deepcopy(first) for _ in range(_COPIES)]
         weights = [weight.clone() for _ in range(_COPIES if baseline else 0)]
@@ -32,7 +35,7 @@ def dense_cells(
             count = _COPIES if x.is_cuda or tokens <= 16 else 1
             calls = [partial(linear, x) for linear in linears[:count]]
             timing = time_calls(calls, device)
-            distance = check(name, timing.output, (x,), host.blocks, source.layout)
+            distance = check(name, timing.output, (x,), host.blocks, host._layout)
             check_repeats(name, timing.output, calls[-1])
             plain = [partial(torch.nn.functional.linear, x, w) for w in weights[:count]]
             size = len(host.blocks) + x.nbytes + timing.output.nbytes
@@ -44,5 +47,5 @@ def dense_cells(
                 ceilings.floor(size, 2 * tokens * rows * columns, True),
                 time_calls(plain, device).microseconds if baseline else None,
                 distance,
-                tiles=describe_tiles(source.layout, tokens, 1, device),
+                tiles=describe_tiles(host._layout, tokens, 1, device),
             )

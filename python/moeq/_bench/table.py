@@ -49,3 +49,7 @@ def summary(scheme: str, cells: list[Cell]) -> str:
         return text
     mean = statistics.geometric_mean(ratios)
     return f"{text}, {mean:.2f}x PyTorch bf16 (at least {min(ratios):.2f}x)"
+
+
+def describe_host_times(times: dict[str, float]) -> str:
+    return "Host time of an eager call: " + ", ".join(f"{k} {v:.1f}" for k, v in times.items())
