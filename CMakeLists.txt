@@ -32,7 +32,7 @@ if(with_cuda)
   # CMake before 3.25.2 does not know this flag.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  find_package(CUDAToolkit 12.3 REQUIRED)
+  find_package(CUDAToolkit 12.5 REQUIRED)
 else()
   message(STATUS "moeq: building without CUDA, for the CPU only")
 endif()

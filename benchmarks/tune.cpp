@@ -1,13 +1,17 @@
-// Times every tile plan on a layer, stage by stage. The cost model in src/cuda/plan.cpp is fitted
-// to its output, and a star marks what that model chooses.
+// Times the tile plans of a layer, stage by stage. The cost model in src/cuda/plan.cpp is fitted to
+// its output, and a star marks what that model chooses. Every plan must give the same bits.
 //
 //   moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...
+//   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <numeric>
 #include <random>
 #include <span>
+#include <thread>
 
+#include "core/crc32c.hpp"
 #include "core/error.hpp"
 #include "core/tensor.hpp"
 #include "cuda/device.hpp"
@@ -19,7 +23,7 @@
 namespace moeq::cuda {
 namespace {
 
-constexpr int kKernels = 5;
+constexpr int kDenseCopies = 16;  // Together they do not fit into the cache.
 
 std::vector<std::uint16_t> normal_bf16(int64_t count, float deviation) {
   std::mt19937 random(1);
@@ -52,26 +56,34 @@ std::vector<int> random_ids(int64_t tokens, int top_k, int experts) {
   return ids;
 }
 
-// The median time of a call in microseconds, in a graph of calls with different routings.
-double time_calls(Call call, const Plan& plan, int routings) {
+// The median time of a call in microseconds, in a graph of calls that differ in their routing or,
+// if dense, in their weights.
+double time_calls(Call call, const Plan& plan, int calls) {
   auto* stream = static_cast<cudaStream_t>(call.stream);
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "capturing");
-  for (int i = 0; i < routings; ++i) {
+  for (int i = 0; i < calls; ++i) {
     run_layer(call, plan);
-    call.batch.ids = at_byte(call.batch.ids, 4 * call.batch.slots());
+    if (call.layout.is_dense()) {
+      call.blocks += call.layout.bytes();
+    } else {
+      call.batch.ids = at_byte(call.batch.ids, 4 * call.batch.slots());
+    }
   }
   check(cudaStreamEndCapture(stream, &graph), "capturing");
   check(cudaGraphInstantiate(&executable, graph), "capturing");
 
-  std::array<cudaEvent_t, 8> events{};
+  const auto start = std::chrono::steady_clock::now();
+  std::array<cudaEvent_t, 4> events{};
   for (cudaEvent_t& event : events) check(cudaEventCreate(&event), "timing");
   for (cudaEvent_t event : events) {
     check(cudaGraphLaunch(executable, stream), "replaying");
     check(cudaEventRecord(event, stream), "timing");
   }
   check(cudaStreamSynchronize(stream), "replaying");
+  // A rest keeps the card below its power limit, where the clock would drift from plan to plan.
+  std::this_thread::sleep_for(std::chrono::steady_clock::now() - start);
   std::array<float, events.size() - 1> times{};
   for (std::size_t i = 0; i < times.size(); ++i) {
     check(cudaEventElapsedTime(&times[i], events[i], events[i + 1]), "timing");
@@ -80,42 +92,58 @@ double time_calls(Call call, const Plan& plan, int routings) {
   cudaGraphExecDestroy(executable);
   cudaGraphDestroy(graph);
   std::ranges::sort(times);
-  return 1e3 * times[times.size() / 2] / routings;
+  return 1e3 * times[times.size() / 2] / calls;
+}
+
+// The plans whose tiles are near an expert's share of the rows, and last the chosen one.
+std::vector<Plan> plans_worth_timing(const Problem& problem) {
+  const int64_t rows =
+      std::clamp<int64_t>(problem.tokens * problem.top_k / problem.layout.experts(), 8, 200);
+  const int64_t smallest = problem.layout.is_dense() && problem.tokens <= 512 ? rows / 8 : rows / 3;
+  std::vector<Plan> plans = uniform_plans(problem.layout);
+  std::erase_if(plans, [&](const Plan& plan) {
+    const int most = kShapes[plan.shapes[0]].max_tokens;
+    const bool is_first_to_fit =
+        plan.tile_tokens <= 32 && rows <= plan.tile_tokens && plan.tile_tokens <= 2 * rows;
+    return !is_first_to_fit && (plan.tile_tokens != most || most < smallest || most > 4 * rows);
+  });
+  plans.push_back(choose_plan(problem));
+  return plans;
 }
 
 void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, int top_k) {
-  const int routings = tokens <= 16 ? 16 : 2;
+  const int calls = tokens <= 16 || (layout.is_dense() && tokens <= 1024) ? kDenseCopies : 2;
   const Buffer x = upload(normal_bf16(tokens * layout.inputs(), 1));
-  const Buffer y = allocate(0, 2 * tokens * layout.outputs());
-  const Buffer ids = upload(random_ids(routings * tokens, top_k, layout.experts()));
+  std::vector<std::byte> result(2 * tokens * layout.outputs());
+  const Buffer y = upload(result);
+  const Buffer ids = upload(random_ids(calls * tokens, top_k, layout.experts()));
   const Buffer weights = upload(std::vector<float>(tokens * top_k, 0.125F));
   const Buffer workspace = allocate(0, Workspace(layout, tokens * top_k, DType::BFloat16).bytes);
   const Batch batch{.tokens = tokens,
                     .top_k = top_k,
                     .x = x.get(),
                     .y = y.get(),
-                    .ids = ids.get(),
-                    .weights = weights.get()};
+                    .ids = layout.is_dense() ? nullptr : ids.get(),
+                    .weights = layout.is_dense() ? nullptr : weights.get()};
   Call call{layout, blocks, batch, workspace.get(), 0, cudaStreamPerThread};
 
-  std::vector<Plan> plans = uniform_plans(layout);
-  // Tiles far from an expert's share of the rows are not worth the time.
-  const int64_t rows = std::clamp<int64_t>(batch.slots() / layout.experts(), 8, 200);
-  std::erase_if(plans, [&](const Plan& plan) {
-    return 5 * plan.tile_tokens < 2 * rows || plan.tile_tokens > 4 * rows ||
-           (plan.tile_tokens > 32 && plan.tile_tokens != kShapes[plan.shapes[0]].max_tokens);
-  });
-  plans.push_back(choose_plan({layout, tokens, top_k, describe_gpu(0)}));
+  const std::vector<Plan> plans = plans_worth_timing({layout, tokens, top_k, describe_gpu(0)});
+  std::optional<std::uint32_t> first_checksum;
   for (const Plan& plan : plans) {
-    std::printf("%5ld %c %-22s", tokens, &plan == &plans.back() ? '*' : ' ',
+    std::printf("%5ld %c %-28s", tokens, &plan == &plans.back() ? '*' : ' ',
                 plan.describe().c_str());
+    check(cudaMemsetAsync(y.get(), 0xFF, result.size(), cudaStreamPerThread), "clearing");
     double before = 0;
-    for (call.kernel_limit = 1; call.kernel_limit <= kKernels; ++call.kernel_limit) {
-      const double time = time_calls(call, plan, routings);
+    const int kernels = layout.is_dense() ? 2 : 5;
+    for (call.kernel_limit = 1; call.kernel_limit <= kernels; ++call.kernel_limit) {
+      const double time = time_calls(call, plan, calls);
       std::printf(" %7.1f", time - before);
       before = time;
     }
-    std::printf(" = %.1f us\n", before);
+    copy(0, result.data(), y.get(), std::ssize(result));
+    const std::uint32_t checksum = crc32c(result);
+    if (!first_checksum) first_checksum = checksum;
+    std::printf(" = %.1f us%s\n", before, checksum == first_checksum ? "" : ", BUT OTHER BITS");
     std::fflush(stdout);
   }
 }
@@ -131,20 +159,25 @@ void tune(const std::vector<std::string>& args) {
     });
   };
   const Recipe recipe = Recipe::named(args[0]);
-  const BlockSource source = {recipe.apply(matrix(intermediate, hidden), false),
-                              recipe.apply(matrix(intermediate, hidden), false),
-                              recipe.apply(matrix(hidden, intermediate), true)};
-  const LayerLayout layout(std::vector<BlockLayout>(std::stoi(args[3]), layout_of(source)));
-  const Buffer block = host_buffer(layout.block(0).bytes);
+  const bool is_dense = args[3] == "dense";
+  BlockSource source = {recipe.apply(matrix(intermediate, hidden), false)};
+  if (!is_dense) {
+    source.push_back(source.front());
+    source.push_back(recipe.apply(matrix(hidden, intermediate), true));
+  }
+  const int copies = is_dense ? kDenseCopies : std::stoi(args[3]);
+  const LayerLayout layout(std::vector<BlockLayout>(is_dense ? 1 : copies, layout_of(source)));
+  const int64_t bytes = layout.block(0).bytes;
+  const Buffer block = host_buffer(bytes);
   pack_block(source, layout.block(0), block.get());
-  const Buffer blocks = allocate(0, layout.bytes());
-  for (int e = 0; e < layout.experts(); ++e) {
-    copy(0, blocks.get() + layout.offset(e), e == 0 ? block.get() : blocks.get(),
-         layout.block(0).bytes);
+  const Buffer blocks = allocate(0, copies * bytes);
+  for (int i = 0; i < copies; ++i) {
+    copy(0, blocks.get() + (i * bytes), i == 0 ? block.get() : blocks.get(), bytes);
   }
 
-  std::printf("%s %ld x %ld: sort, gate and up, rotate, down, combine\n", args[0].c_str(), hidden,
-              intermediate);
+  std::printf("%s %s %s %s %s: %s\n", args[0].c_str(), args[1].c_str(), args[2].c_str(),
+              args[3].c_str(), args[4].c_str(),
+              is_dense ? "quantize, multiply" : "sort, gate and up, rotate, down, combine");
   for (const std::string& tokens : std::span(args).subspan(5)) {
     sweep(layout, blocks.get(), std::stol(tokens), std::stoi(args[4]));
   }

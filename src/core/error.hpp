@@ -20,7 +20,7 @@ std::string printable(std::string text);
 
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  throw Error(printable(concat(parts...)));
+  throw Error(printable(moeq::concat(parts...)));
 }
 
 // Runs `work`, and puts `context` in front of the message of any Error from it.

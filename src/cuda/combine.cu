@@ -14,7 +14,6 @@ constexpr int blocks_per_token(int columns) {
 }
 
 __device__ float routing_weight(const Batch& batch, int slot) {
-  if (batch.weights == nullptr) return 1.0F;
   if (batch.weight_type == DType::Float32) return static_cast<const float*>(batch.weights)[slot];
   const uint32_t bits = static_cast<const std::uint16_t*>(batch.weights)[slot];
   return batch.weight_type == DType::Float16 ? unpack_fp16(bits).x : unpack_bf16(bits).x;
@@ -23,8 +22,8 @@ __device__ float routing_weight(const Batch& batch, int slot) {
 // The thread's columns of one row, in bf16 or fp32.
 template <class Element>
 struct Columns {
-  __device__ __forceinline__ void load(const void* rows, int64_t index) {
-    const auto* source = reinterpret_cast<const uint4*>(static_cast<const Element*>(rows) + index);
+  __device__ __forceinline__ void load(const Element* first) {
+    const auto* source = reinterpret_cast<const uint4*>(first);
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i) {
       const uint4 four = __ldcs(source + i);
@@ -71,7 +70,7 @@ __device__ void store(const CombineArgs& args, std::uint16_t* y, int column,
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const __grid_constant__ CombineArgs args) {
-  wait_for_routing(false);
+  allow_next_kernel();
   const uint32_t per_token = blocks_per_token(args.columns);
   const auto token = static_cast<int>(blockIdx.x / per_token);
   const auto column =
@@ -80,22 +79,30 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = static_cast<int>(threadIdx.x % 32);
 
   float sums[kColumnsPerThread] = {};
+#pragma unroll 1
   for (int first = 0; first < top_k; first += kSlotsInFlight) {
     const bool has_slot = lane < kSlotsInFlight && first + lane < top_k;
     const int slot = (token * top_k) + first + lane;
     const int lane_row = has_slot ? __ldcg(args.row_of_slot + slot) : -1;
     const float weight = has_slot ? routing_weight(args.batch, slot) : 0.0F;
-    // A skipped slot's weight may be anything, even NaN.
-    const float lane_weight = lane_row >= 0 ? weight : 0.0F;
-    wait_for_previous_kernel();
-
-    Columns<Element> loaded[kSlotsInFlight];
+    const Element* sources[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
       const int row = __shfl_sync(kAllLanes, lane_row, i);
-      if (row < 0 || column >= args.columns) continue;
-      loaded[i].load(args.rows, (int64_t{row} * args.pitch) + column);
+      sources[i] = row < 0 || column >= args.columns ? nullptr
+                                                     : static_cast<const Element*>(args.rows) +
+                                                           (int64_t{row} * args.pitch) + column;
     }
+    wait_for_previous_kernel();
+
+    const float row_factor = lane_row >= 0 ? __ldcg(args.factors + lane_row) : 0.0F;
+    Columns<Element> loaded[kSlotsInFlight];
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      if (sources[i] != nullptr) loaded[i].load(sources[i]);
+    }
+    // A skipped slot's weight may be anything, even NaN.
+    const float lane_weight = lane_row >= 0 ? weight * row_factor : 0.0F;
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
       const float factor = __shfl_sync(kAllLanes, lane_weight, i);

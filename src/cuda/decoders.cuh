@@ -35,8 +35,7 @@ struct DecoderTraits {
   static constexpr int kStep = kStepValue;
   static constexpr bool kScaledPerStep = kScaled;
   static constexpr bool kHasZeroPoints = kCodec == Codec::Int4Half || kCodec == Codec::Int8Half;
-  // Rare types are built for powers of two of tokens only, which keeps the build short.
-  static constexpr bool kHasEveryWidth = kCodec <= Codec::Int4Half && kStep == 128;
+  static constexpr bool kIsCommon = is_common(kCodec, kStep == kTileColumns);
   static constexpr int kWgmmas = kStep * planes_per_tile(kOperand) / 32;
   static constexpr int kRegisters = 4 * kWgmmas;
   using Fragment = uint32_t[kRegisters];

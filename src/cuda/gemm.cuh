@@ -1,39 +1,58 @@
 // The grouped GEMM: a persistent, warp-specialized kernel over the sort's list of token tiles.
 #pragma once
 
-#include <utility>
+#include <algorithm>
 
 #include "core/error.hpp"
 #include "cuda/gemm_item.cuh"
 
 namespace moeq::cuda {
 
+// The widths that an item is compiled for: 8, 16, and then every 16 or every power of two.
+template <class Decoder, int kShape>
+constexpr int item_width(int index) {
+  const int width = Decoder::kIsCommon && index > 0 ? 16 * index : 8 << index;
+  return std::min(width, kShapes[kShape].max_tokens);
+}
+
+template <class Decoder, int kShape>
+constexpr int widest_item() {
+  int index = 0;
+  while (item_width<Decoder, kShape>(index) < kShapes[kShape].max_tokens) ++index;
+  return index;
+}
+
 // Runs the narrowest wgmma that covers the item's rows. The planner's tile sizes are among these
-// widths, so wgmma never reads past the stage.
-template <class Decoder, int kShape, int kTokens = 8>
-__device__ __forceinline__ void run_item(const GemmArgs& args, Ring& ring, int warpgroup,
-                                         int rows) {
-  if constexpr (kTokens < kShapes[kShape].max_tokens) {
-    constexpr int kWider = Decoder::kHasEveryWidth && kTokens > 8 ? kTokens + 16 : 2 * kTokens;
-    if (rows > kTokens) {
-      run_item<Decoder, kShape, kWider>(args, ring, warpgroup, rows);
-      return;
-    }
+// widths, so wgmma never reads past the stage. Each branch is a miss of the instruction cache,
+// hence the binary search.
+template <class Decoder, int kShape, int kLow = 0, int kHigh = widest_item<Decoder, kShape>()>
+__device__ __forceinline__ void run_item(const GemmArgs& args, Ring& ring, const TileShare& share,
+                                         const Work& work, int warpgroup) {
+  constexpr int kMiddle = (kLow + kHigh) / 2;
+  constexpr int kTokens = item_width<Decoder, kShape>(kMiddle);
+  if constexpr (kLow == kHigh) {
+    Item<Decoder, kShape, kTokens>(args, ring, share).run(work, warpgroup);
+  } else if (work.rows <= kTokens) {
+    run_item<Decoder, kShape, kLow, kMiddle>(args, ring, share, work, warpgroup);
+  } else {
+    run_item<Decoder, kShape, kMiddle + 1, kHigh>(args, ring, share, work, warpgroup);
   }
-  Item<Decoder, kShape, kTokens>(args, ring, warpgroup).run();
 }
 
 template <class Decoder, int kShape>
 __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, int warpgroup) {
   constexpr int kTiles = kShapes[kShape].tiles_per_warpgroup;
+  const TileShare share(args, warpgroup * kTiles);
+  // The shuffles and the vote let ptxas see that the warp agrees, and use uniform registers.
   const auto next_work = [&] {
     ring.wait_full();
-    return Work::of_stage(ring.stage);
+    const Work work = Work::of_stage(ring.stage);
+    const auto agreed = [](int value) { return __shfl_sync(kAllLanes, value, 0); };
+    return Work{agreed(work.first_row), agreed(work.rows), agreed(work.first_row_tile)};
   };
-  // The vote lets ptxas see that the warp stays together, and keep the ring in uniform registers.
   for (Work work = next_work(); __any_sync(kAllLanes, work.rows != 0); work = next_work()) {
     if (work.first_row_tile + (warpgroup * kTiles) < args.row_tiles) {
-      run_item<Decoder, kShape>(args, ring, warpgroup, work.rows);
+      run_item<Decoder, kShape>(args, ring, share, work, warpgroup);
       continue;
     }
     // Past the matrix's last rows there is nothing to do but to pass the stages on.
@@ -44,6 +63,7 @@ __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, 
       ring.advance(args.stage);
     }
   }
+  wait_for_boxes();
 }
 
 template <int kShape>
@@ -53,7 +73,7 @@ struct ShapeConstants {
   static constexpr int kThreads = kValue.threads();
   static constexpr int kBlocksPerSm = kValue.blocks_per_sm;
   static constexpr int kRowTiles = kValue.row_tiles();
-  static constexpr int kWeightsOffset = StageLayout::weights_offset(kValue);
+
   static constexpr bool kMovesRegisters = kValue.moves_registers();
   // The block's registers, a multiple of 8 per thread, less what the copying warpgroup keeps.
   static constexpr int kCopyRegisters = kWarpgroups == 2 ? 24 : 32;
@@ -65,24 +85,26 @@ struct ShapeConstants {
 template <class Decoder, int kShape, class Shape = ShapeConstants<kShape>>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ GemmArgs args) {
-  const Ring ring{first_stage() + args.stage.staging_offset - args.stage.stage_bytes};
+  const Ring ring(args.stage);
   if (static_cast<int>(threadIdx.x) < args.stage.stages) {
-    const uint32_t stage = first_stage() + (threadIdx.x * args.stage.stage_bytes);
-    barrier_init(stage + StageLayout::kFull, 2);
-    barrier_init(stage + StageLayout::kEmpty, 128 * Shape::kWarpgroups);
+    const uint32_t stage = ring.stage + (threadIdx.x * args.stage.stage_bytes);
+    barrier_init(stage - StageLayout::kFull, 2);
+    barrier_init(stage - StageLayout::kEmpty, 128 * Shape::kWarpgroups);
+    barrier_init(stage - StageLayout::kAnnounced, 1);
     fence_async_proxy();
   }
   __syncthreads();
-  wait_for_routing(args.follows_sort);
+  start_kernel(args.is_gate);
 
-  const int warpgroup = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 128), 0);
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
+  const int warpgroup = warp / 4;
   if (warpgroup == Shape::kWarpgroups) {
     if constexpr (Shape::kMovesRegisters) shrink_registers<Shape::kCopyRegisters>();
-    if (threadIdx.x % 128 == 0) {
-      copy_weights<Shape::kRowTiles, Shape::kWeightsOffset>(args, ring);
-    } else if (threadIdx.x % 128 == 32) {
-      copy_tokens<Shape::kRowTiles, planes_per_tile(Decoder::kOperand),
-                  Decoder::kCodec == Codec::Fp8Block>(args, ring);
+    if (warp % 4 == 0) {
+      if (is_elected()) copy_weights<Shape::kRowTiles>(args, ring);
+    } else if (warp % 4 == 1) {
+      constexpr unsigned kOffset = StageLayout::group_scales_offset(Shape::kValue, Decoder::kCodec);
+      if (is_elected()) copy_tokens<Decoder::kCodec, kOffset>(args, ring);
     }
   } else {
     if constexpr (Shape::kMovesRegisters) grow_registers<Shape::kMultiplyRegisters>();
@@ -95,7 +117,7 @@ void launch_gemm(const GemmLaunch& launch) {
   if constexpr (kShape == kShapes.size()) {
     fail("no GEMM kernel of shape ", launch.shape, " was built for this weight type");
   } else {
-    if constexpr (has_kernel(Decoder::kCodec, kShape)) {
+    if constexpr (has_kernel(Decoder::kCodec, Decoder::kIsCommon, kShape)) {
       if (launch.shape == kShape) {
         launch_dependent(reinterpret_cast<const void*>(gemm_kernel<Decoder, kShape>), &launch.args,
                          launch.blocks, kShapes[kShape].threads(), launch.args.stage.total_bytes,

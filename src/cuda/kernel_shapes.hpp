@@ -42,6 +42,9 @@ struct KernelShape {
   int max_tokens;
   int blocks_per_sm;
   bool decodes_ahead;  // Decodes the next weights while its own wgmma runs.
+  // Starts two products at once, and scales the first while the second runs. They are its two row
+  // tiles, or else the two halves of the tokens.
+  bool pairs_products;
 
   [[nodiscard]] constexpr int row_tiles() const { return warpgroups * tiles_per_warpgroup; }
   // Only whole warpgroups can hand their registers over.
@@ -51,52 +54,63 @@ struct KernelShape {
   }
 };
 
-enum ShapeIndex : std::uint8_t {
-  kNarrow,
-  kStreaming,
-  kFourWarpgroups,
-  kThreeWarpgroups,
-  kTwoTiles,
-  kWidest,
-  kGeneral
-};
-
 inline constexpr std::array kShapes = {
-    KernelShape{1, 1, 32, 4, false},   // kNarrow: few weights still reach every SM.
-    KernelShape{2, 1, 64, 2, false},   // kStreaming: nearest to the speed of memory.
-    KernelShape{4, 1, 80, 1, false},   // kFourWarpgroups: hides the most decoding.
-    KernelShape{3, 1, 128, 1, false},  // kThreeWarpgroups
-    KernelShape{2, 2, 128, 1, false},  // kTwoTiles: copies the fewest tokens.
-    KernelShape{2, 1, 192, 1, true},   // kWidest: decodes least often.
-    KernelShape{2, 1, 128, 1, false},  // kGeneral: has registers and memory for every type.
+    KernelShape{1, 1, 32, 4, true, false},    // 0
+    KernelShape{2, 1, 64, 2, false, false},   // 1
+    KernelShape{4, 1, 80, 1, false, false},   // 2
+    KernelShape{3, 1, 128, 1, false, false},  // 3
+    KernelShape{2, 2, 128, 1, false, false},  // 4
+    KernelShape{2, 1, 192, 1, true, true},    // 5
+    KernelShape{2, 1, 128, 1, false, false},  // 6
+    KernelShape{2, 2, 80, 1, false, true},    // 7
+    KernelShape{3, 1, 96, 1, true, false},    // 8
+    KernelShape{2, 1, 192, 1, false, true},   // 9
+    KernelShape{2, 2, 128, 1, true, true},    // 10
+    KernelShape{2, 1, 128, 1, true, true},    // 11
+    KernelShape{2, 1, 32, 2, true, false},    // 12
+    KernelShape{2, 1, 160, 1, false, false},  // 13
 };
 
-constexpr bool has_kernel(Codec codec, int shape) {
-  if (shape == kNarrow) return true;
+// Whether the type gets tuned shapes and every width. The rare ones get few, to keep the build
+// short.
+constexpr bool is_common(Codec codec, bool has_one_group_per_tile) {
+  return codec <= Codec::Int4Half && has_one_group_per_tile;
+}
+
+constexpr bool has_kernel(Codec codec, bool is_common, int shape) {
+  const auto among = [&](auto... shapes) { return ((shape == shapes) || ...); };
+  if (!is_common) return among(0, 6);
   switch (codec) {
-    case Codec::Int4Fp8: return shape != kTwoTiles && shape != kGeneral;
-    case Codec::Int8Int8: return shape == kStreaming || shape == kTwoTiles;
+    case Codec::Int4Fp8: return among(0, 1, 2, 3, 5, 7, 8, 9, 12);
+    case Codec::Int8Int8: return among(0, 1, 4, 10);
     case Codec::Int4Int8:
-    case Codec::Fp8Fp8:
-    case Codec::Fp8Block: return shape == kStreaming || shape == kThreeWarpgroups;
-    case Codec::Int4Half: return shape == kTwoTiles || shape == kGeneral;
-    default: return shape == kGeneral;
+    case Codec::Fp8Fp8: return among(0, 1, 3);
+    case Codec::Fp8Block: return among(0, 1, 3, 6, 7, 11, 13);
+    default: return among(0, 12, 4, 6, 9, 11);
   }
 }
 
-// Shared memory of one block: | stage 0 | stage 1 | ... | output staging |, and of one stage:
+// Up to this many tokens, outputs go straight from the registers to memory.
+inline constexpr int kMaxUnstagedTokens = 16;
+
+// Shared memory of one block:
 //
-//   | full, empty barriers | work | token scales | weight tiles | tokens, plane by plane |
-//   0                      16     128
+//   | stage 0 | stage 1 | ... | each warpgroup's staged outputs | each one's token scales |
+//
+// A stage goes by the address of its tokens, so that the other offsets are constants:
+//
+//   | weight tiles | scales of the tokens' groups | header | tokens, plane by plane |
+//                                                -64       0
 struct StageLayout {
-  static constexpr int kFull = 0;
-  static constexpr int kEmpty = 8;
-  static constexpr int kWork = 16;
-  static constexpr int kTokenScales = 128;
+  // Distances below a stage's address.
+  static constexpr unsigned kWork = 64;
+  static constexpr unsigned kFull = 48;
+  static constexpr unsigned kEmpty = 40;
+  static constexpr unsigned kAnnounced = 32;
   static constexpr int kSwizzleAlignment = 1024;
 
-  static constexpr int weights_offset(const KernelShape& shape) {
-    return static_cast<int>(round_up(kTokenScales + (4 * shape.max_tokens), 128));
+  static constexpr unsigned group_scales_offset(const KernelShape& shape, Codec codec) {
+    return kWork + (codec == Codec::Fp8Block ? 4 * shape.max_tokens : 0);
   }
 
   static constexpr StageLayout of(const KernelShape& shape, const MatrixLayout& matrix,
@@ -104,24 +118,30 @@ struct StageLayout {
     constexpr int kSharedPerSm = 228 * 1024;
     constexpr int kReservedPerBlock = 1024;
     StageLayout layout;
-    layout.tokens_offset = static_cast<int>(round_up(
-        weights_offset(shape) + (shape.row_tiles() * matrix.tile_bytes), kSwizzleAlignment));
+    layout.tokens_offset = static_cast<int>(
+        round_up((shape.row_tiles() * matrix.tile_bytes) + group_scales_offset(shape, matrix.codec),
+                 kSwizzleAlignment));
     layout.plane_bytes = tile_tokens * kPlaneRowBytes;
     layout.stage_bytes =
         layout.tokens_offset + (planes_per_tile(operand_of(matrix.codec)) * layout.plane_bytes);
-    const int staging = shape.warpgroups * layout.plane_bytes;
+    const int staged_tokens = tile_tokens > kMaxUnstagedTokens ? tile_tokens : 0;
+    layout.staging_bytes = staged_tokens * 2 * matrix.outputs_per_tile();
+    layout.scales_bytes = staged_tokens * 4;
+    const int rest = shape.warpgroups * (layout.staging_bytes + layout.scales_bytes);
     layout.stages =
-        ((kSharedPerSm / shape.blocks_per_sm) - kReservedPerBlock - staging) / layout.stage_bytes;
-    layout.staging_offset = layout.stages * layout.stage_bytes;
-    layout.total_bytes = layout.staging_offset + staging;
+        ((kSharedPerSm / shape.blocks_per_sm) - kReservedPerBlock - rest) / layout.stage_bytes;
+    layout.ring_bytes = layout.stages * layout.stage_bytes;
+    layout.total_bytes = layout.ring_bytes + rest;
     return layout;
   }
 
-  int tokens_offset = 0;
+  int tokens_offset = 0;  // From the weights.
   int plane_bytes = 0;
   int stage_bytes = 0;
   int stages = 0;
-  int staging_offset = 0;
+  int ring_bytes = 0;
+  int staging_bytes = 0;  // Of one warpgroup.
+  int scales_bytes = 0;   // Likewise.
   int total_bytes = 0;
 };
 

@@ -1,6 +1,7 @@
 // The arguments and launchers of the kernels. They check nothing and choose nothing.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "core/batch.hpp"
@@ -14,7 +15,8 @@ struct InputFormat {
   Operand operand{};
   ActivationType type{};
   ActivationScaling scaling{};
-  float correction = 0;
+  float gain = 0;          // Of the rotation, which is not normalized.
+  float scale_factor = 0;  // Undoes that, and the gain of the weights' decoder.
   int columns = 0;
   int hadamard_block = 0;
   int64_t scale_offset = 0;  // In the expert's block.
@@ -26,6 +28,8 @@ struct SortArgs {
   Batch batch;
   DeviceBlocks blocks{};
   Routing routing{};
+  int* claimed_items = nullptr;  // One counter for each GEMM, to be cleared.
+  int gemms = 0;
   InputFormat format{};
   Activations output{};
 };
@@ -35,21 +39,44 @@ struct QuantizeArgs {
   Batch batch;
   DeviceBlocks blocks{};
   int kind = 0;
-  const int* row_of_slot = nullptr;
-  bool follows_sort = false;
-  const void* hidden =
-      nullptr;  // bf16 [rows][pitch]; if null, the slot's token is read from the batch.
+  const int* row_of_slot = nullptr;  // Null for a dense layer.
+  bool is_gate = false;              // See start_kernel.
+  const void* hidden = nullptr;      // bf16 [rows][pitch]; if null, the slot's token is read.
   const void* up = nullptr;  // If set, `hidden` is the gate, and SwiGLU is still to be done.
   int pitch = 0;
   InputFormat format{};
   Activations output{};
+  float* output_factors = nullptr;  // If set, gets each row's scale, or 1 if it has several.
+};
+
+// Where a GEMM writes: [rows][pitch], of which `columns` are wanted.
+struct GemmOutput {
+  void* data = nullptr;
+  DType dtype = DType::BFloat16;
+  int pitch = 0;
+  int columns = 0;
+  bool has_map = false;  // Whether wide tiles can leave through GemmArgs::output_map.
+};
+
+// How two words of a tile become the fp32 scales of a pair of rows.
+struct ScaleFormat {
+  static constexpr ScaleFormat of(DType dtype) {
+    if (dtype == DType::Float32) return {8, 1, 4, 0xFFFFFFFF};
+    return {4, 0x10000, 0, 0xFFFF0000};
+  }
+
+  std::uint32_t pair_bytes = 0;
+  std::uint32_t first_factor = 0;
+  std::uint32_t second_offset = 0;
+  std::uint32_t second_mask = 0;
 };
 
 struct GemmArgs {
   DeviceBlocks blocks{};
   int kind = 0;
   Routing routing{};
-  bool follows_sort = false;
+  int* claimed_items = nullptr;  // If null, blocks take the items in turn.
+  bool is_gate = false;
   Activations input{};
   StageLayout stage;
 
@@ -60,25 +87,26 @@ struct GemmArgs {
   int scales_offset = 0;
   int zero_points_offset = 0;  // 0 if there are none.
   int group_shift = 0;         // log2 of the inputs that share a scale within a tile.
-  bool fp32_scales = false;
+  ScaleFormat scale_format;
   bool gated = false;
 
-  bool fp32_output = false;
-  void* output = nullptr;  // bf16 or fp32 [rows][pitch]
-  int pitch = 0;
+  bool scales_tokens = false;  // Down leaves that to the combine, where it costs nothing.
+  GemmOutput output;
+  CUtensorMap output_map{};
 };
 
 // Sums each token's rows, weighted.
 struct CombineArgs {
   Batch batch;
   const int* row_of_slot = nullptr;
-  const void* rows = nullptr;  // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
+  const float* factors = nullptr;  // Of the rows.
+  const void* rows = nullptr;      // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
   int pitch = 0;
   int columns = 0;
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);
-void launch_quantize(const QuantizeArgs& args, cudaStream_t stream);
+void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream);
 void launch_combine(const CombineArgs& args, cudaStream_t stream);
 
 struct GemmLaunch {
@@ -94,6 +122,9 @@ void launch_int4_fp8_gemm(const GemmLaunch& launch);
 void launch_fp8_gemm(const GemmLaunch& launch);
 void launch_int8_gemm(const GemmLaunch& launch);
 void launch_16_bit_gemm(const GemmLaunch& launch);
+
+// Boxes of 8 rows by one tile's outputs, swizzled in shared memory. The output has 16-bit values.
+CUtensorMap map_output(const GemmOutput& output, int rows, int outputs_per_tile);
 
 void check(cudaError_t status, const char* action);
 

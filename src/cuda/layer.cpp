@@ -3,8 +3,9 @@
 //   sort (and quantize x) -> gate/up GEMM with SwiGLU -> rotate and quantize -> down GEMM ->
 //   combine
 //
-// A mixed layer repeats the middle for each kind of expert.
+// A mixed layer repeats the middle for each kind of expert. A dense one is quantize x -> GEMM.
 #include <bit>
+#include <cmath>
 
 #include "core/tensor.hpp"
 #include "cuda/current_device.hpp"
@@ -16,10 +17,12 @@ namespace moeq::cuda {
 namespace {
 
 InputFormat input_format(const MatrixLayout& matrix) {
+  const float gain = std::sqrt(static_cast<float>(matrix.scheme.hadamard_block));
   return {.operand = operand_of(matrix.codec),
           .type = matrix.scheme.activations,
           .scaling = matrix.scheme.scaling,
-          .correction = decoder_correction(matrix.codec),
+          .gain = gain,
+          .scale_factor = decoder_correction(matrix.codec) / gain,
           .columns = static_cast<int>(matrix.columns),
           .hadamard_block = matrix.scheme.hadamard_block,
           .scale_offset = matrix.input_scale_offset,
@@ -47,32 +50,17 @@ class Launcher {
                              : nullptr,
                 .stride = call.layout.kinds().front().bytes,
                 .experts = call.layout.experts()},
-        routing_{.row_of_slot = scratch<int>(workspace_.row_of_slot),
-                 .tile_count = scratch<int>(workspace_.tile_count),
-                 .tiles = scratch<TokenTile>(workspace_.tiles),
-                 .tile_tokens = plan.tile_tokens},
+        routing_(make_routing()),
         activations_{.planes = scratch(workspace_.planes),
                      .scales = scratch<float>(workspace_.scales),
                      .rows = workspace_.rows} {}
 
   void run() {
-    const std::vector<BlockLayout>& kinds = call_.layout.kinds();
-    const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
-    sort(kinds.front().matrices.front(), sort_quantizes);
-    for (int kind = 0; kind < std::ssize(kinds); ++kind) {
-      const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
-      for (std::size_t i = 0; i < matrices.size(); ++i) {
-        const bool is_last = i + 1 == matrices.size();
-        if (is_last && i > 0) {
-          quantize(kind, matrices[i], scratch(workspace_.hidden[0]),
-                   kinds[kind].is_fused() ? nullptr : scratch(workspace_.hidden[1]));
-        } else if (i > 0 || !sort_quantizes) {
-          quantize(kind, matrices[i], nullptr, nullptr);
-        }
-        multiply(kind, matrices[i], is_last, is_last ? workspace_.output : workspace_.hidden[i]);
-      }
+    if (call_.layout.is_dense()) {
+      run_dense();
+    } else {
+      run_experts();
     }
-    combine();
   }
 
  private:
@@ -81,44 +69,96 @@ class Launcher {
     return at_byte<T>(call_.workspace, offset);
   }
 
+  [[nodiscard]] Routing make_routing() const {
+    if (call_.layout.is_dense()) {
+      return {.tile_tokens = plan_.tile_tokens,
+              .dense_rows = static_cast<int>(call_.batch.tokens),
+              .dense_tiles = static_cast<int>(ceil_div(call_.batch.tokens, plan_.tile_tokens))};
+    }
+    return {.row_of_slot = scratch<int>(workspace_.row_of_slot),
+            .tile_count = scratch<int>(workspace_.tile_count),
+            .tiles = scratch<TokenTile>(workspace_.tiles),
+            .tile_tokens = plan_.tile_tokens};
+  }
+
   [[nodiscard]] bool is_fp32() const { return call_.batch.dtype == DType::Float32; }
   bool may_launch() { return ++kernels_ <= call_.kernel_limit; }
-  [[nodiscard]] bool follows_sort() const { return kernels_ == 2; }
+  // The first kernel to read the routing or the weights: see start_kernel.
+  [[nodiscard]] bool is_gate() const { return kernels_ == (call_.layout.is_dense() ? 1 : 2); }
+
+  void run_dense() {
+    const MatrixLayout& matrix = call_.layout.block(0).last();
+    const auto columns = static_cast<int>(matrix.rows);
+    quantize(0, matrix, {});
+    multiply(0, matrix, {call_.batch.y, call_.batch.dtype, columns, columns}, true);
+  }
+
+  void run_experts() {
+    const std::vector<BlockLayout>& kinds = call_.layout.kinds();
+    const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
+    sort(kinds.front().matrices.front(), sort_quantizes);
+    for (int kind = 0; kind < std::ssize(kinds); ++kind) {
+      const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
+      const int pitch = workspace_.hidden_pitch;
+      for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
+        if (i > 0 || !sort_quantizes) quantize(kind, matrices[i], {});
+        multiply(kind, matrices[i], {scratch(workspace_.hidden[i]), DType::BFloat16, pitch, pitch},
+                 true);
+      }
+      quantize(kind, matrices.back(),
+               {.hidden = scratch(workspace_.hidden[0]),
+                .up = kinds[kind].is_fused() ? nullptr : scratch(workspace_.hidden[1]),
+                .pitch = pitch,
+                .output_factors = scratch<float>(workspace_.output_factors)});
+      multiply(kind, matrices.back(),
+               {scratch(workspace_.output), is_fp32() ? DType::Float32 : DType::BFloat16,
+                workspace_.output_pitch, workspace_.output_pitch},
+               false);
+    }
+    combine();
+  }
 
   void sort(const MatrixLayout& first, bool quantizes) {
     if (!may_launch()) return;
     launch_sort({.batch = call_.batch,
                  .blocks = blocks_,
                  .routing = routing_,
+                 .claimed_items = scratch<int>(workspace_.claimed_items),
+                 .gemms = static_cast<int>(plan_.shapes.size()),
                  .format = input_format(first),
                  .output = quantizes ? activations_ : Activations{}},
                 problem_.gpu.sm_count, stream_);
   }
 
-  void quantize(int kind, const MatrixLayout& matrix, const void* hidden, const void* up) {
+  // `args` names the rows, unless they are x.
+  void quantize(int kind, const MatrixLayout& matrix, QuantizeArgs args) {
     if (!may_launch()) return;
-    launch_quantize({.batch = call_.batch,
-                     .blocks = blocks_,
-                     .kind = kind,
-                     .row_of_slot = routing_.row_of_slot,
-                     .follows_sort = follows_sort(),
-                     .hidden = hidden,
-                     .up = up,
-                     .pitch = workspace_.hidden_pitch,
-                     .format = input_format(matrix),
-                     .output = activations_},
-                    stream_);
+    args.batch = call_.batch;
+    args.blocks = blocks_;
+    args.kind = kind;
+    args.row_of_slot = routing_.row_of_slot;
+    args.is_gate = is_gate();
+    args.format = input_format(matrix);
+    args.output = activations_;
+    launch_quantize(args, problem_.gpu.sm_count, stream_);
   }
 
-  void multiply(int kind, const MatrixLayout& matrix, bool is_last, int64_t output) {
-    const int shape = plan_.shapes.at(gemms_++);
+  void multiply(int kind, const MatrixLayout& matrix, GemmOutput output, bool scales_tokens) {
+    const std::size_t gemm = gemms_++;
+    const int shape = plan_.shapes.at(gemm);
     if (!may_launch()) return;
+    const bool is_dense = call_.layout.is_dense();
     const auto group = static_cast<unsigned>(kTileColumns / std::max(matrix.groups_per_tile, 1));
-    const GemmLaunch launch{
+    output.has_map = plan_.tile_tokens > kMaxUnstagedTokens && output.dtype != DType::Float32 &&
+                     output.pitch % 8 == 0 &&
+                     reinterpret_cast<std::uintptr_t>(output.data) % 16 == 0;
+    GemmLaunch launch{
         .args = {.blocks = blocks_,
                  .kind = kind,
                  .routing = routing_,
-                 .follows_sort = follows_sort(),
+                 .claimed_items =
+                     is_dense ? nullptr : scratch<int>(workspace_.claimed_items) + gemm,
+                 .is_gate = is_gate(),
                  .input = activations_,
                  .stage = StageLayout::of(kShapes[shape], matrix, plan_.tile_tokens),
                  .matrix_offset = matrix.offset,
@@ -128,15 +168,18 @@ class Launcher {
                  .scales_offset = matrix.scales_offset,
                  .zero_points_offset = matrix.scheme.zero_points ? matrix.zero_points_offset : 0,
                  .group_shift = std::countr_zero(group),
-                 .fp32_scales = matrix.stored_scale_type == DType::Float32,
+                 .scale_format = ScaleFormat::of(matrix.stored_scale_type),
                  .gated = matrix.gated,
-                 .fp32_output = is_last && is_fp32(),
-                 .output = scratch(output),
-                 .pitch = is_last ? workspace_.output_pitch : workspace_.hidden_pitch},
+                 .scales_tokens = scales_tokens,
+                 .output = output},
         .codec = matrix.codec,
         .shape = shape,
         .blocks = grid_blocks(problem_, matrix, shape, plan_.tile_tokens),
         .stream = stream_};
+    if (output.has_map) {
+      launch.args.output_map = map_output(output, is_dense ? routing_.dense_rows : workspace_.rows,
+                                          matrix.outputs_per_tile());
+    }
     switch (operand_of(matrix.codec)) {
       case Operand::Fp8:
         (matrix.codec == Codec::Int4Fp8 ? launch_int4_fp8_gemm : launch_fp8_gemm)(launch);
@@ -150,6 +193,7 @@ class Launcher {
     if (!may_launch()) return;
     launch_combine({.batch = call_.batch,
                     .row_of_slot = routing_.row_of_slot,
+                    .factors = scratch<float>(workspace_.output_factors),
                     .rows = scratch(workspace_.output),
                     .pitch = workspace_.output_pitch,
                     .columns = static_cast<int>(call_.layout.outputs())},

@@ -91,15 +91,16 @@ std::string Plan::describe() const {
     const KernelShape& shape = kShapes[index];
     text += concat(text.empty() ? "" : ", ", shape.warpgroups, "x",
                    shape.tiles_per_warpgroup * kTileRows, "x", tile_tokens,
-                   shape.blocks_per_sm > 1 ? concat("/", shape.blocks_per_sm) : "");
+                   shape.blocks_per_sm > 1 ? concat("/", shape.blocks_per_sm) : "", "#", index);
   }
   return text;
 }
 
 bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
-  return has_kernel(matrix.codec, shape) && tile_tokens <= kShapes[shape].max_tokens &&
+  const bool common = is_common(matrix.codec, matrix.groups_per_tile == 1);
+  return has_kernel(matrix.codec, common, shape) && tile_tokens <= kShapes[shape].max_tokens &&
          StageLayout::of(kShapes[shape], matrix, tile_tokens).stages >= 2 &&
-         (is_power_of_two(tile_tokens) || matrix.codec == Codec::Int4Fp8);
+         (is_power_of_two(tile_tokens) || common);
 }
 
 int64_t max_token_tiles(int64_t slots, int experts, int tile_tokens) {

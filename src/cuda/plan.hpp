@@ -22,7 +22,7 @@ struct Problem {
 };
 
 // The most rows that a token tile may have.
-inline constexpr std::array kTileTokens = {16, 32, 64, 80, 128, 192};
+inline constexpr std::array kTileTokens = {16, 32, 64, 80, 96, 128, 160, 192};
 
 struct Plan {
   int tile_tokens = 0;

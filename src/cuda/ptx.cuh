@@ -48,16 +48,6 @@ __device__ __forceinline__ void store_shared_16(uint32_t address, uint4 value) {
 }
 
 // Predicated, since branches would split the epilogue up.
-__device__ __forceinline__ void store_global_if(bool condition, uint4* target, uint4 value) {
-  asm volatile(
-      "{\n"
-      ".reg .pred wanted;\n"
-      "setp.ne.u32 wanted, %0, 0;\n"
-      "@wanted st.global.v4.u32 [%1], {%2, %3, %4, %5};\n"
-      "}" ::"r"(static_cast<uint32_t>(condition)),
-      "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
-}
-
 __device__ __forceinline__ void store_global_if(bool condition, float* target, float value) {
   asm volatile(
       "{\n"
@@ -68,25 +58,50 @@ __device__ __forceinline__ void store_global_if(bool condition, float* target, f
       "l"(target), "f"(value));
 }
 
+__device__ __forceinline__ void store_global_if(bool condition, std::uint16_t* target,
+                                                std::uint16_t value) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.u16 [%1], %2;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "l"(target), "h"(value));
+}
+
 // Stores 8 x 8 matrices of 16-bit values transposed. Lane 8m + i names row i of matrix m.
-__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t matrix) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address),
-               "r"(matrix)
+__device__ __forceinline__ void store_transposed(uint32_t address, uint2 matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(matrices.x), "r"(matrices.y)
                : "memory");
 }
 
-__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t first,
-                                                 uint32_t second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
-               "r"(first), "r"(second)
-               : "memory");
+__device__ __forceinline__ void store_transposed(uint32_t address, uint4 matrices) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+      : "memory");
+}
+
+// True in one lane of the warp, always the same. Under it ptxas knows that a single thread runs;
+// under a test of the lane number it wraps every bulk copy in a loop over the lanes.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected = 0;
+  asm volatile(
+      "{\n"
+      ".reg .pred chosen;\n"
+      "elect.sync _|chosen, 0xFFFFFFFF;\n"
+      "selp.u32 %0, 1, 0, chosen;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
 }
 
 __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes initialized barriers visible to the copy engine.
+// Makes this thread's writes to shared memory visible to the copy engine.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -132,6 +147,27 @@ __device__ __forceinline__ void bulk_copy(uint32_t target, const void* source, u
       : "memory");
 }
 
+// Stores one box of a tensor map, less whatever lies outside the tensor.
+__device__ __forceinline__ void store_box(const void* map, int column, int row, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
+      "r"(column), "r"(row), "r"(source)
+      : "memory");
+}
+
+// Waits until this thread's boxes have left shared memory.
+__device__ __forceinline__ void wait_for_boxes() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ __forceinline__ void start_copy_16(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+__device__ __forceinline__ void finish_copies_16() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
 // Data that is read once should leave the L2 cache before the activations do.
 __device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
   std::uint64_t policy = 0;
@@ -167,10 +203,11 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// Every kernel after the sort starts with this, and may then read the routing even while its
-// predecessor runs: the sort's successor lets no later kernel start until the sort has ended.
-__device__ __forceinline__ void wait_for_routing(bool follows_sort) {
-  if (follows_sort) wait_for_previous_kernel();
+// A kernel that waits before it allows the next one is a gate: all that comes after it may read
+// what earlier kernels wrote, even while its own predecessor runs. That is the routing, and the
+// weights.
+__device__ __forceinline__ void start_kernel(bool is_gate) {
+  if (is_gate) wait_for_previous_kernel();
   allow_next_kernel();
 }
 
@@ -249,6 +286,17 @@ __device__ __forceinline__ uint2 widen_fp8(uint32_t bytes) {
       : "=r"(pairs.x), "=r"(pairs.y)
       : "r"(__byte_perm(bytes, 0, 0x3120)));
   return pairs;
+}
+
+// A 16 x 16 matrix times a 16 x 8 one, spread over the warp as mma has them.
+__device__ __forceinline__ float4 multiply_bf16(uint4 a, uint2 b) {
+  float4 sums;
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+      : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(0.0F));
+  return sums;
 }
 
 // a * b + c on pairs of fp16.

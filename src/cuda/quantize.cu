@@ -1,5 +1,4 @@
-// Rotates and quantizes one row per slot: the input of down, and x too where experts differ in how
-// they take it.
+// Rotates and quantizes one row per slot: the input of down, and x too where the sort does not.
 #include <algorithm>
 
 #include "cuda/rows.cuh"
@@ -8,28 +7,52 @@
 namespace moeq::cuda {
 namespace {
 
+// Fewer than an SM could hold, for the registers to keep two rows.
+constexpr int kMaxPlainThreads = 768;
+
+// The slot's row, or -1 if it is skipped or does not exist.
+__device__ __forceinline__ int row_of(const QuantizeArgs& args, int slot) {
+  if (slot >= args.batch.slots()) return -1;
+  return args.row_of_slot != nullptr ? __ldcg(args.row_of_slot + slot) : slot;
+}
+
+// Every thread of the block calls this, with `round` counting the calls.
+template <bool kWide>
+__device__ __forceinline__ void quantize_row(const QuantizeArgs& args, const Team& team,
+                                             const RowTarget& target,
+                                             float (&values)[kValuesPerThread], int row,
+                                             float static_scale, int round) {
+  const bool per_group = args.format.scaling == ActivationScaling::PerGroup;
+  const float largest = largest_magnitude(values, team, per_group, round);
+  if (row < 0) return;
+  const QuantizedRow<kWide> quantized(values, largest, args.format, static_scale,
+                                      args.hidden == nullptr);
+  quantized.store(target, row);
+  if (args.output_factors != nullptr && team.rank == 0) {
+    args.output_factors[row] = per_group ? 1.0F : quantized.scale();
+  }
+}
+
+// For every input that there is.
 template <bool kWide>
 __global__ void __launch_bounds__(kMaxRowThreads)
-    quantize_kernel(const __grid_constant__ QuantizeArgs args) {
-  wait_for_routing(args.follows_sort);
+    quantize_any_rows(const __grid_constant__ QuantizeArgs args) {
+  start_kernel(args.is_gate);
   const InputFormat& format = args.format;
   const Team team(format.columns);
   const int slot = (static_cast<int>(blockIdx.x) * team.count) + team.index;
-  int row = slot < args.batch.slots() ? __ldcg(args.row_of_slot + slot) : -1;
+  int row = row_of(args, slot);
 
   float static_scale = 0.0F;
   const int* order = nullptr;
-  const bool is_static = format.scaling == ActivationScaling::Static;
-  if (row >= 0 && (args.blocks.table != nullptr || is_static || format.order_offset >= 0)) {
+  if (row >= 0) {
     const int expert = args.batch.expert_of(slot, args.blocks.experts);
     const std::byte* block = args.blocks.block(expert);
-    if (args.blocks.kind(expert) != args.kind) {
-      row = -1;
-    } else {
-      if (is_static) static_scale = *reinterpret_cast<const float*>(block + format.scale_offset);
-      if (format.order_offset >= 0)
-        order = reinterpret_cast<const int*>(block + format.order_offset);
+    if (args.blocks.kind(expert) != args.kind) row = -1;
+    if (row >= 0 && format.scaling == ActivationScaling::Static) {
+      static_scale = *reinterpret_cast<const float*>(block + format.scale_offset);
     }
+    if (format.order_offset >= 0) order = reinterpret_cast<const int*>(block + format.order_offset);
   }
   wait_for_previous_kernel();
 
@@ -57,23 +80,84 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       values[i] = swiglu(values[i], i % 2 == 0 ? up.x : up.y);
     }
   }
+  // As for plain rows, so that an expert gives the same bits in a mixed layer.
+  if (!reads_x && args.up == nullptr && format.hadamard_block >= TensorRotation::kSmallestBlock) {
+    TensorRotation().apply(raw, values, format.hadamard_block);
+  } else {
+    rotate(values, format.hadamard_block);
+  }
+  quantize_row<kWide>(args, team, RowTarget(team, format, args.output), values, row, static_scale,
+                      0);
+}
 
-  rotate(values, format.hadamard_block);
-  const float largest =
-      largest_magnitude(values, team, format.scaling == ActivationScaling::PerGroup, 0);
-  if (row < 0) return;
-  QuantizedRow<kWide>(values, largest, format, static_scale).store(team, format, args.output, row);
+// Whether the rows are aligned 16-bit values that need nothing from their experts.
+bool has_plain_rows(const QuantizeArgs& args) {
+  const InputFormat& format = args.format;
+  if (args.blocks.table != nullptr || format.scaling == ActivationScaling::Static ||
+      format.order_offset >= 0 || args.up != nullptr || format.columns % 8 != 0 ||
+      team_threads(format.columns) > kMaxPlainThreads) {
+    return false;
+  }
+  if (args.hidden != nullptr) {
+    return format.hadamard_block == 1 || format.hadamard_block >= TensorRotation::kSmallestBlock;
+  }
+  return args.row_of_slot == nullptr && format.hadamard_block == 1 &&
+         args.batch.dtype != DType::Float32 &&
+         reinterpret_cast<std::uintptr_t>(args.batch.x) % 16 == 0;
+}
+
+// A team takes row after row, and loads the next while it quantizes one.
+template <bool kWide>
+__global__ void __launch_bounds__(kMaxPlainThreads, 1)
+    quantize_plain_rows(const __grid_constant__ QuantizeArgs args) {
+  const InputFormat& format = args.format;
+  const Team team(format.columns);
+  const RowTarget target(team, format, args.output);
+  const TensorRotation rotation;
+  const bool reads_x = args.hidden == nullptr;
+  const auto* matrix = static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden);
+  const int pitch = reads_x ? format.columns : args.pitch;
+  const int stride = static_cast<int>(gridDim.x) * team.count;
+  int slot = (static_cast<int>(blockIdx.x) * team.count) + team.index;
+  start_kernel(args.is_gate);
+  int row = row_of(args, slot);
+  int next_row = row_of(args, slot + stride);
+  wait_for_previous_kernel();
+
+  RawRow raw;
+  const auto load = [&](int index) {
+    raw.load_aligned(team, matrix + (int64_t{index} * pitch), index < 0 ? 0 : format.columns);
+  };
+  load(row);
+  for (int round = 0; slot < args.batch.slots() + team.index; slot += stride, ++round) {
+    float values[kValuesPerThread];
+    if (format.hadamard_block > 1) {
+      rotation.apply(raw, values, format.hadamard_block);
+    } else {
+      raw.widen(values, reads_x ? args.batch.dtype : DType::BFloat16);
+    }
+    load(next_row);
+    const int current = row;
+    row = next_row;
+    next_row = row_of(args, slot + (2 * stride));
+    quantize_row<kWide>(args, team, target, values, current, 0.0F, round);
+  }
 }
 
 }  // namespace
 
-void launch_quantize(const QuantizeArgs& args, cudaStream_t stream) {
+void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream) {
   const int team = team_threads(args.format.columns);
   const int teams = std::max(1, 128 / team);
-  const auto kernel =
-      planes_per_tile(args.format.operand) == 2 ? quantize_kernel<true> : quantize_kernel<false>;
-  launch_dependent(reinterpret_cast<const void*>(kernel), &args,
-                   ceil_div(args.batch.slots(), teams), teams * team, 0, stream);
+  const bool is_wide = planes_per_tile(args.format.operand) == 2;
+  int64_t blocks = ceil_div(args.batch.slots(), teams);
+  auto* kernel = is_wide ? quantize_any_rows<true> : quantize_any_rows<false>;
+  if (has_plain_rows(args)) {
+    kernel = is_wide ? quantize_plain_rows<true> : quantize_plain_rows<false>;
+    const int64_t resident = int64_t{sm_count} * (kMaxPlainThreads / (teams * team));
+    blocks = ceil_div(blocks, ceil_div(blocks, resident));
+  }
+  launch_dependent(reinterpret_cast<const void*>(kernel), &args, blocks, teams * team, 0, stream);
 }
 
 }  // namespace moeq::cuda

@@ -27,11 +27,14 @@ struct alignas(16) TokenTile {
   int run_rows;
 };
 
+// A dense layer has no sort, and only the last three members: row i is token i.
 struct Routing {
   int* row_of_slot;  // -1 for a skipped slot.
   int* tile_count;
   TokenTile* tiles;
   int tile_tokens;
+  int dense_rows;
+  int dense_tiles;
 };
 
 // A layer's blocks in device memory.

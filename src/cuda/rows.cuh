@@ -39,20 +39,25 @@ struct Team {
 
 // The thread's share of a row of 16-bit values, as stored.
 struct RawRow {
-  // Columns past the end read as zero. `order`, if set, names the column that each one comes from.
+  // Columns past the end read as zero. The row is aligned to 16 bytes, and so is its end.
+  __device__ __forceinline__ void load_aligned(const Team& team, const void* row, int columns) {
+    const auto* source = static_cast<const uint4*>(row) + (team.column(0) / 8);
+#pragma unroll
+    for (int i = 0; i < kValuesPerThread / 8; ++i) {
+      uint4 eight{};
+      if (team.column(8 * i) < columns) eight = source[(i / 2 * 8) + (i % 2)];
+      memcpy(pairs + (4 * i), &eight, sizeof(eight));
+    }
+  }
+
+  // `order`, if set, names the column that each one comes from.
   __device__ __forceinline__ void load(const Team& team, const void* row, int columns,
                                        const int* order = nullptr) {
-    const auto* source = static_cast<const std::uint16_t*>(row);
     if (order == nullptr && (reinterpret_cast<std::uintptr_t>(row) % 16 | columns % 8) == 0) {
-#pragma unroll
-      for (int i = 0; i < kValuesPerThread / 8; ++i) {
-        uint4 eight{};
-        const int column = team.column(8 * i);
-        if (column < columns) eight = *reinterpret_cast<const uint4*>(source + column);
-        memcpy(pairs + (4 * i), &eight, sizeof(eight));
-      }
+      load_aligned(team, row, columns);
       return;
     }
+    const auto* source = static_cast<const std::uint16_t*>(row);
     const auto one = [&](int value) -> uint32_t {
       const int column = team.column(value);
       if (column >= columns) return 0;
@@ -103,6 +108,18 @@ __device__ __forceinline__ void butterfly_in_thread(float (&values)[kValuesPerTh
   }
 }
 
+__device__ __forceinline__ void butterflies_across_lanes(float (&values)[kValuesPerThread],
+                                                         int first_distance, int lanes) {
+#pragma unroll 1
+  for (int distance = first_distance; distance < lanes; distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+    for (float& value : values) {
+      value = fmaf(sign, value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+  }
+}
+
 // The Hadamard transform, not normalized. Each bit of the column number is one round of
 // butterflies:
 //
@@ -114,16 +131,48 @@ __device__ __forceinline__ void rotate(float (&values)[kValuesPerThread], int bl
   if (block > 4) butterfly_in_thread<4>(values);
   if (block > 8) butterfly_in_thread<8>(values);
   if (block > 64) butterfly_in_thread<16>(values);
-  const int lanes = block > 64 ? block / 32 : block / 16;
-#pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    const float sign = (threadIdx.x & distance) != 0 ? -1.0F : 1.0F;
-#pragma unroll
-    for (float& value : values) {
-      value = fmaf(sign, value, __shfl_xor_sync(kAllLanes, value, distance));
-    }
-  }
+  butterflies_across_lanes(values, 1, block > 64 ? block / 32 : block / 16);
 }
+
+// The same for bf16 values and blocks of 64 or more, at a third of the instructions. A row of an
+// mma operand is four values in each of four lanes, so a product with the 16 x 16 Hadamard matrix
+// widens them and does the rounds of column bits 0, 1, 4 and 5.
+class TensorRotation {
+ public:
+  static constexpr int kSmallestBlock = 64;
+
+  // The lane's entries of the matrix's first quarter: rows 2c and 2c + 1 of column lane / 4.
+  __device__ TensorRotation() {
+    const uint32_t column = threadIdx.x % 32 / 4;
+    const auto sign = [&](uint32_t row) { return (__popc(row & column) % 2) << 15; };
+    ones_ = 0x3F803F80 | sign(2 * (threadIdx.x % 4)) | (sign((2 * (threadIdx.x % 4)) + 1) << 16);
+  }
+
+  __device__ __forceinline__ void apply(const RawRow& raw, float (&values)[kValuesPerThread],
+                                        int block) const {
+#pragma unroll
+    for (int i = 0; i < kValuesPerThread; i += 8) {
+      const uint32_t* pairs = raw.pairs + (i / 2);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float4 sums = multiply_bf16({pairs[0], pairs[2], pairs[1], pairs[3]},
+                                          {ones_, half == 0 ? ones_ : ones_ ^ 0x80008000});
+        float* target = values + i + (2 * half);
+        target[0] = sums.x;
+        target[1] = sums.y;
+        target[4] = sums.z;
+        target[5] = sums.w;
+      }
+    }
+    butterfly_in_thread<4>(values);
+    butterfly_in_thread<8>(values);
+    if (block > 64) butterfly_in_thread<16>(values);
+    butterflies_across_lanes(values, 4, block / 32);
+  }
+
+ private:
+  uint32_t ones_;
+};
 
 // The largest magnitude of the row, or of the thread's 128 columns. It is not finite if any value
 // is not. Every thread of the block must call this, with `round` counting the calls.
@@ -152,17 +201,39 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[kValues
   return __uint_as_float(bits);
 }
 
+// Where the thread's share of row 0 goes. The pointers are null if it has none.
+struct RowTarget {
+  __device__ RowTarget(const Team& team, const InputFormat& format, const Activations& output)
+      : plane_bytes(int64_t{output.rows} * kPlaneRowBytes) {
+    const int column_tile = team.rank / 4;
+    const int q = team.rank % 4;
+    const int planes_each = planes_per_tile(format.operand);
+    chunk = planes_each == 2 ? (q / 2 * 4) + (q % 2) : q;
+    if (column_tile * kTileColumns >= format.columns) return;
+    planes = output.planes + (planes_each * column_tile * plane_bytes);
+    if (format.scaling == ActivationScaling::PerGroup ? q == 0 : team.rank == 0) {
+      scales = output.scales + (int64_t{column_tile} * output.rows);
+    }
+  }
+
+  int64_t plane_bytes;
+  std::byte* planes = nullptr;
+  float* scales = nullptr;
+  int chunk;
+};
+
 // The thread's share of a row as the tensor cores take it.
 template <bool kWide>
 class QuantizedRow {
  public:
-  // `values` are the true ones times sqrt(hadamard_block).
+  // `values` are the true ones times the format's gain. Ties matter only where they are exact,
+  // which the results of a GEMM are not. All lanes of the warp must call this.
   __device__ __forceinline__ QuantizedRow(float (&values)[kValuesPerThread], float largest,
-                                          const InputFormat& format, float static_scale) {
-    const float gain = sqrtf(static_cast<float>(format.hadamard_block));
+                                          const InputFormat& format, float static_scale,
+                                          bool minds_ties) {
     float step = 1.0F;
     if (format.scaling == ActivationScaling::Static) {
-      step = static_scale * gain;
+      step = static_scale * format.gain;
     } else if (format.type != ActivationType::Unquantized) {
       step = largest / (format.type == ActivationType::Fp8 ? 448.0F : 127.5F);
     } else if (format.operand == Operand::Half) {
@@ -172,44 +243,59 @@ class QuantizedRow {
     }
     step = fmaxf(step, FLT_MIN);
     // A row that is not finite must not come out as a plausible one.
-    scale_ = largest <= FLT_MAX ? step / gain * format.correction : __uint_as_float(0x7FC00000);
+    scale_ = largest <= FLT_MAX ? step * format.scale_factor : __uint_as_float(0x7FC00000);
 
-    // One correction makes the product with the reciprocal the rounded quotient, so that ties
-    // fall as they do in the reference.
-    const float reciprocal = 1.0F / step;
+    const float reciprocal = __frcp_rn(step);
+    if (minds_ties && format.type != ActivationType::Unquantized) {
+      // One correction makes the product with the reciprocal the rounded quotient, so that ties
+      // fall as they do in the reference.
 #pragma unroll
-    for (float& value : values) {
-      const float estimate = value * reciprocal;
-      value = fmaf(fmaf(-estimate, step, value), reciprocal, estimate);
+      for (float& value : values) {
+        const float estimate = value * reciprocal;
+        value = fmaf(fmaf(-estimate, step, value), reciprocal, estimate);
+      }
+    } else {
+#pragma unroll
+      for (float& value : values) value *= reciprocal;
     }
     pack(values, format);
+    if constexpr (kWide) trade_halves();
   }
 
-  __device__ __forceinline__ void store(const Team& team, const InputFormat& format,
-                                        const Activations& output, int row) const {
-    const int column_tile = team.rank / 4;
-    const int q = team.rank % 4;
-    if (column_tile * kTileColumns >= format.columns) return;
-    const auto put = [&](int plane, int chunk, const uint32_t* words) {
-      auto* chunks = reinterpret_cast<uint4*>(
-          output.planes + (((int64_t{plane} * output.rows) + row) * kPlaneRowBytes));
-      chunks[chunk ^ (row & 7)] = make_uint4(words[0], words[1], words[2], words[3]);
+  [[nodiscard]] __device__ float scale() const { return scale_; }
+
+  __device__ __forceinline__ void store(const RowTarget& target, int row) const {
+    if (target.planes == nullptr) return;
+    std::byte* start = target.planes + (int64_t{row} * kPlaneRowBytes);
+    const uint32_t first = 16 * (target.chunk ^ (row & 7));
+    const auto put = [&](std::byte* plane, uint32_t offset, const uint32_t* words) {
+      *reinterpret_cast<uint4*>(plane + offset) =
+          make_uint4(words[0], words[1], words[2], words[3]);
     };
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      if constexpr (kWide) {
-        put((2 * column_tile) + run, 2 * q, words_ + (8 * run));
-        put((2 * column_tile) + run, (2 * q) + 1, words_ + (8 * run) + 4);
-      } else {
-        put(column_tile, q + (4 * run), words_ + (4 * run));
-      }
+    put(start, first, words_);
+    put(start, first ^ (kWide ? 32 : 64), words_ + 4);
+    if constexpr (kWide) {
+      put(start + target.plane_bytes, first, words_ + 8);
+      put(start + target.plane_bytes, first ^ 32, words_ + 12);
     }
-    if (format.scaling == ActivationScaling::PerGroup ? q == 0 : team.rank == 0) {
-      output.scales[(int64_t{column_tile} * output.rows) + row] = scale_;
-    }
+    if (target.scales != nullptr) target.scales[row] = scale_;
   }
 
  private:
+  // A run of 16 wide values is a sector of two chunks. An even lane takes the first chunks of its
+  // own runs and of its neighbour's, and the neighbour the second, so that stores fill sectors.
+  __device__ __forceinline__ void trade_halves() {
+    const bool is_odd = threadIdx.x % 2 == 1;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      uint32_t& first = words_[(i / 4 * 8) + (i % 4)];
+      uint32_t& second = words_[(i / 4 * 8) + (i % 4) + 4];
+      const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? first : second, 1);
+      first = is_odd ? traded : first;
+      second = is_odd ? second : traded;
+    }
+  }
+
   // A thread of the GEMM holds the weights of inputs 4c to 4c + 3 as the pairs (0, 2) and (1, 3),
   // and a 16-bit wgmma takes those for positions 2c and 8 + 2c. So the words of a run of 16 are:
   //

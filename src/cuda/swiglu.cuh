@@ -4,14 +4,13 @@
 
 namespace moeq::cuda {
 
-// silu(gate) * up. A very negative gate makes the exponential infinite and the result zero.
+// silu(gate) * up, with sigmoid(g) = (1 + tanh(g / 2)) / 2. That is one special function where
+// exp and a reciprocal are two, and their unit sets the pace of the epilogue.
 __device__ __forceinline__ float swiglu(float gate, float up) {
-  constexpr float kLog2E = 1.4426950408889634F;
-  float exponential = 0;
-  float sigmoid = 0;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(gate * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0F + exponential));
-  return gate * sigmoid * up;
+  const float half = 0.5F * gate;
+  float tangent = 0;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
+  return fmaf(half, tangent, half) * up;
 }
 
 }  // namespace moeq::cuda

@@ -18,32 +18,54 @@ struct Wgmma;
 // clang-format off
 #define MOEQ_NAMES_8 "%0, %1, %2, %3"
 #define MOEQ_NAMES_16 MOEQ_NAMES_8 ", %4, %5, %6, %7"
-#define MOEQ_NAMES_32 MOEQ_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define MOEQ_NAMES_48 MOEQ_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define MOEQ_NAMES_64 MOEQ_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define MOEQ_NAMES_80 MOEQ_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define MOEQ_NAMES_96 MOEQ_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define MOEQ_NAMES_112 MOEQ_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define MOEQ_NAMES_128 MOEQ_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define MOEQ_NAMES_144 MOEQ_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define MOEQ_NAMES_160 MOEQ_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define MOEQ_NAMES_176 MOEQ_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define MOEQ_NAMES_192 MOEQ_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define MOEQ_NAMES_24 MOEQ_NAMES_16 ", %8, %9, %10, %11"
+#define MOEQ_NAMES_32 MOEQ_NAMES_24 ", %12, %13, %14, %15"
+#define MOEQ_NAMES_40 MOEQ_NAMES_32 ", %16, %17, %18, %19"
+#define MOEQ_NAMES_48 MOEQ_NAMES_40 ", %20, %21, %22, %23"
+#define MOEQ_NAMES_56 MOEQ_NAMES_48 ", %24, %25, %26, %27"
+#define MOEQ_NAMES_64 MOEQ_NAMES_56 ", %28, %29, %30, %31"
+#define MOEQ_NAMES_72 MOEQ_NAMES_64 ", %32, %33, %34, %35"
+#define MOEQ_NAMES_80 MOEQ_NAMES_72 ", %36, %37, %38, %39"
+#define MOEQ_NAMES_88 MOEQ_NAMES_80 ", %40, %41, %42, %43"
+#define MOEQ_NAMES_96 MOEQ_NAMES_88 ", %44, %45, %46, %47"
+#define MOEQ_NAMES_104 MOEQ_NAMES_96 ", %48, %49, %50, %51"
+#define MOEQ_NAMES_112 MOEQ_NAMES_104 ", %52, %53, %54, %55"
+#define MOEQ_NAMES_120 MOEQ_NAMES_112 ", %56, %57, %58, %59"
+#define MOEQ_NAMES_128 MOEQ_NAMES_120 ", %60, %61, %62, %63"
+#define MOEQ_NAMES_136 MOEQ_NAMES_128 ", %64, %65, %66, %67"
+#define MOEQ_NAMES_144 MOEQ_NAMES_136 ", %68, %69, %70, %71"
+#define MOEQ_NAMES_152 MOEQ_NAMES_144 ", %72, %73, %74, %75"
+#define MOEQ_NAMES_160 MOEQ_NAMES_152 ", %76, %77, %78, %79"
+#define MOEQ_NAMES_168 MOEQ_NAMES_160 ", %80, %81, %82, %83"
+#define MOEQ_NAMES_176 MOEQ_NAMES_168 ", %84, %85, %86, %87"
+#define MOEQ_NAMES_184 MOEQ_NAMES_176 ", %88, %89, %90, %91"
+#define MOEQ_NAMES_192 MOEQ_NAMES_184 ", %92, %93, %94, %95"
 
 #define MOEQ_FOUR(C, i) C(sums[i]), C(sums[(i) + 1]), C(sums[(i) + 2]), C(sums[(i) + 3])
 #define MOEQ_SUMS_8(C) MOEQ_FOUR(C, 0)
 #define MOEQ_SUMS_16(C) MOEQ_SUMS_8(C), MOEQ_FOUR(C, 4)
-#define MOEQ_SUMS_32(C) MOEQ_SUMS_16(C), MOEQ_FOUR(C, 8), MOEQ_FOUR(C, 12)
-#define MOEQ_SUMS_48(C) MOEQ_SUMS_32(C), MOEQ_FOUR(C, 16), MOEQ_FOUR(C, 20)
-#define MOEQ_SUMS_64(C) MOEQ_SUMS_48(C), MOEQ_FOUR(C, 24), MOEQ_FOUR(C, 28)
-#define MOEQ_SUMS_80(C) MOEQ_SUMS_64(C), MOEQ_FOUR(C, 32), MOEQ_FOUR(C, 36)
-#define MOEQ_SUMS_96(C) MOEQ_SUMS_80(C), MOEQ_FOUR(C, 40), MOEQ_FOUR(C, 44)
-#define MOEQ_SUMS_112(C) MOEQ_SUMS_96(C), MOEQ_FOUR(C, 48), MOEQ_FOUR(C, 52)
-#define MOEQ_SUMS_128(C) MOEQ_SUMS_112(C), MOEQ_FOUR(C, 56), MOEQ_FOUR(C, 60)
-#define MOEQ_SUMS_144(C) MOEQ_SUMS_128(C), MOEQ_FOUR(C, 64), MOEQ_FOUR(C, 68)
-#define MOEQ_SUMS_160(C) MOEQ_SUMS_144(C), MOEQ_FOUR(C, 72), MOEQ_FOUR(C, 76)
-#define MOEQ_SUMS_176(C) MOEQ_SUMS_160(C), MOEQ_FOUR(C, 80), MOEQ_FOUR(C, 84)
-#define MOEQ_SUMS_192(C) MOEQ_SUMS_176(C), MOEQ_FOUR(C, 88), MOEQ_FOUR(C, 92)
+#define MOEQ_SUMS_24(C) MOEQ_SUMS_16(C), MOEQ_FOUR(C, 8)
+#define MOEQ_SUMS_32(C) MOEQ_SUMS_24(C), MOEQ_FOUR(C, 12)
+#define MOEQ_SUMS_40(C) MOEQ_SUMS_32(C), MOEQ_FOUR(C, 16)
+#define MOEQ_SUMS_48(C) MOEQ_SUMS_40(C), MOEQ_FOUR(C, 20)
+#define MOEQ_SUMS_56(C) MOEQ_SUMS_48(C), MOEQ_FOUR(C, 24)
+#define MOEQ_SUMS_64(C) MOEQ_SUMS_56(C), MOEQ_FOUR(C, 28)
+#define MOEQ_SUMS_72(C) MOEQ_SUMS_64(C), MOEQ_FOUR(C, 32)
+#define MOEQ_SUMS_80(C) MOEQ_SUMS_72(C), MOEQ_FOUR(C, 36)
+#define MOEQ_SUMS_88(C) MOEQ_SUMS_80(C), MOEQ_FOUR(C, 40)
+#define MOEQ_SUMS_96(C) MOEQ_SUMS_88(C), MOEQ_FOUR(C, 44)
+#define MOEQ_SUMS_104(C) MOEQ_SUMS_96(C), MOEQ_FOUR(C, 48)
+#define MOEQ_SUMS_112(C) MOEQ_SUMS_104(C), MOEQ_FOUR(C, 52)
+#define MOEQ_SUMS_120(C) MOEQ_SUMS_112(C), MOEQ_FOUR(C, 56)
+#define MOEQ_SUMS_128(C) MOEQ_SUMS_120(C), MOEQ_FOUR(C, 60)
+#define MOEQ_SUMS_136(C) MOEQ_SUMS_128(C), MOEQ_FOUR(C, 64)
+#define MOEQ_SUMS_144(C) MOEQ_SUMS_136(C), MOEQ_FOUR(C, 68)
+#define MOEQ_SUMS_152(C) MOEQ_SUMS_144(C), MOEQ_FOUR(C, 72)
+#define MOEQ_SUMS_160(C) MOEQ_SUMS_152(C), MOEQ_FOUR(C, 76)
+#define MOEQ_SUMS_168(C) MOEQ_SUMS_160(C), MOEQ_FOUR(C, 80)
+#define MOEQ_SUMS_176(C) MOEQ_SUMS_168(C), MOEQ_FOUR(C, 84)
+#define MOEQ_SUMS_184(C) MOEQ_SUMS_176(C), MOEQ_FOUR(C, 88)
+#define MOEQ_SUMS_192(C) MOEQ_SUMS_184(C), MOEQ_FOUR(C, 92)
 
 #define MOEQ_WGMMA_ASM(N, INPUTS, TYPES, CONSTRAINT, MODIFIERS)                         \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOEQ_NAMES_##N "}, "   \
@@ -73,10 +95,15 @@ struct Wgmma;
 
 MOEQ_DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8, %9");
 MOEQ_DEFINE_WGMMA(16, "{%8, %9, %10, %11}, %12, %13");
+MOEQ_DEFINE_WGMMA(24, "{%12, %13, %14, %15}, %16, %17");
 MOEQ_DEFINE_WGMMA(32, "{%16, %17, %18, %19}, %20, %21");
+MOEQ_DEFINE_WGMMA(40, "{%20, %21, %22, %23}, %24, %25");
 MOEQ_DEFINE_WGMMA(48, "{%24, %25, %26, %27}, %28, %29");
+MOEQ_DEFINE_WGMMA(56, "{%28, %29, %30, %31}, %32, %33");
 MOEQ_DEFINE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37");
+MOEQ_DEFINE_WGMMA(72, "{%36, %37, %38, %39}, %40, %41");
 MOEQ_DEFINE_WGMMA(80, "{%40, %41, %42, %43}, %44, %45");
+MOEQ_DEFINE_WGMMA(88, "{%44, %45, %46, %47}, %48, %49");
 MOEQ_DEFINE_WGMMA(96, "{%48, %49, %50, %51}, %52, %53");
 MOEQ_DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60, %61");
 MOEQ_DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69");
@@ -102,8 +129,9 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+template <int kStillRunning = 0>
 __device__ __forceinline__ void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
 // The compiler does not know that wgmma is asynchronous. This stops it from moving a use of the

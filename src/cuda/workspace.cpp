@@ -14,8 +14,7 @@ Workspace::Workspace(const LayerLayout& layout, int64_t slots, DType dtype) {
   }
   rows = static_cast<int>(round_up(
       slots + ((kRowAlignment - 1) * std::min<int64_t>(slots, layout.experts())), kRowAlignment));
-  hidden_pitch =
-      layout.is_dense() ? 0 : static_cast<int>(round_up(layout.intermediate(), kTileRows));
+  hidden_pitch = static_cast<int>(round_up(layout.intermediate(), kTileRows));
   output_pitch = static_cast<int>(round_up(layout.outputs(), kTileRows));
 
   int64_t plane_count = 0;
@@ -37,12 +36,15 @@ Workspace::Workspace(const LayerLayout& layout, int64_t slots, DType dtype) {
     bytes += round_up(size, kWorkspaceAlignment);
     return offset;
   };
+  scales = take(4 * scales_per_row * rows);
+  planes = take(plane_count * rows * kPlaneRowBytes);
+  if (layout.is_dense()) return;
   tile_count = take(sizeof(int));
+  claimed_items = take(4 * std::ssize(kProjections) * std::ssize(layout.kinds()));
   tiles = take(max_token_tiles(slots, layout.experts(), kTileTokens.front()) *
                int64_t{sizeof(TokenTile)});
   row_of_slot = take(4 * slots);
-  scales = take(4 * scales_per_row * rows);
-  planes = take(plane_count * rows * kPlaneRowBytes);
+  output_factors = take(int64_t{4} * rows);
 
   const int64_t after_planes = bytes;
   hidden[0] = take(int64_t{2} * rows * hidden_pitch);

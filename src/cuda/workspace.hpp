@@ -19,8 +19,10 @@ struct Workspace {
   int output_pitch = 0;
 
   int64_t tile_count = 0;
+  int64_t claimed_items = 0;
   int64_t tiles = 0;
   int64_t row_of_slot = 0;
+  int64_t output_factors = 0;
   int64_t scales = 0;
   int64_t planes = 0;
   std::array<int64_t, 2> hidden{};  // SwiGLU; or gate and up, where they are not fused.

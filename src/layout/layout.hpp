@@ -42,7 +42,7 @@ struct MatrixLayout {
   MatrixLayout(const Scheme& scheme, int64_t rows, int64_t columns, bool gated = false);
   bool operator==(const MatrixLayout&) const = default;
 
-  [[nodiscard]] int outputs_per_tile() const { return gated ? kTilePairs : kTileRows; }
+  [[nodiscard]] constexpr int outputs_per_tile() const { return gated ? kTilePairs : kTileRows; }
   [[nodiscard]] int64_t padded_outputs() const { return row_tiles * outputs_per_tile(); }
   [[nodiscard]] int64_t padded_columns() const { return column_tiles * kTileColumns; }
   [[nodiscard]] bool zigzag() const { return codec == Codec::Int4Fp8; }
