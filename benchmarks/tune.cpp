@@ -103,6 +103,8 @@ std::vector<Plan> plans_worth_timing(const Problem& problem) {
   std::vector<Plan> plans = uniform_plans(problem.layout);
   std::erase_if(plans, [&](const Plan& plan) {
     const int most = kShapes[plan.shapes[0]].max_tokens;
+    if (problem.layout.is_dense() && problem.tokens == 128)
+      return plan.tile_tokens < 32 || !is_power_of_two(plan.tile_tokens);
     const bool is_first_to_fit =
         plan.tile_tokens <= 32 && rows <= plan.tile_tokens && plan.tile_tokens <= 2 * rows;
     return !is_first_to_fit && (plan.tile_tokens != most || most < smallest || most > 4 * rows);

@@ -53,6 +53,7 @@ if(with_cuda)
     cuda/gemm_fp8.cu
     cuda/gemm_int8.cu
     cuda/gemm_int4_fp8.cu
+    cuda/direct.cu
     cuda/combine.cu
     cuda/quantize.cu
     cuda/sort.cu

@@ -1,4 +1,5 @@
 // The last kernel of a call: each token's weighted sum, in the order of its slots.
+
 #include "cuda/kernels.hpp"
 #include "cuda/ptx.cuh"
 
@@ -6,11 +7,10 @@ namespace moeq::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kColumnsPerThread = 8;
 constexpr int kSlotsInFlight = 8;
 
-constexpr int blocks_per_token(int columns) {
-  return (columns + (kThreads * kColumnsPerThread) - 1) / (kThreads * kColumnsPerThread);
+constexpr int blocks_per_token(int columns, int per_thread) {
+  return (columns + (kThreads * per_thread) - 1) / (kThreads * per_thread);
 }
 
 __device__ float routing_weight(const Batch& batch, int slot) {
@@ -19,59 +19,63 @@ __device__ float routing_weight(const Batch& batch, int slot) {
   return batch.weight_type == DType::Float16 ? unpack_fp16(bits).x : unpack_bf16(bits).x;
 }
 
-// The thread's columns of one row, in bf16 or fp32.
-template <class Element>
+// -1 if the slot is skipped.
+__device__ int row_of(const CombineArgs& args, int slot) {
+  if (args.row_of_slot != nullptr) return __ldcg(args.row_of_slot + slot);
+  return args.batch.expert_of(slot, args.experts) < 0 ? -1 : slot;
+}
+
+// The thread's columns of one row: 16 or 4 bytes of bf16 or fp32.
+template <class Element, class Vector>
 struct Columns {
+  static constexpr int kCount = sizeof(Vector) / sizeof(Element);
+
   __device__ __forceinline__ void load(const Element* first) {
-    const auto* source = reinterpret_cast<const uint4*>(first);
-#pragma unroll
-    for (int i = 0; i < kWords / 4; ++i) {
-      const uint4 four = __ldcs(source + i);
-      memcpy(words + (4 * i), &four, sizeof(four));
-    }
+    const Vector vector = __ldcs(reinterpret_cast<const Vector*>(first));
+    memcpy(words, &vector, sizeof(vector));
   }
 
   __device__ __forceinline__ float operator[](int column) const {
-    if constexpr (kWords == kColumnsPerThread) return __uint_as_float(words[column]);
+    if constexpr (sizeof(Element) == 4) return __uint_as_float(words[column]);
     const float2 pair = unpack_bf16(words[column / 2]);
     return column % 2 == 0 ? pair.x : pair.y;
   }
 
-  static constexpr int kWords = kColumnsPerThread * sizeof(Element) / 4;
-  uint32_t words[kWords] = {};
+  // Writes as many as `room`.
+  static __device__ __forceinline__ void store(const float (&sums)[kCount], DType dtype, Element* y,
+                                               int room) {
+    Element values[kCount];
+    if constexpr (sizeof(Element) == 4) {
+      memcpy(values, sums, sizeof(values));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const uint32_t pair = dtype == DType::Float16 ? pack_fp16(sums[i], sums[i + 1])
+                                                      : pack_bf16(sums[i], sums[i + 1]);
+        memcpy(values + i, &pair, sizeof(pair));
+      }
+    }
+    if (room >= kCount && reinterpret_cast<std::uintptr_t>(y) % sizeof(Vector) == 0) {
+      Vector vector;
+      memcpy(&vector, values, sizeof(vector));
+      *reinterpret_cast<Vector*>(y) = vector;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i < room) y[i] = values[i];
+    }
+  }
+
+  uint32_t words[sizeof(Vector) / 4] = {};
 };
 
-__device__ void store(const CombineArgs& args, float* y, int column,
-                      const float (&sums)[kColumnsPerThread]) {
-#pragma unroll
-  for (int i = 0; i < kColumnsPerThread; ++i) {
-    if (column + i < args.columns) y[i] = sums[i];
-  }
-}
-
-__device__ void store(const CombineArgs& args, std::uint16_t* y, int column,
-                      const float (&sums)[kColumnsPerThread]) {
-  uint32_t pairs[kColumnsPerThread / 2];
-#pragma unroll
-  for (int i = 0; i < kColumnsPerThread / 2; ++i) {
-    pairs[i] = args.batch.dtype == DType::Float16 ? pack_fp16(sums[2 * i], sums[(2 * i) + 1])
-                                                  : pack_bf16(sums[2 * i], sums[(2 * i) + 1]);
-  }
-  if (column + kColumnsPerThread <= args.columns && reinterpret_cast<std::uintptr_t>(y) % 16 == 0) {
-    *reinterpret_cast<uint4*>(y) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kColumnsPerThread; ++i) {
-    if (column + i < args.columns) y[i] = static_cast<std::uint16_t>(pairs[i / 2] >> (i % 2 * 16));
-  }
-}
-
-template <class Element>
+template <class Element, class Vector>
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const __grid_constant__ CombineArgs args) {
+  constexpr int kColumnsPerThread = Columns<Element, Vector>::kCount;
   allow_next_kernel();
-  const uint32_t per_token = blocks_per_token(args.columns);
+  const uint32_t per_token = blocks_per_token(args.columns, kColumnsPerThread);
   const auto token = static_cast<int>(blockIdx.x / per_token);
   const auto column =
       static_cast<int>((blockIdx.x % per_token * kThreads) + threadIdx.x) * kColumnsPerThread;
@@ -83,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int first = 0; first < top_k; first += kSlotsInFlight) {
     const bool has_slot = lane < kSlotsInFlight && first + lane < top_k;
     const int slot = (token * top_k) + first + lane;
-    const int lane_row = has_slot ? __ldcg(args.row_of_slot + slot) : -1;
+    const int lane_row = has_slot ? row_of(args, slot) : -1;
     const float weight = has_slot ? routing_weight(args.batch, slot) : 0.0F;
     const Element* sources[kSlotsInFlight];
 #pragma unroll
@@ -96,7 +100,7 @@ __global__ void __launch_bounds__(kThreads)
     wait_for_previous_kernel();
 
     const float row_factor = lane_row >= 0 ? __ldcg(args.factors + lane_row) : 0.0F;
-    Columns<Element> loaded[kSlotsInFlight];
+    Columns<Element, Vector> loaded[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
       if (sources[i] != nullptr) loaded[i].load(sources[i]);
@@ -111,17 +115,32 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   if (column >= args.columns) return;
-  store(args, static_cast<Element*>(args.batch.y) + (int64_t{token} * args.columns) + column,
-        column, sums);
+  Columns<Element, Vector>::store(
+      sums, args.batch.dtype,
+      static_cast<Element*>(args.batch.y) + (int64_t{token} * args.columns) + column,
+      args.columns - column);
+}
+
+template <class Element, class Vector>
+void launch(const CombineArgs& args, cudaStream_t stream) {
+  launch_dependent(
+      reinterpret_cast<const void*>(combine_kernel<Element, Vector>), &args,
+      args.batch.tokens * blocks_per_token(args.columns, Columns<Element, Vector>::kCount),
+      kThreads, 0, stream);
 }
 
 }  // namespace
 
 void launch_combine(const CombineArgs& args, cudaStream_t stream) {
-  const auto kernel =
-      args.batch.dtype == DType::Float32 ? combine_kernel<float> : combine_kernel<std::uint16_t>;
-  launch_dependent(reinterpret_cast<const void*>(kernel), &args,
-                   args.batch.tokens * blocks_per_token(args.columns), kThreads, 0, stream);
+  // While a few warps are all there is, the time goes by the length of a thread's work.
+  constexpr int64_t kFewOutputs = 1 << 16;
+  if (args.batch.dtype == DType::Float32) {
+    launch<float, uint4>(args, stream);
+  } else if (args.batch.tokens * args.columns <= kFewOutputs) {
+    launch<std::uint16_t, uint32_t>(args, stream);
+  } else {
+    launch<std::uint16_t, uint4>(args, stream);
+  }
 }
 
 }  // namespace moeq::cuda

@@ -86,6 +86,13 @@ struct CopyDecoder : DecoderTraits<kCodec, kStep, kScaled> {
   }
 };
 
+using Int8Decoder = CopyDecoder<Codec::Int8Int8, 128, false>;
+
+// Even where a row has one scale, each 128 inputs are added into a float total: the tensor cores
+// keep only about 14 bits of an FP8 sum.
+template <Codec kCodec>
+using Fp8Decoder = CopyDecoder<kCodec, 128, true>;
+
 // A nibble u in the mantissa of the fp16 number 1024 makes 1024 + u, and one four bits higher in
 // that of 64 makes 64 + u. One subtraction then removes that base, the 8 and the zero point.
 template <int kStep>

@@ -27,10 +27,10 @@ Gpu query_gpu(int device) {
     fail("cuda:", device, ": found compute capability ", major, ".", minor,
          ", expected 9.0 (Hopper: H100, H200, H20); the CPU runs every checkpoint too");
   }
-  // Memory delivers about 93% of its nominal rate, and the cores run at about 1.75 GHz under load.
+  // Memory delivers about 93% of its nominal rate.
   const double bytes_per_second = 0.93 * 2e3 * attribute(cudaDevAttrMemoryClockRate, device) *
                                   attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  return {attribute(cudaDevAttrMultiProcessorCount, device), bytes_per_second / 1.75e9};
+  return {attribute(cudaDevAttrMultiProcessorCount, device), bytes_per_second / 1e9};
 }
 
 // Lets a kernel use all the shared memory, once per device. Every kernel asks for the same split

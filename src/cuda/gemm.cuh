@@ -26,23 +26,25 @@ constexpr int widest_item() {
 // widths, so wgmma never reads past the stage. Each branch is a miss of the instruction cache,
 // hence the binary search.
 template <class Decoder, int kShape, int kLow = 0, int kHigh = widest_item<Decoder, kShape>()>
-__device__ __forceinline__ void run_item(const GemmArgs& args, Ring& ring, const TileShare& share,
-                                         const Work& work, int warpgroup) {
+__device__ __forceinline__ void run_item(const GemmArgs& args, Ring& ring,
+                                         const TileReader<Decoder>& reader, const Work& work,
+                                         int warpgroup) {
   constexpr int kMiddle = (kLow + kHigh) / 2;
   constexpr int kTokens = item_width<Decoder, kShape>(kMiddle);
   if constexpr (kLow == kHigh) {
-    Item<Decoder, kShape, kTokens>(args, ring, share).run(work, warpgroup);
+    Item<Decoder, kShape, kTokens>(args, ring, reader).run(work, warpgroup);
   } else if (work.rows <= kTokens) {
-    run_item<Decoder, kShape, kLow, kMiddle>(args, ring, share, work, warpgroup);
+    run_item<Decoder, kShape, kLow, kMiddle>(args, ring, reader, work, warpgroup);
   } else {
-    run_item<Decoder, kShape, kMiddle + 1, kHigh>(args, ring, share, work, warpgroup);
+    run_item<Decoder, kShape, kMiddle + 1, kHigh>(args, ring, reader, work, warpgroup);
   }
 }
 
 template <class Decoder, int kShape>
 __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, int warpgroup) {
   constexpr int kTiles = kShapes[kShape].tiles_per_warpgroup;
-  const TileShare share(args, warpgroup * kTiles);
+  const TileReader<Decoder> reader(
+      args.matrix, (warpgroup * kTiles * args.matrix.tile_bytes) - args.stage.tokens_offset);
   // The shuffles and the vote let ptxas see that the warp agrees, and use uniform registers.
   const auto next_work = [&] {
     ring.wait_full();
@@ -51,13 +53,13 @@ __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, 
     return Work{agreed(work.first_row), agreed(work.rows), agreed(work.first_row_tile)};
   };
   for (Work work = next_work(); __any_sync(kAllLanes, work.rows != 0); work = next_work()) {
-    if (work.first_row_tile + (warpgroup * kTiles) < args.row_tiles) {
-      run_item<Decoder, kShape>(args, ring, share, work, warpgroup);
+    if (work.first_row_tile + (warpgroup * kTiles) < args.matrix.row_tiles) {
+      run_item<Decoder, kShape>(args, ring, reader, work, warpgroup);
       continue;
     }
     // Past the matrix's last rows there is nothing to do but to pass the stages on.
 #pragma unroll 1
-    for (int i = 0; i < args.column_tiles; ++i) {
+    for (int i = 0; i < args.matrix.column_tiles; ++i) {
       ring.wait_full();
       barrier_arrive(ring.empty());
       ring.advance(args.stage);

@@ -4,7 +4,7 @@ namespace moeq::cuda {
 
 void launch_16_bit_gemm(const GemmLaunch& launch) {
   // A step may be shorter than a group, but not longer.
-  const int group = 1 << launch.args.group_shift;
+  const int group = 1 << launch.args.matrix.group_shift;
   switch (launch.codec) {
     case Codec::Int4Half:
       if (group == 128) return launch_gemm<Int4HalfDecoder<128>>(launch);

@@ -6,7 +6,7 @@ void launch_int8_gemm(const GemmLaunch& launch) {
   if (launch.codec == Codec::Int4Int8) {
     launch_gemm<Int4Int8Decoder>(launch);
   } else {
-    launch_gemm<CopyDecoder<Codec::Int8Int8, 128, false>>(launch);
+    launch_gemm<Int8Decoder>(launch);
   }
 }
 

@@ -3,26 +3,11 @@
 
 #include <type_traits>
 
-#include "cuda/decoders.cuh"
 #include "cuda/gemm_output.cuh"
+#include "cuda/tile_reader.cuh"
 #include "cuda/wgmma.cuh"
 
 namespace moeq::cuda {
-
-// Where a thread finds its share of its first tile, from a stage's address.
-struct TileShare {
-  __device__ __forceinline__ TileShare(const GemmArgs& args, int first_tile) {
-    const int tile = (first_tile * args.tile_bytes) - args.stage.tokens_offset;
-    const int thread = thread_in_warpgroup();
-    // Passing through a shuffle keeps them in registers; else every step computes them anew.
-    const auto keep = [](uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); };
-    codes = keep(tile + (16 * thread));
-    scales = keep(tile + args.scales_offset + (thread / 4 * args.scale_format.pair_bytes));
-  }
-
-  uint32_t codes;
-  uint32_t scales;
-};
 
 // A product is one row tile times the tokens, or half of them. The arithmetic of a token is the
 // same whatever kShape and kTokens are, so its result does not depend on the rest of the batch.
@@ -30,11 +15,7 @@ template <class Decoder, int kShape, int kTokens>
 class Item {
   static constexpr int kTiles = kShapes[kShape].tiles_per_warpgroup;
   static constexpr int kSteps = kTileColumns / Decoder::kStep;
-  // Where blocks share an SM, only narrow items of 8-bit operands have the registers.
-  static constexpr bool kDecodesAhead =
-      kShapes[kShape].decodes_ahead &&
-      (kShapes[kShape].blocks_per_sm == 1 ||
-       (kTokens * kShapes[kShape].blocks_per_sm <= 64 && Decoder::kRegisters <= 16));
+  static constexpr bool kDecodesAhead = kShapes[kShape].decodes_ahead;
   // Below 48 tokens, a wgmma takes no less time for being narrower.
   static constexpr bool kIsPaired =
       kShapes[kShape].pairs_products && kSteps == 1 && (kTiles == 2 || kTokens >= 96);
@@ -55,8 +36,9 @@ class Item {
   using Fragments = Fragment[kTiles];
 
  public:
-  __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring, const TileShare& share)
-      : args_(args), ring_(ring), share_(share) {}
+  __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring,
+                                  const TileReader<Decoder>& reader)
+      : args_(args), ring_(ring), reader_(reader) {}
 
   // The ring is at the item's first stage, which is full, and is left at the stage after its last.
   __device__ __forceinline__ void run(const Work& work, int warpgroup) {
@@ -74,7 +56,7 @@ class Item {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int row_tile = work.first_row_tile + (warpgroup * kTiles) + tile;
-      if (tile > 0 && row_tile >= args_.row_tiles) break;
+      if (tile > 0 && row_tile >= args_.matrix.row_tiles) break;
       float values[kTokens / 2];
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
@@ -86,18 +68,8 @@ class Item {
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ int group_of(int step) const {
-    return kSteps == 1 ? 0 : (step * Decoder::kStep) >> args_.group_shift;
-  }
-
-  // A pair of fp32 or of bf16, without a branch or a predicate.
   [[nodiscard]] __device__ __forceinline__ float2 weight_scales(int tile, int step = 0) const {
-    const ScaleFormat& format = args_.scale_format;
-    const uint32_t first =
-        ring_.stage + (tile * args_.tile_bytes) + (format.pair_bytes * kTilePairs * group_of(step));
-    return {__uint_as_float(load_shared_4(first + share_.scales) * format.first_factor),
-            __uint_as_float(load_shared_4(first + format.second_offset + share_.scales) &
-                            format.second_mask)};
+    return reader_.scales(ring_.stage + (tile * args_.matrix.tile_bytes), step);
   }
 
   [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) const {
@@ -107,19 +79,7 @@ class Item {
 
   __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile,
                                          int step = 0) const {
-    const uint32_t codes = stage + share_.codes + (tile * args_.tile_bytes);
-    if constexpr (Decoder::kHasZeroPoints) {
-      uint32_t pair = 0;
-      if (args_.zero_points_offset != 0) {
-        const int thread = static_cast<int>(threadIdx.x % 128);
-        pair = load_shared_2(codes - (16 * thread) + args_.zero_points_offset +
-                             (kTileRows * group_of(step)) + (2 * (thread / 4)));
-      }
-      Decoder::decode(fragment, codes, step,
-                      {static_cast<std::int8_t>(pair), static_cast<std::int8_t>(pair >> 8)});
-    } else {
-      Decoder::decode(fragment, codes, step);
-    }
+    reader_.decode(fragment, stage + (tile * args_.matrix.tile_bytes), step);
   }
 
   __device__ __forceinline__ auto sums_of(int product) -> Sum (&)[kSums] {
@@ -224,7 +184,7 @@ class Item {
       for (int tile = 0; tile < kTiles; ++tile) decode(even[tile], ring_.stage, tile);
     }
 #pragma unroll 1
-    for (int left = args_.column_tiles;;) {
+    for (int left = args_.matrix.column_tiles;;) {
       multiply_stage(even, odd, left == 1);
       if (--left == 0) return;
       if constexpr (kDecodesAhead) {
@@ -239,7 +199,7 @@ class Item {
   // Written out like the long ones, short steps would take the compiler minutes.
   __device__ __forceinline__ void multiply_in_short_steps() {
 #pragma unroll 1
-    for (int left = args_.column_tiles;;) {
+    for (int left = args_.matrix.column_tiles;;) {
 #pragma unroll(kSteps == 2 ? 2 : 1)
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -260,7 +220,7 @@ class Item {
 
   const GemmArgs& args_;
   Ring& ring_;
-  const TileShare& share_;
+  const TileReader<Decoder>& reader_;
   float2 held_scales_[kTokens / 8];
   Sum sums_[kIsPaired ? 2 : 1][kSums];
   Total totals_[kProducts][kSums] = {};

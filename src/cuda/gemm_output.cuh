@@ -50,7 +50,7 @@ class ItemOutput {
       wait_for_boxes();
       sync_warpgroup(warpgroup_);
     }
-    if (args_.gated) {
+    if (args_.matrix.gated) {
       scale(values);
       if constexpr (kIsStaged) {
         stage_gated(values);
@@ -180,7 +180,7 @@ class ItemOutput {
     sync_warpgroup(warpgroup_);
     const int first = 8 * __shfl_sync(kAllLanes, thread_in_warpgroup() / 32, 0);
     if (!args_.output.has_map || !is_elected()) return;
-    const int outputs = args_.gated ? kTilePairs : kTileRows;
+    const int outputs = args_.matrix.gated ? kTilePairs : kTileRows;
 #pragma unroll 1
     for (int token = first; token < work_.rows; token += 32) {
       store_box(&args_.output_map, row_tile * outputs, work_.first_row + token,

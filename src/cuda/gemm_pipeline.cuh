@@ -10,11 +10,6 @@
 
 namespace moeq::cuda {
 
-__device__ __forceinline__ uint32_t shared_start() {
-  extern __shared__ __align__(StageLayout::kSwizzleAlignment) std::byte shared[];
-  return shared_address(shared);
-}
-
 struct Ring {
   __device__ explicit Ring(const StageLayout& layout)
       : stage(shared_start() + layout.tokens_offset) {}
@@ -92,24 +87,24 @@ __device__ __forceinline__ Work work_of(const TokenTile& tile, uint32_t index,
 template <int kRowTiles>
 __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ring,
                                                   const TokenTile& tile, const Work& work) {
-  const int row_tile_bytes = args.column_tiles * args.tile_bytes;
-  const int row_tiles = min(kRowTiles, args.row_tiles - work.first_row_tile);
-  const std::byte* source = args.blocks.block(tile.expert) + args.matrix_offset +
+  const int row_tile_bytes = args.matrix.column_tiles * args.matrix.tile_bytes;
+  const int row_tiles = min(kRowTiles, args.matrix.row_tiles - work.first_row_tile);
+  const std::byte* source = args.blocks.block(tile.expert) + args.matrix.offset +
                             (int64_t{work.first_row_tile} * row_tile_bytes);
   const std::uint64_t policy = cache_policy(tile.run_tiles == 1);
   ring.wait_empty();
   work.publish(ring.stage);
 #pragma unroll 1
-  for (int left = args.column_tiles;;) {
-    barrier_arrive_expecting(ring.full(), row_tiles * args.tile_bytes);
+  for (int left = args.matrix.column_tiles;;) {
+    barrier_arrive_expecting(ring.full(), row_tiles * args.matrix.tile_bytes);
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
       if (i > 0 && i >= row_tiles) break;
-      bulk_copy(ring.stage - args.stage.tokens_offset + (i * args.tile_bytes),
-                source + (i * row_tile_bytes), args.tile_bytes, ring.full(), policy);
+      bulk_copy(ring.stage - args.stage.tokens_offset + (i * args.matrix.tile_bytes),
+                source + (i * row_tile_bytes), args.matrix.tile_bytes, ring.full(), policy);
     }
     barrier_arrive(ring.announced());
-    source += args.tile_bytes;
+    source += args.matrix.tile_bytes;
     ring.advance(args.stage);
     if (--left == 0) return;
     ring.wait_empty();
@@ -121,7 +116,7 @@ __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ri
 template <int kRowTiles>
 __device__ __forceinline__ void copy_weights(const GemmArgs& args, Ring ring) {
   const Routing& routing = args.routing;
-  const uint32_t items_per_tile = (args.row_tiles + kRowTiles - 1) / kRowTiles;
+  const uint32_t items_per_tile = (args.matrix.row_tiles + kRowTiles - 1) / kRowTiles;
   uint32_t item = blockIdx.x;
   uint32_t index = item / items_per_tile;
 
@@ -166,7 +161,7 @@ __device__ __forceinline__ void copy_tokens(const GemmArgs& args, Ring ring) {
     wait_for_previous_kernel();
     if (work.rows == 0) break;
 #pragma unroll 1
-    for (int left = args.column_tiles;;) {
+    for (int left = args.matrix.column_tiles;;) {
       barrier_arrive_expecting(ring.full(), (kPlanes * plane_bytes) + scale_bytes);
 #pragma unroll
       for (int plane = 0; plane < kPlanes; ++plane, source += plane_stride) {

@@ -54,21 +54,28 @@ struct KernelShape {
   }
 };
 
+enum ShapeIndex : std::uint8_t {
+  kNarrow,
+  kStreaming,
+  kLone,
+  kFourWarpgroups,
+  kThreeWarpgroups,
+  kTwoTiles,
+  kWidest,
+  kAhead,
+  kGeneral
+};
+
 inline constexpr std::array kShapes = {
-    KernelShape{1, 1, 32, 4, true, false},    // 0
-    KernelShape{2, 1, 64, 2, false, false},   // 1
-    KernelShape{4, 1, 80, 1, false, false},   // 2
-    KernelShape{3, 1, 128, 1, false, false},  // 3
-    KernelShape{2, 2, 128, 1, false, false},  // 4
-    KernelShape{2, 1, 192, 1, true, true},    // 5
-    KernelShape{2, 1, 128, 1, false, false},  // 6
-    KernelShape{2, 2, 80, 1, false, true},    // 7
-    KernelShape{3, 1, 96, 1, true, false},    // 8
-    KernelShape{2, 1, 192, 1, false, true},   // 9
-    KernelShape{2, 2, 128, 1, true, true},    // 10
-    KernelShape{2, 1, 128, 1, true, true},    // 11
-    KernelShape{2, 1, 32, 2, true, false},    // 12
-    KernelShape{2, 1, 160, 1, false, false},  // 13
+    KernelShape{1, 1, 32, 4, false, false},   // kNarrow: few weights still reach every SM.
+    KernelShape{2, 1, 64, 2, false, false},   // kStreaming: copies half the tokens of that.
+    KernelShape{1, 1, 64, 2, true, false},    // kLone: the shortest step, for one item to an SM.
+    KernelShape{4, 1, 80, 1, false, false},   // kFourWarpgroups: hides the most decoding.
+    KernelShape{3, 1, 128, 1, false, false},  // kThreeWarpgroups
+    KernelShape{2, 2, 128, 1, false, false},  // kTwoTiles: copies the fewest tokens.
+    KernelShape{2, 1, 192, 1, false, true},   // kWidest: decodes least often.
+    KernelShape{2, 1, 128, 1, true, true},    // kAhead: the most overlap within a warpgroup.
+    KernelShape{2, 1, 128, 1, false, false},  // kGeneral: has registers and memory for every type.
 };
 
 // Whether the type gets tuned shapes and every width. The rare ones get few, to keep the build
@@ -79,15 +86,24 @@ constexpr bool is_common(Codec codec, bool has_one_group_per_tile) {
 
 constexpr bool has_kernel(Codec codec, bool is_common, int shape) {
   const auto among = [&](auto... shapes) { return ((shape == shapes) || ...); };
-  if (!is_common) return among(0, 6);
+  if (!is_common) return among(kNarrow, kGeneral);
   switch (codec) {
-    case Codec::Int4Fp8: return among(0, 1, 2, 3, 5, 7, 8, 9, 12);
-    case Codec::Int8Int8: return among(0, 1, 4, 10);
-    case Codec::Int4Int8:
-    case Codec::Fp8Fp8: return among(0, 1, 3);
-    case Codec::Fp8Block: return among(0, 1, 3, 6, 7, 11, 13);
-    default: return among(0, 12, 4, 6, 9, 11);
+    case Codec::Int4Fp8:
+      return among(kNarrow, kStreaming, kFourWarpgroups, kThreeWarpgroups, kWidest);
+    case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
+    case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);
+    case Codec::Int4Half: return among(kNarrow, kAhead, kWidest);
+    default: return among(kNarrow, kStreaming, kThreeWarpgroups);
   }
+}
+
+// The smallest Hadamard block that the tensor cores rotate.
+inline constexpr int kSmallestTensorBlock = 64;
+
+// Each block costs 1 KiB more than it asks for. A little is left for the small kernels, so that
+// they can start early.
+constexpr int shared_bytes_per_block(int blocks_per_sm) {
+  return ((226 * 1024) / blocks_per_sm) - 1024;
 }
 
 // Up to this many tokens, outputs go straight from the registers to memory.
@@ -114,9 +130,7 @@ struct StageLayout {
   }
 
   static constexpr StageLayout of(const KernelShape& shape, const MatrixLayout& matrix,
-                                  int tile_tokens) {
-    constexpr int kSharedPerSm = 228 * 1024;
-    constexpr int kReservedPerBlock = 1024;
+                                  int tile_tokens, int blocks_per_sm) {
     StageLayout layout;
     layout.tokens_offset = static_cast<int>(
         round_up((shape.row_tiles() * matrix.tile_bytes) + group_scales_offset(shape, matrix.codec),
@@ -128,8 +142,7 @@ struct StageLayout {
     layout.staging_bytes = staged_tokens * 2 * matrix.outputs_per_tile();
     layout.scales_bytes = staged_tokens * 4;
     const int rest = shape.warpgroups * (layout.staging_bytes + layout.scales_bytes);
-    layout.stages =
-        ((kSharedPerSm / shape.blocks_per_sm) - kReservedPerBlock - rest) / layout.stage_bytes;
+    layout.stages = (shared_bytes_per_block(blocks_per_sm) - rest) / layout.stage_bytes;
     layout.ring_bytes = layout.stages * layout.stage_bytes;
     layout.total_bytes = layout.ring_bytes + rest;
     return layout;

@@ -5,7 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/batch.hpp"
-#include "cuda/kernel_shapes.hpp"
+#include "cuda/direct_layout.hpp"
 #include "cuda/routing.hpp"
 
 namespace moeq::cuda {
@@ -22,6 +22,9 @@ struct InputFormat {
   int64_t scale_offset = 0;  // In the expert's block.
   int64_t order_offset = 0;  // Likewise; -1 if the inputs keep their order.
 };
+
+// Longer rows would leave the sort too few registers, and a spill costs it a fifth of its speed.
+inline constexpr int kMaxSortColumns = 20480;
 
 // Sorts the slots. If `output.planes` is set, it also quantizes each token once for all its slots.
 struct SortArgs {
@@ -71,6 +74,19 @@ struct ScaleFormat {
   std::uint32_t second_mask = 0;
 };
 
+// What the kernels need of a MatrixLayout.
+struct MatrixTiles {
+  int64_t offset = 0;
+  int row_tiles = 0;
+  int column_tiles = 0;
+  int tile_bytes = 0;
+  int scales_offset = 0;
+  int zero_points_offset = 0;  // 0 if there are none.
+  int group_shift = 0;         // log2 of the inputs that share a scale within a tile.
+  ScaleFormat scale_format;
+  bool gated = false;
+};
+
 struct GemmArgs {
   DeviceBlocks blocks{};
   int kind = 0;
@@ -80,33 +96,43 @@ struct GemmArgs {
   Activations input{};
   StageLayout stage;
 
-  int64_t matrix_offset = 0;
-  int row_tiles = 0;
-  int column_tiles = 0;
-  int tile_bytes = 0;
-  int scales_offset = 0;
-  int zero_points_offset = 0;  // 0 if there are none.
-  int group_shift = 0;         // log2 of the inputs that share a scale within a tile.
-  ScaleFormat scale_format;
-  bool gated = false;
-
+  MatrixTiles matrix;
   bool scales_tokens = false;  // Down leaves that to the combine, where it costs nothing.
   GemmOutput output;
   CUtensorMap output_map{};
 };
 
+// Quantizes each slot's input and multiplies it, with no sort: row i is slot i.
+struct DirectArgs {
+  Batch batch;
+  DeviceBlocks blocks{};
+  const void* hidden =
+      nullptr;  // bf16 [slots][pitch]; if null, x is read and the kernel is a gate.
+  int pitch = 0;
+  InputFormat format{};
+  MatrixTiles matrix;
+  DirectLayout layout;
+  GemmOutput output;
+  float* output_factors = nullptr;  // If set, the slot's scale goes here and is not applied.
+  // Down would take the memory from gate and up if it fetched its weights at once, and leave it
+  // idle if it waited for their end. So it waits until about then.
+  std::uint32_t delay_nanoseconds = 0;
+};
+
 // Sums each token's rows, weighted.
 struct CombineArgs {
   Batch batch;
-  const int* row_of_slot = nullptr;
-  const float* factors = nullptr;  // Of the rows.
-  const void* rows = nullptr;      // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
+  int experts = 0;
+  const int* row_of_slot = nullptr;  // If null, row i is slot i.
+  const float* factors = nullptr;    // Of the rows.
+  const void* rows = nullptr;  // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
   int pitch = 0;
   int columns = 0;
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);
 void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream);
+void launch_direct(const DirectArgs& args, Codec codec, cudaStream_t stream);
 void launch_combine(const CombineArgs& args, cudaStream_t stream);
 
 struct GemmLaunch {

@@ -29,11 +29,26 @@ InputFormat input_format(const MatrixLayout& matrix) {
           .order_offset = matrix.scheme.reordered ? matrix.input_order_offset : -1};
 }
 
+MatrixTiles tiles_of(const MatrixLayout& matrix) {
+  const auto group = static_cast<unsigned>(kTileColumns / std::max(matrix.groups_per_tile, 1));
+  return {.offset = matrix.offset,
+          .row_tiles = static_cast<int>(matrix.row_tiles),
+          .column_tiles = static_cast<int>(matrix.column_tiles),
+          .tile_bytes = matrix.tile_bytes,
+          .scales_offset = matrix.scales_offset,
+          .zero_points_offset = matrix.scheme.zero_points ? matrix.zero_points_offset : 0,
+          .group_shift = std::countr_zero(group),
+          .scale_format = ScaleFormat::of(matrix.stored_scale_type),
+          .gated = matrix.gated};
+}
+
+bool is_aligned(const void* memory) { return reinterpret_cast<std::uintptr_t>(memory) % 16 == 0; }
+
 // Whether every expert takes x in the same form, which the sort can then make once per token.
 bool shares_input(const LayerLayout& layout) {
   const Scheme& scheme = layout.kinds().front().matrices.front().scheme;
   return !layout.is_mixed() && scheme.scaling != ActivationScaling::Static && !scheme.reordered &&
-         scheme.hadamard_block == 1;
+         scheme.hadamard_block == 1 && layout.inputs() <= kMaxSortColumns;
 }
 
 class Launcher {
@@ -56,8 +71,11 @@ class Launcher {
                      .rows = workspace_.rows} {}
 
   void run() {
+    const bool is_direct = plan_.is_direct && !is_fp32() && is_aligned(call_.batch.x);
     if (call_.layout.is_dense()) {
-      run_dense();
+      run_dense(is_direct);
+    } else if (is_direct) {
+      run_experts_directly();
     } else {
       run_experts();
     }
@@ -86,11 +104,42 @@ class Launcher {
   // The first kernel to read the routing or the weights: see start_kernel.
   [[nodiscard]] bool is_gate() const { return kernels_ == (call_.layout.is_dense() ? 1 : 2); }
 
-  void run_dense() {
+  [[nodiscard]] GemmOutput hidden_output(std::size_t index) const {
+    return {scratch(workspace_.hidden[index]), DType::BFloat16, workspace_.hidden_pitch,
+            workspace_.hidden_pitch};
+  }
+
+  [[nodiscard]] GemmOutput down_output() const {
+    return {scratch(workspace_.output), is_fp32() ? DType::Float32 : DType::BFloat16,
+            workspace_.output_pitch, workspace_.output_pitch};
+  }
+
+  void run_dense(bool is_direct) {
     const MatrixLayout& matrix = call_.layout.block(0).last();
     const auto columns = static_cast<int>(matrix.rows);
-    quantize(0, matrix, {});
-    multiply(0, matrix, {call_.batch.y, call_.batch.dtype, columns, columns}, true);
+    const GemmOutput output{call_.batch.y, call_.batch.dtype, columns, columns};
+    if (is_direct) {
+      multiply_directly(matrix, {.output = output});
+    } else {
+      quantize(0, matrix, {});
+      multiply(0, matrix, output, true);
+    }
+  }
+
+  void run_experts_directly() {
+    const BlockLayout& block = call_.layout.block(0);
+
+    GemmOutput hidden = hidden_output(0);
+    hidden.data = scratch(workspace_.direct_hidden);
+    multiply_directly(block.matrices.front(), {.output = hidden});
+    const auto bytes = static_cast<double>(call_.batch.slots() * block.last().offset);
+    const auto delay = static_cast<std::uint32_t>(bytes / problem_.gpu.bytes_per_nanosecond);
+    multiply_directly(block.last(), {.hidden = hidden.data,
+                                     .pitch = hidden.pitch,
+                                     .output = down_output(),
+                                     .output_factors = scratch<float>(workspace_.output_factors),
+                                     .delay_nanoseconds = delay});
+    combine(nullptr);
   }
 
   void run_experts() {
@@ -99,23 +148,19 @@ class Launcher {
     sort(kinds.front().matrices.front(), sort_quantizes);
     for (int kind = 0; kind < std::ssize(kinds); ++kind) {
       const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
-      const int pitch = workspace_.hidden_pitch;
+
       for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
         if (i > 0 || !sort_quantizes) quantize(kind, matrices[i], {});
-        multiply(kind, matrices[i], {scratch(workspace_.hidden[i]), DType::BFloat16, pitch, pitch},
-                 true);
+        multiply(kind, matrices[i], hidden_output(i), true);
       }
       quantize(kind, matrices.back(),
                {.hidden = scratch(workspace_.hidden[0]),
                 .up = kinds[kind].is_fused() ? nullptr : scratch(workspace_.hidden[1]),
-                .pitch = pitch,
+                .pitch = workspace_.hidden_pitch,
                 .output_factors = scratch<float>(workspace_.output_factors)});
-      multiply(kind, matrices.back(),
-               {scratch(workspace_.output), is_fp32() ? DType::Float32 : DType::BFloat16,
-                workspace_.output_pitch, workspace_.output_pitch},
-               false);
+      multiply(kind, matrices.back(), down_output(), false);
     }
-    combine();
+    combine(routing_.row_of_slot);
   }
 
   void sort(const MatrixLayout& first, bool quantizes) {
@@ -125,7 +170,7 @@ class Launcher {
                  .routing = routing_,
                  .claimed_items = scratch<int>(workspace_.claimed_items),
                  .gemms = static_cast<int>(plan_.shapes.size()),
-                 .format = input_format(first),
+                 .format = quantizes ? input_format(first) : InputFormat{.columns = 1},
                  .output = quantizes ? activations_ : Activations{}},
                 problem_.gpu.sm_count, stream_);
   }
@@ -148,10 +193,9 @@ class Launcher {
     const int shape = plan_.shapes.at(gemm);
     if (!may_launch()) return;
     const bool is_dense = call_.layout.is_dense();
-    const auto group = static_cast<unsigned>(kTileColumns / std::max(matrix.groups_per_tile, 1));
     output.has_map = plan_.tile_tokens > kMaxUnstagedTokens && output.dtype != DType::Float32 &&
-                     output.pitch % 8 == 0 &&
-                     reinterpret_cast<std::uintptr_t>(output.data) % 16 == 0;
+                     output.pitch % 8 == 0 && is_aligned(output.data);
+    const int blocks = grid_blocks(problem_, matrix, shape, plan_.tile_tokens);
     GemmLaunch launch{
         .args = {.blocks = blocks_,
                  .kind = kind,
@@ -160,21 +204,15 @@ class Launcher {
                      is_dense ? nullptr : scratch<int>(workspace_.claimed_items) + gemm,
                  .is_gate = is_gate(),
                  .input = activations_,
-                 .stage = StageLayout::of(kShapes[shape], matrix, plan_.tile_tokens),
-                 .matrix_offset = matrix.offset,
-                 .row_tiles = static_cast<int>(matrix.row_tiles),
-                 .column_tiles = static_cast<int>(matrix.column_tiles),
-                 .tile_bytes = matrix.tile_bytes,
-                 .scales_offset = matrix.scales_offset,
-                 .zero_points_offset = matrix.scheme.zero_points ? matrix.zero_points_offset : 0,
-                 .group_shift = std::countr_zero(group),
-                 .scale_format = ScaleFormat::of(matrix.stored_scale_type),
-                 .gated = matrix.gated,
+                 .stage =
+                     StageLayout::of(kShapes[shape], matrix, plan_.tile_tokens,
+                                     static_cast<int>(ceil_div(blocks, problem_.gpu.sm_count))),
+                 .matrix = tiles_of(matrix),
                  .scales_tokens = scales_tokens,
                  .output = output},
         .codec = matrix.codec,
         .shape = shape,
-        .blocks = grid_blocks(problem_, matrix, shape, plan_.tile_tokens),
+        .blocks = blocks,
         .stream = stream_};
     if (output.has_map) {
       launch.args.output_map = map_output(output, is_dense ? routing_.dense_rows : workspace_.rows,
@@ -189,10 +227,24 @@ class Launcher {
     }
   }
 
-  void combine() {
+  // `args` names the input, unless it is x, and the output. It stands for two stages.
+  void multiply_directly(const MatrixLayout& matrix, DirectArgs args) {
+    ++kernels_;
+    if (!may_launch()) return;
+    args.batch = call_.batch;
+    args.blocks = blocks_;
+    args.format = input_format(matrix);
+    args.matrix = tiles_of(matrix);
+    args.layout =
+        DirectLayout::of(matrix, static_cast<int>(call_.batch.slots()), problem_.gpu.sm_count);
+    launch_direct(args, matrix.codec, stream_);
+  }
+
+  void combine(const int* row_of_slot) {
     if (!may_launch()) return;
     launch_combine({.batch = call_.batch,
-                    .row_of_slot = routing_.row_of_slot,
+                    .experts = blocks_.experts,
+                    .row_of_slot = row_of_slot,
                     .factors = scratch<float>(workspace_.output_factors),
                     .rows = scratch(workspace_.output),
                     .pitch = workspace_.output_pitch,

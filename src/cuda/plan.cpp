@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "cuda/direct_layout.hpp"
 #include "cuda/routing.hpp"
 
 namespace moeq::cuda {
@@ -78,7 +79,7 @@ double estimate_cycles(const Problem& problem, const MatrixLayout& matrix, const
   double efficiency = shape.blocks_per_sm == 1 ? 0.98 : 1.0;
   if (shape.warpgroups == 1 && rounds > 2) efficiency = 0.96;
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
-                        (efficiency * problem.gpu.bytes_per_cycle);
+                        (efficiency * problem.gpu.bytes_per_nanosecond / 1.75);
   // The two overlap, but never perfectly.
   return std::max(compute, memory) + (0.1 * std::min(compute, memory));
 }
@@ -86,6 +87,7 @@ double estimate_cycles(const Problem& problem, const MatrixLayout& matrix, const
 }  // namespace
 
 std::string Plan::describe() const {
+  if (is_direct) return "direct";
   std::string text;
   for (const int index : shapes) {
     const KernelShape& shape = kShapes[index];
@@ -99,8 +101,26 @@ std::string Plan::describe() const {
 bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
   const bool common = is_common(matrix.codec, matrix.groups_per_tile == 1);
   return has_kernel(matrix.codec, common, shape) && tile_tokens <= kShapes[shape].max_tokens &&
-         StageLayout::of(kShapes[shape], matrix, tile_tokens).stages >= 2 &&
+         StageLayout::of(kShapes[shape], matrix, tile_tokens, kShapes[shape].blocks_per_sm)
+                 .stages >= 2 &&
          (is_power_of_two(tile_tokens) || common);
+}
+
+bool can_run_direct(const Problem& problem) {
+  const LayerLayout& layout = problem.layout;
+  const BlockLayout& block = layout.kinds().front();
+  const int64_t slots = problem.tokens * problem.top_k;
+  if (layout.is_mixed() || block.matrices.size() > 2 || slots > kMaxDirectSlots) return false;
+  return std::ranges::all_of(block.matrices, [&](const MatrixLayout& matrix) {
+    const Scheme& scheme = matrix.scheme;
+    const bool reads_x = &matrix == &block.matrices.front();
+    const bool rotates = !reads_x && scheme.hadamard_block >= kSmallestTensorBlock &&
+                         scheme.hadamard_block <= kMaxDirectHadamardBlock;
+    return is_common(matrix.codec, matrix.groups_per_tile == 1) && matrix.columns % 8 == 0 &&
+           matrix.end - matrix.offset <= INT32_MAX && scheme.scaling != ActivationScaling::Static &&
+           !scheme.reordered && (scheme.hadamard_block == 1 || rotates) &&
+           DirectLayout::of(matrix, static_cast<int>(slots), problem.gpu.sm_count).stages >= 2;
+  });
 }
 
 int64_t max_token_tiles(int64_t slots, int experts, int tile_tokens) {
@@ -142,6 +162,7 @@ Plan choose_plan(const Problem& problem) {
       best_cycles = cycles;
     }
   }
+  best.is_direct = can_run_direct(problem) && problem.tokens <= (problem.layout.is_dense() ? 1 : 2);
   return best;
 }
 

@@ -11,7 +11,8 @@ namespace moeq::cuda {
 
 struct Gpu {
   int sm_count = 132;
-  double bytes_per_cycle = 2500;  // That the whole chip reads from memory. These are an H200's.
+  double bytes_per_nanosecond =
+      4400;  // That the whole chip reads from memory. These are an H200's.
 };
 
 struct Problem {
@@ -24,15 +25,22 @@ struct Problem {
 // The most rows that a token tile may have.
 inline constexpr std::array kTileTokens = {16, 32, 64, 80, 96, 128, 160, 192};
 
+inline constexpr int64_t kMaxDirectSlots = 128;
+
 struct Plan {
   int tile_tokens = 0;
   std::vector<int> shapes;  // Into kShapes: one for each matrix of each kind of block.
+
+  // Takes the direct kernel in their place, unless x is fp32 or not aligned to 16 bytes.
+  bool is_direct = false;
 
   [[nodiscard]] std::string describe() const;
 };
 
 // Whether a kernel of this shape exists for the matrix, and can hold such tiles.
 bool fits(const MatrixLayout& matrix, int shape, int tile_tokens);
+
+bool can_run_direct(const Problem& problem);
 
 // No routing makes more token tiles.
 int64_t max_token_tiles(int64_t slots, int experts, int tile_tokens);

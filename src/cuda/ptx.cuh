@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstddef>
 #include <cstdint>
 
 namespace moeq::cuda {
@@ -13,6 +14,11 @@ inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ uint32_t shared_start() {
+  extern __shared__ __align__(1024) std::byte shared[];
+  return shared_address(shared);
 }
 
 __device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
@@ -45,6 +51,15 @@ __device__ __forceinline__ void store_shared_16(uint32_t address, uint4 value) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w)
                : "memory");
+}
+
+__device__ __forceinline__ void store_shared_8(uint32_t address, uint2 value) {
+  asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared_4(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 // Predicated, since branches would split the epilogue up.
@@ -128,6 +143,20 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
       : "memory");
 }
 
+__device__ __forceinline__ bool barrier_is_done(uint32_t barrier, uint32_t parity) {
+  uint32_t done = 0;
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, done;\n"
+      "}"
+      : "=r"(done)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
 // Addresses and size are multiples of 16. The barrier counts the bytes as they land.
 __device__ __forceinline__ void bulk_copy(uint32_t target, const void* source, uint32_t bytes,
                                           uint32_t barrier) {
@@ -179,9 +208,12 @@ __device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
   return policy;
 }
 
-__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+template <int kThreads>
+__device__ __forceinline__ void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
+
+__device__ __forceinline__ void sync_warpgroup(int warpgroup) { sync_threads<128>(warpgroup + 1); }
 
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
@@ -201,6 +233,12 @@ __device__ __forceinline__ void allow_next_kernel() {
 
 __device__ __forceinline__ void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ uint32_t nanoseconds() {
+  uint32_t time = 0;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
 }
 
 // A kernel that waits before it allows the next one is a gate: all that comes after it may read

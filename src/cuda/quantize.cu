@@ -8,7 +8,7 @@ namespace moeq::cuda {
 namespace {
 
 // Fewer than an SM could hold, for the registers to keep two rows.
-constexpr int kMaxPlainThreads = 768;
+constexpr int kMaxPlainThreads = 640;
 
 // The slot's row, or -1 if it is skipped or does not exist.
 __device__ __forceinline__ int row_of(const QuantizeArgs& args, int slot) {
@@ -19,7 +19,7 @@ __device__ __forceinline__ int row_of(const QuantizeArgs& args, int slot) {
 // Every thread of the block calls this, with `round` counting the calls.
 template <bool kWide>
 __device__ __forceinline__ void quantize_row(const QuantizeArgs& args, const Team& team,
-                                             const RowTarget& target,
+                                             const RowTarget<kWide>& target,
                                              float (&values)[kValuesPerThread], int row,
                                              float static_scale, int round) {
   const bool per_group = args.format.scaling == ActivationScaling::PerGroup;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
                 row < 0 ? 0 : format.columns, order);
   } else {
     load(reads_x ? args.batch.x : args.hidden);
-    raw.widen(values, reads_x ? args.batch.dtype : DType::BFloat16);
+    widen_pairs(raw.pairs, values, reads_x ? args.batch.dtype : DType::BFloat16);
   }
   if (args.up != nullptr) {
     load(args.up);
@@ -81,13 +81,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     }
   }
   // As for plain rows, so that an expert gives the same bits in a mixed layer.
-  if (!reads_x && args.up == nullptr && format.hadamard_block >= TensorRotation::kSmallestBlock) {
-    TensorRotation().apply(raw, values, format.hadamard_block);
+  if (!reads_x && args.up == nullptr && format.hadamard_block >= kSmallestTensorBlock) {
+    rotate(TensorRotation(), raw, values, format.hadamard_block);
   } else {
     rotate(values, format.hadamard_block);
   }
-  quantize_row<kWide>(args, team, RowTarget(team, format, args.output), values, row, static_scale,
-                      0);
+  quantize_row<kWide>(args, team, RowTarget<kWide>(team, format, args.output), values, row,
+                      static_scale, 0);
 }
 
 // Whether the rows are aligned 16-bit values that need nothing from their experts.
@@ -99,7 +99,7 @@ bool has_plain_rows(const QuantizeArgs& args) {
     return false;
   }
   if (args.hidden != nullptr) {
-    return format.hadamard_block == 1 || format.hadamard_block >= TensorRotation::kSmallestBlock;
+    return format.hadamard_block == 1 || format.hadamard_block >= kSmallestTensorBlock;
   }
   return args.row_of_slot == nullptr && format.hadamard_block == 1 &&
          args.batch.dtype != DType::Float32 &&
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxPlainThreads, 1)
     quantize_plain_rows(const __grid_constant__ QuantizeArgs args) {
   const InputFormat& format = args.format;
   const Team team(format.columns);
-  const RowTarget target(team, format, args.output);
+  const RowTarget<kWide> target(team, format, args.output);
   const TensorRotation rotation;
   const bool reads_x = args.hidden == nullptr;
   const auto* matrix = static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden);
@@ -132,9 +132,9 @@ __global__ void __launch_bounds__(kMaxPlainThreads, 1)
   for (int round = 0; slot < args.batch.slots() + team.index; slot += stride, ++round) {
     float values[kValuesPerThread];
     if (format.hadamard_block > 1) {
-      rotation.apply(raw, values, format.hadamard_block);
+      rotate(rotation, raw, values, format.hadamard_block);
     } else {
-      raw.widen(values, reads_x ? args.batch.dtype : DType::BFloat16);
+      widen_pairs(raw.pairs, values, reads_x ? args.batch.dtype : DType::BFloat16);
     }
     load(next_row);
     const int current = row;

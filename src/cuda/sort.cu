@@ -14,41 +14,53 @@ namespace {
 constexpr int kExpertsAtOnce = 128;
 static_assert(kMaxExperts % kExpertsAtOnce == 0);
 constexpr int kCachedSlots = 1024;
+constexpr int kMaxSortThreads = team_threads(kMaxSortColumns);
+
+// Skipped slots are counted here, which spares a branch.
+constexpr int kNoExpert = kMaxExperts;
 
 struct alignas(16) Tables {
-  int rows[kMaxExperts];
+  int rows[kMaxExperts + 4];
+  int placed[kMaxExperts + 4];  // Starts as the rows that belong to earlier blocks.
   int first_row[kMaxExperts];
   int first_tile[kMaxExperts];
-  int placed[kMaxExperts];        // Starts as the rows that belong to earlier blocks.
   int row_of_slot[kCachedSlots];  // Of the block's first slots, which saves a trip to memory.
 };
 
+// Id is unsigned, so that negative ids are too large.
 template <class Id>
 __device__ __forceinline__ void count_ids(const SortArgs& args, int first_slot, Tables& tables) {
-  constexpr int kInFlight = 8;
+  constexpr int kPerVector = 16 / sizeof(Id);
+  constexpr int kInFlight = 4;
   const auto* ids = static_cast<const Id*>(args.batch.ids);
   const auto slots = static_cast<int>(args.batch.slots());
+  const auto thread = static_cast<int>(threadIdx.x);
   const auto threads = static_cast<int>(blockDim.x);
   const auto count = [&](int slot, Id id) {
-    if (id < 0 || id >= args.blocks.experts) return;
-    atomicAdd((slot < first_slot ? tables.placed : tables.rows) + id, 1);
+    const int expert = id < static_cast<Id>(args.blocks.experts) ? static_cast<int>(id) : kNoExpert;
+    atomicAdd((slot < first_slot ? tables.placed : tables.rows) + expert, 1);
   };
-  if (slots <= threads) {
-    const auto slot = static_cast<int>(threadIdx.x);
-    if (slot < slots) count(slot, ids[slot]);
-    return;
-  }
+  const bool takes_vectors = slots > threads && reinterpret_cast<std::uintptr_t>(ids) % 16 == 0;
+  const int vectors = takes_vectors ? slots / kPerVector : 0;
 #pragma unroll 1
-  for (auto first = static_cast<int>(threadIdx.x); first < slots; first += kInFlight * threads) {
-    Id loaded[kInFlight];
+  for (int first = thread; first < vectors; first += kInFlight * threads) {
+    Id loaded[kInFlight][kPerVector];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int slot = first + (i * threads);
-      loaded[i] = slot < slots ? ids[slot] : -1;
+      const uint4 vector =
+          reinterpret_cast<const uint4*>(ids)[min(first + (i * threads), vectors - 1)];
+      memcpy(loaded[i], &vector, sizeof(vector));
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) count(first + (i * threads), loaded[i]);
+    for (int i = 0; i < kInFlight && first + (i * threads) < vectors; ++i) {
+#pragma unroll
+      for (int j = 0; j < kPerVector; ++j)
+        count(((first + (i * threads)) * kPerVector) + j, loaded[i][j]);
+    }
   }
+#pragma unroll 1
+  for (int slot = (vectors * kPerVector) + thread; slot < slots; slot += threads)
+    count(slot, ids[slot]);
 }
 
 // By one warp: starts[e] becomes the sum of size(rows) over the experts before e.
@@ -114,13 +126,12 @@ __device__ __forceinline__ void sort_slots(const SortArgs& args, Tables& tables,
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const bool lists_tiles = blockIdx.x == gridDim.x - 1;
+
   if (args.batch.id_type == DType::Int64) {
-    count_ids<int64_t>(args, first_slot, tables);
+    count_ids<std::uint64_t>(args, first_slot, tables);
   } else {
-    count_ids<int>(args, first_slot, tables);
+    count_ids<uint32_t>(args, first_slot, tables);
   }
-  int expert =
-      first_slot + thread < end_slot ? args.batch.expert_of(first_slot + thread, experts) : -1;
   __syncthreads();
 
   if (thread < 32) {
@@ -142,7 +153,7 @@ __device__ __forceinline__ void sort_slots(const SortArgs& args, Tables& tables,
   }
 #pragma unroll 1
   for (int slot = first_slot + thread; slot < end_slot; slot += threads) {
-    if (slot != first_slot + thread) expert = args.batch.expert_of(slot, experts);
+    const int expert = args.batch.expert_of(slot, experts);
     const int row =
         expert < 0 ? -1 : tables.first_row[expert] + atomicAdd(tables.placed + expert, 1);
     args.routing.row_of_slot[slot] = row;
@@ -152,10 +163,11 @@ __device__ __forceinline__ void sort_slots(const SortArgs& args, Tables& tables,
 }
 
 template <bool kWide>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxSortThreads, 1)
     sort_kernel(const __grid_constant__ SortArgs args) {
   __shared__ Tables tables;
   allow_next_kernel();
+
   const Batch& batch = args.batch;
   const Team team(args.format.columns);
 
@@ -188,13 +200,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   for (int first = begin, round = 0; first < end; first += team.count, ++round) {
     const int token = first + team.index;
     float values[kValuesPerThread];
-    raw.widen(values, batch.dtype);
+    widen_pairs(raw.pairs, values, batch.dtype);
     const float largest =
         largest_magnitude(values, team, args.format.scaling == ActivationScaling::PerGroup, round);
     if (token >= end) continue;
     const QuantizedRow<kWide> quantized(values, largest, args.format, 0.0F, true);
     load(token + team.count);
-    const RowTarget target(team, args.format, args.output);
+    const RowTarget<kWide> target(team, args.format, args.output);
 #pragma unroll 1
     for (int choice = 0; choice < batch.top_k; choice += 32) {
       const int slot = (token * batch.top_k) + choice + lane;
@@ -217,9 +229,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream) {
   const int team = team_threads(args.format.columns);
   const int64_t per_block = ceil_div(args.batch.tokens, sm_count - 1);
-  // Enough threads for the block's tokens, and for all ids to be read in one go.
-  const int64_t wanted = std::max({per_block * team, args.batch.slots(), int64_t{128}});
-  const int64_t teams = std::min<int64_t>(ceil_div(wanted, team), kMaxRowThreads / team);
+  // Enough threads for the block's tokens, and for all ids to be read in one go. No more, or
+  // the neighbouring kernels would find no room beside this one.
+  const int64_t wanted = std::max({per_block * team, args.batch.slots() / 8, int64_t{128}});
+  const int64_t teams = std::min<int64_t>(ceil_div(wanted, team), kMaxSortThreads / team);
   const auto kernel =
       planes_per_tile(args.format.operand) == 2 ? sort_kernel<true> : sort_kernel<false>;
   launch_dependent(reinterpret_cast<const void*>(kernel), &args,

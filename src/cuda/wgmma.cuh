@@ -121,6 +121,12 @@ __device__ __forceinline__ std::uint64_t token_descriptor(std::uint32_t address)
   return kSwizzle128 | kEightRowStride | address;
 }
 
+// Describes a single token, in plain order. With no swizzle and 16 bytes from chunk to chunk, the
+// other seven rows are the same one shifted, and reach 112 bytes past its end.
+__device__ __forceinline__ std::uint64_t single_token_descriptor(std::uint32_t address) {
+  return (std::uint64_t{1} << 32) | (address + (1 << 16));
+}
+
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

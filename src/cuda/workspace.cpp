@@ -46,6 +46,8 @@ Workspace::Workspace(const LayerLayout& layout, int64_t slots, DType dtype) {
   row_of_slot = take(4 * slots);
   output_factors = take(int64_t{4} * rows);
 
+  direct_hidden = take(2 * std::min(slots, kMaxDirectSlots) * hidden_pitch);
+
   const int64_t after_planes = bytes;
   hidden[0] = take(int64_t{2} * rows * hidden_pitch);
   hidden[1] = all_fused ? hidden[0] : take(int64_t{2} * rows * hidden_pitch);

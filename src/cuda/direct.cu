@@ -1,0 +1,303 @@
+// The matrix product for a few tokens, where the latency of the sort and the rotation would
+// outweigh the work. A block serves one slot: it reads the slot's id and streams that expert's
+// weights, and while those are on their way it quantizes the slot's input by itself.
+//
+// The warpgroups take the block's tiles in turn. One more warp copies the tiles, and adds up their
+// sums in the order of the GEMM, so a token gives the same bits here as in a large batch.
+#include <bit>
+#include <type_traits>
+
+#include "core/error.hpp"
+#include "cuda/direct_row.cuh"
+#include "cuda/swiglu.cuh"
+#include "cuda/tile_reader.cuh"
+#include "cuda/wgmma.cuh"
+
+namespace moeq::cuda {
+namespace {
+
+struct DirectRing {
+  __device__ explicit DirectRing(const DirectLayout& layout)
+      : first(shared_start() + layout.ring_offset),
+        end(first + (layout.stages * layout.stage_bytes)),
+        stage(first) {}
+
+  __device__ __forceinline__ void advance(const DirectLayout& layout) {
+    stage += layout.stage_bytes;
+    if (stage == end) {
+      stage = first;
+      parity ^= 1;
+    }
+  }
+
+  [[nodiscard]] __device__ uint32_t full() const { return stage; }
+  [[nodiscard]] __device__ uint32_t empty() const { return stage + 8; }
+  [[nodiscard]] __device__ uint32_t sums(int tile) const {
+    return stage + DirectLayout::kSums + (tile * DirectLayout::kSumBytes);
+  }
+
+  uint32_t first;
+  uint32_t end;
+  uint32_t stage;
+  uint32_t parity = 0;
+};
+
+// The block's slot and tiles.
+struct Share {
+  __device__ explicit Share(const DirectArgs& args) {
+    const auto blocks = static_cast<uint32_t>(args.layout.blocks_per_slot);
+    const uint32_t part = blockIdx.x % blocks;
+    slot = static_cast<int>(blockIdx.x / blocks);
+    first_row_tile = static_cast<int>(part * args.matrix.row_tiles / blocks);
+    const auto end = static_cast<int>((part + 1) * args.matrix.row_tiles / blocks);
+    tiles = (end - first_row_tile) * args.matrix.column_tiles;
+  }
+
+  int slot;
+  int first_row_tile;
+  int tiles;
+};
+
+// Leaves each pair of rows' sums and scales in the stage. Past the block's last tile it multiplies
+// whatever the stage holds, which is cheaper than asking.
+template <class Decoder>
+class Multiplier {
+  static constexpr int kCount = direct_multipliers(Decoder::kCodec);
+  static constexpr int kChunksPerTile = 2 * Decoder::kWgmmas;
+
+ public:
+  __device__ __forceinline__ Multiplier(const DirectArgs& args, int warpgroup)
+      : args_(args),
+        reader_(args.matrix,
+                DirectLayout::tiles_offset(Decoder::kCodec) + (warpgroup * args.matrix.tile_bytes)),
+        result_((warpgroup * DirectLayout::kSumBytes) + (threadIdx.x % 128 / 4 * 16)),
+        column_tile_(__shfl_sync(kAllLanes, warpgroup % args.matrix.column_tiles, 0)),
+        stride_(__shfl_sync(kAllLanes, kCount % args.matrix.column_tiles, 0)) {}
+
+  __device__ __forceinline__ void run(int tiles) {
+    DirectRing ring(args_.layout);
+#pragma unroll 1
+    do {
+      barrier_wait(ring.full(), ring.parity);
+      multiply(ring);
+      barrier_arrive(ring.empty());
+      ring.advance(args_.layout);
+      column_tile_ += stride_;
+      if (column_tile_ >= args_.matrix.column_tiles) column_tile_ -= args_.matrix.column_tiles;
+      tiles -= kCount;
+    } while (__any_sync(kAllLanes, tiles > 0));
+  }
+
+ private:
+  __device__ __forceinline__ void multiply(const DirectRing& ring) const {
+    typename Decoder::Fragment fragment;
+    std::conditional_t<Decoder::kOperand == Operand::Int8, int, float> sums[4];
+    reader_.decode(fragment, ring.stage);
+    pin(fragment);
+    wgmma_fence();
+    const uint32_t row = (shared_start() + args_.layout.row_offset) / 16;
+    const auto token = [&](int i) {
+      return single_token_descriptor(row + (column_tile_ * kChunksPerTile) + (2 * i));
+    };
+    Wgmma<8>::run<Decoder::kOperand, false>(sums, fragment, token(0));
+#pragma unroll
+    for (int i = 1; i < Decoder::kWgmmas; ++i) {
+      Wgmma<8>::run<Decoder::kOperand, true>(sums, fragment + (4 * i), token(i));
+    }
+    wgmma_commit();
+    float2 scales = reader_.scales(ring.stage);
+    if constexpr (Decoder::kCodec == Codec::Fp8Block) {
+      const float of_group = __uint_as_float(
+          load_shared_4(shared_start() + DirectLayout::kGroupScales + (4 * column_tile_)));
+      scales = {scales.x * of_group, scales.y * of_group};
+    }
+    wgmma_wait();
+    pin(sums);
+    if (threadIdx.x % 4 == 0) {
+      store_shared_16(ring.sums(0) + result_,
+                      {std::bit_cast<uint32_t>(sums[0]), __float_as_uint(scales.x),
+                       std::bit_cast<uint32_t>(sums[2]), __float_as_uint(scales.y)});
+    }
+  }
+
+  const DirectArgs& args_;
+  TileReader<Decoder> reader_;
+  uint32_t result_;
+  int column_tile_;
+  int stride_;
+};
+
+// One pair of rows, summed over the tiles of a row tile.
+template <class Decoder>
+struct PairTotal {
+  using Sum = std::conditional_t<Decoder::kOperand == Operand::Int8, int, float>;
+  using Total = std::conditional_t<Decoder::kScaledPerStep, float, Sum>;
+
+  // Returns the scaled totals so far.
+  __device__ __forceinline__ float2 add(uint4 result) {
+    const float2 scales = {__uint_as_float(result.y), __uint_as_float(result.w)};
+    if constexpr (Decoder::kScaledPerStep) {
+      low = fmaf(static_cast<float>(std::bit_cast<Sum>(result.x)), scales.x, low);
+      high = fmaf(static_cast<float>(std::bit_cast<Sum>(result.z)), scales.y, high);
+      return {low, high};
+    } else {
+      low += std::bit_cast<Sum>(result.x);
+      high += std::bit_cast<Sum>(result.z);
+      return {static_cast<float>(low) * scales.x, static_cast<float>(high) * scales.y};
+    }
+  }
+
+  Total low = 0;
+  Total high = 0;
+};
+
+// `column` is the output of the lane's first row.
+__device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t* row, int column,
+                                           float2 pair) {
+  if (args.output_factors == nullptr) {
+    const float scale = __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
+    pair = {pair.x * scale, pair.y * scale};
+  }
+  if (args.matrix.gated) pair.x = swiglu(pair.x, pair.y);
+  const uint32_t bits =
+      args.output.dtype == DType::Float16 ? pack_fp16(pair.x, pair.y) : pack_bf16(pair.x, pair.y);
+  store_global_if(column < args.output.columns, row + column, static_cast<std::uint16_t>(bits));
+  store_global_if(!args.matrix.gated && column + kTilePairs < args.output.columns,
+                  row + column + kTilePairs, static_cast<std::uint16_t>(bits >> 16));
+}
+
+template <class Decoder>
+__device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share& share,
+                                             int expert) {
+  constexpr int kTiles = direct_multipliers(Decoder::kCodec);
+  const MatrixTiles& matrix = args.matrix;
+  const std::byte* source =
+      args.blocks.base + (expert * args.blocks.stride) + matrix.offset +
+      (int64_t{share.first_row_tile} * matrix.column_tiles * matrix.tile_bytes);
+  const std::uint64_t policy = cache_policy(args.batch.tokens == 1);
+  int uncopied = share.tiles * matrix.tile_bytes;
+  DirectRing ring(args.layout);
+  const auto refill = [&] {
+    const int bytes = min(uncopied, kTiles * matrix.tile_bytes);
+    if (bytes > 0 && is_elected()) {
+      barrier_arrive_expecting(ring.full(), bytes);
+      bulk_copy(ring.sums(kTiles), source, bytes, ring.full(), policy);
+    }
+    source += bytes;
+    uncopied -= bytes;
+    ring.advance(args.layout);
+  };
+#pragma unroll 1
+  while (ring.parity == 0) refill();
+  ring.parity = 0;
+
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const int outputs = matrix.gated ? kTilePairs : kTileRows;
+  auto* row =
+      static_cast<std::uint16_t*>(args.output.data) + (int64_t{share.slot} * args.output.pitch);
+  int column = (share.first_row_tile * outputs) + lane;
+  int left_in_row = matrix.column_tiles;
+  PairTotal<Decoder> total;
+#pragma unroll 1
+  for (int left = share.tiles; left > 0; left -= kTiles) {
+    barrier_wait(ring.empty(), ring.parity);
+    uint4 results[kTiles];
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) results[i] = load_shared_16(ring.sums(i) + (16 * lane));
+    __syncwarp();
+    refill();
+    if (left_in_row > kTiles) {
+#pragma unroll
+      for (const uint4& result : results) total.add(result);
+      left_in_row -= kTiles;
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      const float2 pair = total.add(results[i]);
+      if (i >= left || --left_in_row > 0) continue;
+      store_pair(args, row, column, pair);
+      column += outputs;
+      left_in_row = matrix.column_tiles;
+      total = {};
+    }
+  }
+  if (args.output_factors != nullptr && share.first_row_tile == 0 && lane == 0) {
+    args.output_factors[share.slot] =
+        __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
+  }
+}
+
+template <class Decoder, int kWarpgroups = direct_warpgroups(Decoder::kCodec)>
+__global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
+    direct_kernel(const __grid_constant__ DirectArgs args) {
+  const uint32_t start = nanoseconds();
+  const bool is_gate = args.hidden == nullptr;
+  const Share share(args);
+  if (share.slot >= args.batch.slots()) {
+    // A spare block only holds its SM until the next kernel's blocks have been placed, which would
+    // otherwise get two to that SM.
+    start_kernel(is_gate);
+    wait_for_previous_kernel();
+    __nanosleep(1500);
+    return;
+  }
+  const uint32_t input_ready = shared_start();
+  if (static_cast<int>(threadIdx.x) < args.layout.stages) {
+    DirectRing ring(args.layout);
+    ring.stage += threadIdx.x * args.layout.stage_bytes;
+    barrier_init(ring.full(), 1);
+    barrier_init(ring.empty(), 128 * direct_multipliers(Decoder::kCodec));
+    if (threadIdx.x == 0) barrier_init(input_ready, 1);
+    fence_async_proxy();
+  }
+  __syncthreads();
+
+  const int warpgroup = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 128), 0);
+  const auto read_expert = [&] {
+    return __shfl_sync(kAllLanes, args.batch.expert_of(share.slot, args.blocks.experts), 0);
+  };
+  if (warpgroup == kWarpgroups) {
+    start_kernel(is_gate);
+    const int expert = read_expert();
+    while (!is_gate && nanoseconds() - start < args.delay_nanoseconds &&
+           !barrier_is_done(input_ready, 0)) {
+      __nanosleep(64);
+    }
+    if (__any_sync(kAllLanes, expert >= 0)) copy_and_add<Decoder>(args, share, expert);
+    return;
+  }
+
+  Multiplier<Decoder> multiplier(args, warpgroup);
+  const DirectRow<Decoder::kCodec, 128 * kWarpgroups> row(args, share.slot);
+  start_kernel(is_gate);
+  const int expert = args.batch.expert_of(share.slot, args.blocks.experts);
+  wait_for_previous_kernel();
+  if (threadIdx.x == (128 * kWarpgroups) - 1) barrier_arrive(input_ready);
+  row.quantize();
+  if (warpgroup >= direct_multipliers(Decoder::kCodec)) return;
+  if (__any_sync(kAllLanes, expert >= 0)) multiplier.run(share.tiles);
+}
+
+template <class Decoder>
+void launch(const DirectArgs& args, cudaStream_t stream) {
+  launch_dependent(reinterpret_cast<const void*>(direct_kernel<Decoder>), &args, args.layout.blocks,
+                   (128 * direct_warpgroups(Decoder::kCodec)) + 32, args.layout.total_bytes,
+                   stream);
+}
+
+}  // namespace
+
+void launch_direct(const DirectArgs& args, Codec codec, cudaStream_t stream) {
+  switch (codec) {
+    case Codec::Int4Fp8: return launch<Int4Fp8Decoder>(args, stream);
+    case Codec::Int4Int8: return launch<Int4Int8Decoder>(args, stream);
+    case Codec::Int8Int8: return launch<Int8Decoder>(args, stream);
+    case Codec::Fp8Fp8: return launch<Fp8Decoder<Codec::Fp8Fp8>>(args, stream);
+    case Codec::Fp8Block: return launch<Fp8Decoder<Codec::Fp8Block>>(args, stream);
+    case Codec::Int4Half: return launch<Int4HalfDecoder<kTileColumns>>(args, stream);
+    default: fail("no direct kernel was built for this weight type");
+  }
+}
+
+}  // namespace moeq::cuda

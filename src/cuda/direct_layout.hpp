@@ -1,0 +1,74 @@
+// How the direct kernel divides a matrix among blocks, and a block's shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/kernel_shapes.hpp"
+
+namespace moeq::cuda {
+
+inline constexpr int kMaxDirectHadamardBlock = 256;  // What one warp holds.
+
+// The warpgroups that quantize: as many as leave registers for two blocks on an SM.
+constexpr int direct_warpgroups(Codec codec) {
+  return planes_per_tile(operand_of(codec)) == 1 ? 4 : 3;
+}
+
+// Those of them that multiply. Where there is nothing to decode two keep up, and make for more and
+// smaller stages.
+constexpr int direct_multipliers(Codec codec) {
+  const bool decodes =
+      codec == Codec::Int4Fp8 || codec == Codec::Int4Int8 || codec == Codec::Int4Half;
+  return decodes ? direct_warpgroups(codec) : 2;
+}
+
+// Each slot has its own blocks, which share the row tiles evenly. A block's tiles lie back to back,
+// and a stage holds the next one for each multiplying warpgroup, with room for their sums.
+//
+//   | "input ready" | each warp's maximum | the row's scale | its groups' scales | row | stages |
+//   stage: | full, empty | sums of each tile | tiles |
+struct DirectLayout {
+  static constexpr int kMaxima = 16;
+  static constexpr int kRowScale = kMaxima + 64;
+  static constexpr int kGroupScales = kRowScale + 16;
+  static constexpr int kSums = 128;
+  static constexpr int kSumBytes = 16 * kTilePairs;
+
+  static constexpr int tiles_offset(Codec codec) {
+    return kSums + (direct_multipliers(codec) * kSumBytes);
+  }
+
+  static constexpr DirectLayout of(const MatrixLayout& matrix, int slots, int sm_count) {
+    DirectLayout layout;
+    layout.blocks_per_slot =
+        static_cast<int>(std::clamp<int64_t>(sm_count / slots, 1, matrix.row_tiles));
+    const int busy = slots * layout.blocks_per_slot;
+    if (2 * busy <= sm_count) {
+      // The next kernel has SMs of its own, and these few need deep rings.
+      layout.blocks = busy;
+      layout.total_bytes = shared_bytes_per_block(1);
+    } else {
+      // A block of gate/up and one of down share an SM. Gate/up takes more than half of it, so
+      // that two of its blocks never land on the same one.
+      layout.blocks = std::max(busy, sm_count);
+      layout.total_bytes = shared_bytes_per_block(2) + (matrix.gated ? 2048 : -2048);
+    }
+    const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(matrix.codec));
+    layout.row_offset = static_cast<int>(round_up(kGroupScales + (4 * matrix.column_tiles), 128));
+    layout.ring_offset = layout.row_offset + static_cast<int>((planes + 1) * kPlaneRowBytes);
+    layout.stage_bytes =
+        tiles_offset(matrix.codec) + (direct_multipliers(matrix.codec) * matrix.tile_bytes);
+    layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;
+    return layout;
+  }
+
+  int blocks = 0;  // With spare ones, which have no slot.
+  int blocks_per_slot = 0;
+  int row_offset = 0;
+  int ring_offset = 0;
+  int stage_bytes = 0;
+  int stages = 0;
+  int total_bytes = 0;
+};
+
+}  // namespace moeq::cuda
