@@ -99,17 +99,19 @@ double time_calls(Call call, const Plan& plan, int calls) {
 std::vector<Plan> plans_worth_timing(const Problem& problem) {
   const int64_t rows =
       std::clamp<int64_t>(problem.tokens * problem.top_k / problem.layout.experts(), 8, 200);
-  const int64_t smallest = problem.layout.is_dense() && problem.tokens <= 512 ? rows / 8 : rows / 3;
   std::vector<Plan> plans = uniform_plans(problem.layout);
   std::erase_if(plans, [&](const Plan& plan) {
-    const int most = kShapes[plan.shapes[0]].max_tokens;
-    if (problem.layout.is_dense() && problem.tokens == 128)
-      return plan.tile_tokens < 32 || !is_power_of_two(plan.tile_tokens);
-    const bool is_first_to_fit =
-        plan.tile_tokens <= 32 && rows <= plan.tile_tokens && plan.tile_tokens <= 2 * rows;
-    return !is_first_to_fit && (plan.tile_tokens != most || most < smallest || most > 4 * rows);
+    // Dense layers have few items, so that every size of tile fills the SMs differently.
+    const bool is_telling = problem.layout.is_dense() || plan.tile_tokens <= 32 ||
+                            plan.tile_tokens == kShapes[plan.shapes[0]].max_tokens;
+    return !is_telling || 4 * plan.tile_tokens < rows || plan.tile_tokens > 5 * rows;
   });
-  plans.push_back(choose_plan(problem));
+  const Plan chosen = choose_plan(problem);
+  if (can_run_direct(problem) && problem.tokens <= 8) {
+    plans.push_back(chosen);
+    plans.back().is_direct = !chosen.is_direct;
+  }
+  plans.push_back(chosen);
   return plans;
 }
 

@@ -113,6 +113,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int j = 0; j < kColumnsPerThread; ++j) sums[j] = fmaf(factor, loaded[i][j], sums[j]);
     }
+    if (sizeof(Vector) == 16 && args.discards) {
+      // The sums have used the whole warp's loads.
+      __syncwarp();
+#pragma unroll
+      for (const Element* source : sources) {
+        if (source != nullptr && lane % 8 == 0) discard_line(source);
+      }
+    }
   }
   if (column >= args.columns) return;
   Columns<Element, Vector>::store(

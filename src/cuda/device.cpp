@@ -30,7 +30,8 @@ Gpu query_gpu(int device) {
   // Memory delivers about 93% of its nominal rate.
   const double bytes_per_second = 0.93 * 2e3 * attribute(cudaDevAttrMemoryClockRate, device) *
                                   attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  return {attribute(cudaDevAttrMultiProcessorCount, device), bytes_per_second / 1e9};
+  return {attribute(cudaDevAttrMultiProcessorCount, device), bytes_per_second / 1e9,
+          attribute(cudaDevAttrL2CacheSize, device)};
 }
 
 // Lets a kernel use all the shared memory, once per device. Every kernel asks for the same split

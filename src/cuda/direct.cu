@@ -161,9 +161,11 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t
   if (args.matrix.gated) pair.x = swiglu(pair.x, pair.y);
   const uint32_t bits =
       args.output.dtype == DType::Float16 ? pack_fp16(pair.x, pair.y) : pack_bf16(pair.x, pair.y);
-  store_global_if(column < args.output.columns, row + column, static_cast<std::uint16_t>(bits));
+  const std::uint64_t policy = store_policy(args.output.stays_in_cache);
+  store_global_if(column < args.output.columns, row + column, static_cast<std::uint16_t>(bits),
+                  policy);
   store_global_if(!args.matrix.gated && column + kTilePairs < args.output.columns,
-                  row + column + kTilePairs, static_cast<std::uint16_t>(bits >> 16));
+                  row + column + kTilePairs, static_cast<std::uint16_t>(bits >> 16), policy);
 }
 
 template <class Decoder>
@@ -174,7 +176,7 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
   const std::byte* source =
       args.blocks.base + (expert * args.blocks.stride) + matrix.offset +
       (int64_t{share.first_row_tile} * matrix.column_tiles * matrix.tile_bytes);
-  const std::uint64_t policy = cache_policy(args.batch.tokens == 1);
+  const std::uint64_t policy = load_policy(args.batch.tokens == 1);
   int uncopied = share.tiles * matrix.tile_bytes;
   DirectRing ring(args.layout);
   const auto refill = [&] {

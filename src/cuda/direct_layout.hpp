@@ -40,8 +40,9 @@ struct DirectLayout {
 
   static constexpr DirectLayout of(const MatrixLayout& matrix, int slots, int sm_count) {
     DirectLayout layout;
-    layout.blocks_per_slot =
-        static_cast<int>(std::clamp<int64_t>(sm_count / slots, 1, matrix.row_tiles));
+    // The fewest blocks with the least share. Blocks with less would only slow the others down.
+    const int64_t share = ceil_div(matrix.row_tiles, std::max(sm_count / slots, 1));
+    layout.blocks_per_slot = static_cast<int>(ceil_div(matrix.row_tiles, share));
     const int busy = slots * layout.blocks_per_slot;
     if (2 * busy <= sm_count) {
       // The next kernel has SMs of its own, and these few need deep rings.

@@ -55,7 +55,7 @@ class DirectRow {
       if (first + column_ < end) store(values, first + column_, quantizer.scale);
     }
     fence_async_proxy();
-    sync_threads<kThreads>(1);
+    sync_threads(1, kThreads);
   }
 
  private:
@@ -78,7 +78,7 @@ class DirectRow {
     const uint32_t maxima = shared_start() + DirectLayout::kMaxima;
     const uint32_t in_warp = __reduce_max_sync(kAllLanes, in_thread);
     if (threadIdx.x % 32 == 0) store_shared_4(maxima + (threadIdx.x / 32 * 4), in_warp);
-    sync_threads<kThreads>(1);
+    sync_threads(1, kThreads);
     return __reduce_max_sync(
         kAllLanes, load_shared_4(maxima + (4 * min(threadIdx.x % 32, kThreads / 32 - 1))));
   }

@@ -33,7 +33,7 @@ class ItemOutput {
     const float* scales = args.input.scales + work.first_row;
     if constexpr (kIsStaged) {
       const int token = 4 * thread_in_warpgroup();
-      if (token < work.rows) start_copy_16(scales_address() + (4 * token), scales + token);
+      start_copy_16_if(token < work.rows, scales_address() + (4 * token), scales + token);
     } else {
 #pragma unroll
       for (int eight = 0; eight < kEights; ++eight) {
@@ -48,7 +48,7 @@ class ItemOutput {
     if constexpr (kIsStaged) {
       finish_copies_16();
       wait_for_boxes();
-      sync_warpgroup(warpgroup_);
+      sync_threads(1 + warpgroup_, 128);
     }
     if (args_.matrix.gated) {
       scale(values);
@@ -72,6 +72,10 @@ class ItemOutput {
 
  private:
   static __device__ __forceinline__ int first_token() { return 2 * (thread_in_warpgroup() % 4); }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint64_t policy() const {
+    return store_policy(args_.output.stays_in_cache);
+  }
 
   [[nodiscard]] __device__ __forceinline__ uint32_t staging_address() const {
     const StageLayout& layout = args_.stage;
@@ -120,7 +124,7 @@ class ItemOutput {
     for_each_target<std::uint16_t, 2>(
         row_tile * kTilePairs, [&](bool exists, std::uint16_t* target, int i) {
           const uint32_t bits = pack_bf16(swiglu(values[i], values[i + 2]), 0.0F);
-          store_global_if(exists, target, static_cast<std::uint16_t>(bits));
+          store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy());
         });
   }
 
@@ -136,7 +140,7 @@ class ItemOutput {
         row_tile * kTileRows, [&](bool exists, std::uint16_t* target, int i) {
           const uint32_t bits =
               dtype == DType::Float16 ? pack_fp16(values[i], 0.0F) : pack_bf16(values[i], 0.0F);
-          store_global_if(exists, target, static_cast<std::uint16_t>(bits));
+          store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy());
         });
   }
 
@@ -177,14 +181,14 @@ class ItemOutput {
   // The copy engine stores while the next item is multiplied. A box may end in padding rows.
   __device__ __forceinline__ void send_staged(int row_tile) const {
     fence_async_proxy();
-    sync_warpgroup(warpgroup_);
+    sync_threads(1 + warpgroup_, 128);
     const int first = 8 * __shfl_sync(kAllLanes, thread_in_warpgroup() / 32, 0);
     if (!args_.output.has_map || !is_elected()) return;
     const int outputs = args_.matrix.gated ? kTilePairs : kTileRows;
 #pragma unroll 1
     for (int token = first; token < work_.rows; token += 32) {
       store_box(&args_.output_map, row_tile * outputs, work_.first_row + token,
-                staging_address() + (2 * outputs * token));
+                staging_address() + (2 * outputs * token), policy());
     }
   }
 

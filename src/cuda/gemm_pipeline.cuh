@@ -91,7 +91,7 @@ __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ri
   const int row_tiles = min(kRowTiles, args.matrix.row_tiles - work.first_row_tile);
   const std::byte* source = args.blocks.block(tile.expert) + args.matrix.offset +
                             (int64_t{work.first_row_tile} * row_tile_bytes);
-  const std::uint64_t policy = cache_policy(tile.run_tiles == 1);
+  const std::uint64_t policy = load_policy(tile.run_tiles == 1);
   ring.wait_empty();
   work.publish(ring.stage);
 #pragma unroll 1

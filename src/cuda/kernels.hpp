@@ -58,6 +58,7 @@ struct GemmOutput {
   DType dtype = DType::BFloat16;
   int pitch = 0;
   int columns = 0;
+  bool stays_in_cache = false;
   bool has_map = false;  // Whether wide tiles can leave through GemmArgs::output_map.
 };
 
@@ -128,6 +129,7 @@ struct CombineArgs {
   const void* rows = nullptr;  // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
   int pitch = 0;
   int columns = 0;
+  bool discards = false;  // Whether the rows are still in the cache, and made of whole lines.
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);

@@ -68,7 +68,8 @@ class Launcher {
         routing_(make_routing()),
         activations_{.planes = scratch(workspace_.planes),
                      .scales = scratch<float>(workspace_.scales),
-                     .rows = workspace_.rows} {}
+                     .rows = workspace_.rows,
+                     .stays_in_cache = fits_cache() && !call.layout.is_dense()} {}
 
   void run() {
     const bool is_direct = plan_.is_direct && !is_fp32() && is_aligned(call_.batch.x);
@@ -94,24 +95,26 @@ class Launcher {
               .dense_tiles = static_cast<int>(ceil_div(call_.batch.tokens, plan_.tile_tokens))};
     }
     return {.row_of_slot = scratch<int>(workspace_.row_of_slot),
+
             .tile_count = scratch<int>(workspace_.tile_count),
             .tiles = scratch<TokenTile>(workspace_.tiles),
             .tile_tokens = plan_.tile_tokens};
   }
 
   [[nodiscard]] bool is_fp32() const { return call_.batch.dtype == DType::Float32; }
+  [[nodiscard]] bool fits_cache() const { return workspace_.bytes <= problem_.gpu.cache_bytes; }
   bool may_launch() { return ++kernels_ <= call_.kernel_limit; }
   // The first kernel to read the routing or the weights: see start_kernel.
   [[nodiscard]] bool is_gate() const { return kernels_ == (call_.layout.is_dense() ? 1 : 2); }
 
   [[nodiscard]] GemmOutput hidden_output(std::size_t index) const {
     return {scratch(workspace_.hidden[index]), DType::BFloat16, workspace_.hidden_pitch,
-            workspace_.hidden_pitch};
+            workspace_.hidden_pitch, fits_cache()};
   }
 
   [[nodiscard]] GemmOutput down_output() const {
     return {scratch(workspace_.output), is_fp32() ? DType::Float32 : DType::BFloat16,
-            workspace_.output_pitch, workspace_.output_pitch};
+            workspace_.output_pitch, workspace_.output_pitch, fits_cache()};
   }
 
   void run_dense(bool is_direct) {
@@ -204,6 +207,7 @@ class Launcher {
                      is_dense ? nullptr : scratch<int>(workspace_.claimed_items) + gemm,
                  .is_gate = is_gate(),
                  .input = activations_,
+
                  .stage =
                      StageLayout::of(kShapes[shape], matrix, plan_.tile_tokens,
                                      static_cast<int>(ceil_div(blocks, problem_.gpu.sm_count))),
@@ -242,14 +246,16 @@ class Launcher {
 
   void combine(const int* row_of_slot) {
     if (!may_launch()) return;
-    launch_combine({.batch = call_.batch,
-                    .experts = blocks_.experts,
-                    .row_of_slot = row_of_slot,
-                    .factors = scratch<float>(workspace_.output_factors),
-                    .rows = scratch(workspace_.output),
-                    .pitch = workspace_.output_pitch,
-                    .columns = static_cast<int>(call_.layout.outputs())},
-                   stream_);
+    launch_combine(
+        {.batch = call_.batch,
+         .experts = blocks_.experts,
+         .row_of_slot = row_of_slot,
+         .factors = scratch<float>(workspace_.output_factors),
+         .rows = scratch(workspace_.output),
+         .pitch = workspace_.output_pitch,
+         .columns = static_cast<int>(call_.layout.outputs()),
+         .discards = fits_cache() && reinterpret_cast<std::uintptr_t>(call_.workspace) % 128 == 0},
+        stream_);
   }
 
   const Call& call_;

@@ -9,10 +9,11 @@
 
 namespace moeq::cuda {
 
+// The defaults are an H200's.
 struct Gpu {
   int sm_count = 132;
-  double bytes_per_nanosecond =
-      4400;  // That the whole chip reads from memory. These are an H200's.
+  double bytes_per_nanosecond = 4400;  // That the whole chip reads from memory.
+  int64_t cache_bytes = 60 << 20;
 };
 
 struct Problem {
@@ -23,7 +24,7 @@ struct Problem {
 };
 
 // The most rows that a token tile may have.
-inline constexpr std::array kTileTokens = {16, 32, 64, 80, 96, 128, 160, 192};
+inline constexpr std::array kTileTokens = {16, 32, 48, 64, 80, 96, 112, 128, 160, 192};
 
 inline constexpr int64_t kMaxDirectSlots = 128;
 

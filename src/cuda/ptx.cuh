@@ -74,14 +74,25 @@ __device__ __forceinline__ void store_global_if(bool condition, float* target, f
 }
 
 __device__ __forceinline__ void store_global_if(bool condition, std::uint16_t* target,
-                                                std::uint16_t value) {
+                                                std::uint16_t value, std::uint64_t cache_policy) {
   asm volatile(
       "{\n"
       ".reg .pred wanted;\n"
       "setp.ne.u32 wanted, %0, 0;\n"
-      "@wanted st.global.u16 [%1], %2;\n"
+      "@wanted st.global.L2::cache_hint.u16 [%1], %2, %3;\n"
       "}" ::"r"(static_cast<uint32_t>(condition)),
-      "l"(target), "h"(value));
+      "l"(target), "h"(value), "l"(cache_policy));
+}
+
+__device__ __forceinline__ void store_global_16(std::byte* target, const uint32_t* words,
+                                                std::uint64_t cache_policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(cache_policy));
+}
+
+// Drops a line of 128 bytes from the cache without writing it to memory. Its contents are lost.
+__device__ __forceinline__ void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 // Stores 8 x 8 matrices of 16-bit values transposed. Lane 8m + i names row i of matrix m.
@@ -177,10 +188,12 @@ __device__ __forceinline__ void bulk_copy(uint32_t target, const void* source, u
 }
 
 // Stores one box of a tensor map, less whatever lies outside the tensor.
-__device__ __forceinline__ void store_box(const void* map, int column, int row, uint32_t source) {
+__device__ __forceinline__ void store_box(const void* map, int column, int row, uint32_t source,
+                                          std::uint64_t cache_policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
-      "r"(column), "r"(row), "r"(source)
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%0, {%1, %2}], [%3], %4;" ::"l"(map),
+      "r"(column), "r"(row), "r"(source), "l"(cache_policy)
       : "memory");
 }
 
@@ -189,8 +202,16 @@ __device__ __forceinline__ void wait_for_boxes() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-__device__ __forceinline__ void start_copy_16(uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+__device__ __forceinline__ void start_copy_16_if(bool condition, uint32_t target,
+                                                 const void* source) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted cp.async.cg.shared.global [%1], [%2], 16;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "r"(target), "l"(source)
+      : "memory");
 }
 
 __device__ __forceinline__ void finish_copies_16() {
@@ -198,7 +219,7 @@ __device__ __forceinline__ void finish_copies_16() {
 }
 
 // Data that is read once should leave the L2 cache before the activations do.
-__device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
+__device__ __forceinline__ std::uint64_t load_policy(bool read_once) {
   std::uint64_t policy = 0;
   if (read_once) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -208,12 +229,18 @@ __device__ __forceinline__ std::uint64_t cache_policy(bool read_once) {
   return policy;
 }
 
-template <int kThreads>
-__device__ __forceinline__ void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+// Data that the cache keeps is not written to memory, where it would interrupt the weights.
+__device__ __forceinline__ std::uint64_t store_policy(bool stays_in_cache) {
+  if (!stays_in_cache) return load_policy(false);
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
-__device__ __forceinline__ void sync_warpgroup(int warpgroup) { sync_threads<128>(warpgroup + 1); }
+// Barrier 0 is the whole block's.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {

@@ -16,14 +16,14 @@ __device__ __forceinline__ int row_of(const QuantizeArgs& args, int slot) {
   return args.row_of_slot != nullptr ? __ldcg(args.row_of_slot + slot) : slot;
 }
 
-// Every thread of the block calls this, with `round` counting the calls.
+// Every thread of the team calls this, with `round` counting the calls.
 template <bool kWide>
 __device__ __forceinline__ void quantize_row(const QuantizeArgs& args, const Team& team,
                                              const RowTarget<kWide>& target,
                                              float (&values)[kValuesPerThread], int row,
                                              float static_scale, int round) {
   const bool per_group = args.format.scaling == ActivationScaling::PerGroup;
-  const float largest = largest_magnitude(values, team, per_group, round);
+  const float largest = largest_magnitude(values, team, per_group, 0, round);
   if (row < 0) return;
   const QuantizedRow<kWide> quantized(values, largest, args.format, static_scale,
                                       args.hidden == nullptr);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMaxPlainThreads, 1)
     raw.load_aligned(team, matrix + (int64_t{index} * pitch), index < 0 ? 0 : format.columns);
   };
   load(row);
-  for (int round = 0; slot < args.batch.slots() + team.index; slot += stride, ++round) {
+  for (int round = 0; slot < args.batch.slots(); slot += stride, ++round) {
     float values[kValuesPerThread];
     if (format.hadamard_block > 1) {
       rotate(rotation, raw, values, format.hadamard_block);
@@ -148,7 +148,8 @@ __global__ void __launch_bounds__(kMaxPlainThreads, 1)
 
 void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream) {
   const int team = team_threads(args.format.columns);
-  const int teams = std::max(1, 128 / team);
+  // Teams of several warps would need a barrier each, and an SM has too few for many such blocks.
+  const int teams = team == 32 ? 4 : 1;
   const bool is_wide = planes_per_tile(args.format.operand) == 2;
   int64_t blocks = ceil_div(args.batch.slots(), teams);
   auto* kernel = is_wide ? quantize_any_rows<true> : quantize_any_rows<false>;

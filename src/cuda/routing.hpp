@@ -30,6 +30,7 @@ struct alignas(16) TokenTile {
 // A dense layer has no sort, and only the last three members: row i is token i.
 struct Routing {
   int* row_of_slot;  // -1 for a skipped slot.
+
   int* tile_count;
   TokenTile* tiles;
   int tile_tokens;
@@ -58,6 +59,7 @@ struct Activations {
   std::byte* planes;
   float* scales;  // [rows], or [column tiles][rows] if there is one per group.
   int rows;
+  bool stays_in_cache;
 };
 
 }  // namespace moeq::cuda

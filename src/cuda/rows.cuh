@@ -106,9 +106,9 @@ __device__ __forceinline__ void rotate(const TensorRotation& rotation, const Raw
 }
 
 // The largest magnitude of the row, or of the thread's 128 columns. It is not finite if any value
-// is not. Every thread of the block must call this, with `round` counting the calls.
+// is not. Every thread of the team must call this, with `round` counting the calls.
 __device__ __forceinline__ float largest_magnitude(const float (&values)[kValuesPerThread],
-                                                   const Team& team, bool per_group, int round) {
+                                                   const Team& team, bool per_group, int barrier, int round) {
   float largest = largest_in_thread(values);
   if (per_group) {
     largest = max_or_nan(largest, __shfl_xor_sync(kAllLanes, largest, 1));
@@ -120,7 +120,7 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[kValues
     __shared__ uint32_t of_warp[2][kMaxRowThreads / 32];
     const int lane = team.rank % 32;
     if (lane == 0) of_warp[round % 2][threadIdx.x / 32] = bits;
-    __syncthreads();
+    sync_threads(barrier, team.size);
     const int warps = team.size / 32;
     bits = __reduce_max_sync(kAllLanes,
                              lane < warps ? of_warp[round % 2][(team.index * warps) + lane] : 0);
@@ -131,7 +131,8 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[kValues
 // Where the thread's chunks of row 0 go, after QuantizedRow's trade: to two planes.
 template <bool kWide>
 struct RowTarget {
-  __device__ RowTarget(const Team& team, const InputFormat& format, const Activations& output) {
+  __device__ RowTarget(const Team& team, const InputFormat& format, const Activations& output)
+      : stays_in_cache(output.stays_in_cache) {
     const int column_tile = team.rank / 4;
     const int q = team.rank % 4;
     const int plane = kWide ? 2 * column_tile : column_tile & -2;
@@ -152,6 +153,7 @@ struct RowTarget {
   int64_t plane_bytes = 0;      // To the second plane; zero if that is past the end.
   float* scales = nullptr;      // Null unless this thread writes one.
   int chunk;
+  bool stays_in_cache;
 };
 
 // The thread's share of a row as the tensor cores take it.
@@ -182,17 +184,14 @@ class QuantizedRow {
     if (target.planes == nullptr) return;
     std::byte* start = target.planes + (int64_t{row} * kPlaneRowBytes);
     const uint32_t first = 16 * (target.chunk ^ (row & 7));
-    const auto put = [&](std::byte* plane, uint32_t offset, const uint32_t* words) {
-      *reinterpret_cast<uint4*>(plane + offset) =
-          make_uint4(words[0], words[1], words[2], words[3]);
-    };
-    put(start, first, words_);
+    const std::uint64_t policy = store_policy(target.stays_in_cache);
+    store_global_16(start + first, words_, policy);
     if constexpr (kWide) {
-      put(start, first ^ 32, words_ + 4);
-      put(start + target.plane_bytes, first, words_ + 8);
-      put(start + target.plane_bytes, first ^ 32, words_ + 12);
+      store_global_16(start + (first ^ 32), words_ + 4, policy);
+      store_global_16(start + target.plane_bytes + first, words_ + 8, policy);
+      store_global_16(start + target.plane_bytes + (first ^ 32), words_ + 12, policy);
     } else if (target.plane_bytes != 0) {
-      put(start + target.plane_bytes, first, words_ + 4);
+      store_global_16(start + target.plane_bytes + first, words_ + 4, policy);
     }
     if (target.scales != nullptr) target.scales[row] = scale_;
   }

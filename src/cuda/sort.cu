@@ -197,15 +197,13 @@ __global__ void __launch_bounds__(kMaxSortThreads, 1)
 
   const int lane = team.rank % 32;
 #pragma unroll 1
-  for (int first = begin, round = 0; first < end; first += team.count, ++round) {
-    const int token = first + team.index;
+  for (int token = begin + team.index, round = 0; token < end; token += team.count, ++round) {
     float values[kValuesPerThread];
     widen_pairs(raw.pairs, values, batch.dtype);
-    const float largest =
-        largest_magnitude(values, team, args.format.scaling == ActivationScaling::PerGroup, round);
-    if (token >= end) continue;
-    const QuantizedRow<kWide> quantized(values, largest, args.format, 0.0F, true);
     load(token + team.count);
+    const float largest =
+        largest_magnitude(values, team, args.format.scaling == ActivationScaling::PerGroup, 1 + team.index, round);
+    const QuantizedRow<kWide> quantized(values, largest, args.format, 0.0F, true);
     const RowTarget<kWide> target(team, args.format, args.output);
 #pragma unroll 1
     for (int choice = 0; choice < batch.top_k; choice += 32) {

@@ -15,7 +15,7 @@ class GpuPlansTest : public ::testing::TestWithParam<NamedScheme> {
 
 TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   // Each expert gets rows for another wgmma width, and the last for more than one run of tiles.
-  const std::vector<int> rows = {1, 8, 9, 17, 33, 50, 65, 96, 97, 128, 129, 150, 170, 192, 0, 2200};
+  const std::vector<int> rows = {1, 8, 9, 17, 33, 50, 65, 80, 96, 97, 128, 129, 150, 170, 192, 0, 2200};
   Random random(3);
   const Layer layer =
       Layer::uniform(GetParam().scheme, static_cast<int>(rows.size()), 328, 224, random);
@@ -32,6 +32,43 @@ TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
                          quantized ? 0.04 : 0.008));
   for (const cuda::Plan& plan : cuda::uniform_plans(layer.layout)) {
     EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
+  }
+}
+
+TEST_P(GpuPlansTest, TheDirectKernelGivesTheSameBits) {
+  Random random(5);
+  const Scheme& scheme = GetParam().scheme;
+  // Rows shorter than a stage, and longer than the threads' first pass; ragged and uneven shares.
+  std::vector<Layer> layers;
+  layers.push_back(Layer::uniform(scheme, 6, 104, 64, random));
+  layers.push_back(Layer::uniform(scheme, 3, 4232, 1152, random));
+  layers.push_back(Layer({{random_matrix(scheme, 1001, 672, random)}}));
+  for (const Layer& layer : layers) {
+    for (const int tokens : {1, 3, 30}) {
+      Inputs inputs(layer.layout, tokens, layer.layout.is_dense() ? 1 : 4, random);
+      if (!layer.layout.is_dense()) inputs.ids[1] = -1;
+      const cuda::Problem problem{layer.layout, tokens, inputs.top_k, cuda::describe_gpu(0)};
+      if (!cuda::can_run_direct(problem)) GTEST_SKIP() << "it has no direct kernel";
+      cuda::Plan plan = cuda::choose_plan(problem);
+      plan.is_direct = false;
+      const Output sorted = run_on_gpu(layer, inputs, plan);
+      plan.is_direct = true;
+      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == sorted) << tokens << " tokens";
+    }
+  }
+}
+
+TEST_P(GpuPlansTest, DenseLayersGiveTheSameBitsInEveryPlan) {
+  Random random(6);
+  // Only the first has rows that a tensor map can store. The tokens fill more than one run.
+  for (const int outputs : {200, 77}) {
+    const Layer layer({{random_matrix(GetParam().scheme, outputs, 256, random)}});
+    const Inputs inputs(layer.layout, 1100, 1, random);
+    const Output chosen = run_on_gpu(layer, inputs);
+    EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference), 0.004));
+    for (const cuda::Plan& plan : cuda::uniform_plans(layer.layout)) {
+      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
+    }
   }
 }
 
