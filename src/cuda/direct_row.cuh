@@ -70,7 +70,7 @@ class DirectRow {
       return;
     }
     rotation_.start(pairs, values);
-    butterfly_in_thread<4>(values);
+    butterfly_in_thread<2>(values);
     butterflies_across_lanes(values, 4, args_.format.hadamard_block / kValues);
   }
 

@@ -96,6 +96,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     fence_async_proxy();
   }
   __syncthreads();
+  if (args.prefetch_bytes > 0 && threadIdx.x < 32 && is_elected())
+    prefetch_likely_item<Shape::kRowTiles>(args);
   start_kernel(args.is_gate);
 
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);

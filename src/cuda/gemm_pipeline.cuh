@@ -111,6 +111,26 @@ __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ri
   }
 }
 
+// Memory is idle during the sort. If each expert gets one tile, these are the weights that the
+// block starts with; and if the expert gets a token at all, some block needs them soon.
+template <int kRowTiles>
+__device__ __forceinline__ void prefetch_likely_item(const GemmArgs& args) {
+  const MatrixTiles& matrix = args.matrix;
+  const uint32_t items_per_tile = (matrix.row_tiles + kRowTiles - 1) / kRowTiles;
+  const auto expert = static_cast<int>(blockIdx.x / items_per_tile);
+  const auto first = static_cast<int>(blockIdx.x % items_per_tile * kRowTiles);
+  if (expert >= args.blocks.experts) return;
+  const std::byte* source = args.blocks.base + (expert * args.blocks.stride) + matrix.offset;
+#pragma unroll 1
+  for (int row_tile = first; row_tile < min(first + kRowTiles, matrix.row_tiles); ++row_tile) {
+    const std::byte* row = source + (int64_t{row_tile} * matrix.column_tiles * matrix.tile_bytes);
+#pragma unroll 1
+    for (int offset = 0; offset < args.prefetch_bytes; offset += matrix.tile_bytes) {
+      prefetch(row + offset, matrix.tile_bytes, load_policy(true));
+    }
+  }
+}
+
 // A block starts with the item of its own number, and claims each further one when it is about to
 // run out. The stages that are still full cover the wait for the counter.
 template <int kRowTiles>

@@ -1,6 +1,7 @@
 // Which GEMM kernels exist. Plain C++, shared by the kernels and by the planner.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -142,7 +143,10 @@ struct StageLayout {
     layout.staging_bytes = staged_tokens * 2 * matrix.outputs_per_tile();
     layout.scales_bytes = staged_tokens * 4;
     const int rest = shape.warpgroups * (layout.staging_bytes + layout.scales_bytes);
-    layout.stages = (shared_bytes_per_block(blocks_per_sm) - rest) / layout.stage_bytes;
+    // In a deeper ring, the first tokens would only queue behind more weights.
+    constexpr int kMaxStages = 12;
+    layout.stages =
+        std::min(kMaxStages, (shared_bytes_per_block(blocks_per_sm) - rest) / layout.stage_bytes);
     layout.ring_bytes = layout.stages * layout.stage_bytes;
     layout.total_bytes = layout.ring_bytes + rest;
     return layout;

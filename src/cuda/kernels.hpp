@@ -94,6 +94,7 @@ struct GemmArgs {
   Routing routing{};
   int* claimed_items = nullptr;  // If null, blocks take the items in turn.
   bool is_gate = false;
+  int prefetch_bytes = 0;  // Of each row tile: see prefetch_likely_item.
   Activations input{};
   StageLayout stage;
 

@@ -69,7 +69,8 @@ class Launcher {
         activations_{.planes = scratch(workspace_.planes),
                      .scales = scratch<float>(workspace_.scales),
                      .rows = workspace_.rows,
-                     .stays_in_cache = fits_cache() && !call.layout.is_dense()} {}
+                     .stays_in_cache = !call.layout.is_dense() &&
+                                       4 * workspace_.planes_bytes <= problem_.gpu.cache_bytes} {}
 
   void run() {
     const bool is_direct = plan_.is_direct && !is_fp32() && is_aligned(call_.batch.x);
@@ -206,6 +207,7 @@ class Launcher {
                  .claimed_items =
                      is_dense ? nullptr : scratch<int>(workspace_.claimed_items) + gemm,
                  .is_gate = is_gate(),
+                 .prefetch_bytes = is_gate() ? prefetch_bytes(problem_, matrix, shape, blocks) : 0,
                  .input = activations_,
 
                  .stage =
@@ -241,6 +243,7 @@ class Launcher {
     args.matrix = tiles_of(matrix);
     args.layout =
         DirectLayout::of(matrix, static_cast<int>(call_.batch.slots()), problem_.gpu.sm_count);
+
     launch_direct(args, matrix.codec, stream_);
   }
 

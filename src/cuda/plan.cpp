@@ -15,12 +15,12 @@ namespace {
 // an expert's rows binomial. Skew does little harm, since a tile runs at the width of its actual
 // rows.
 struct TileMix {
-  TileMix(const Problem& problem, int tile_tokens) {
+  TileMix(const Problem& problem, int tile_tokens) : active_experts(cuda::active_experts(problem)) {
     const double experts = problem.layout.experts();
     const double chance = std::min(1.0, problem.top_k / experts);
     const double mean = static_cast<double>(problem.tokens) * problem.top_k / experts;
     const double deviation = std::sqrt(mean * (1 - chance));
-    active_experts = experts * (1 - std::pow(1 - chance, problem.tokens));
+
     // The middles of eight equally likely ranges of a normal distribution.
     for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
       const double rows = std::max({1.0, std::round(mean + (score * deviation))});
@@ -36,52 +36,82 @@ struct TileMix {
   double widths = 0;  // Summed over the tiles.
 };
 
-double decode_instructions(Codec codec) {
+// Instructions of a warp for one step: a 64 x 128 tile of weights times one token tile.
+struct StepCost {
+  double to_decode;
+  double per_token;  // To scale the sums.
+};
+
+StepCost step_cost(Codec codec) {
   switch (codec) {
-    case Codec::Int4Fp8: return 56;
-    case Codec::Int4Int8: return 24;
+    case Codec::Int4Fp8: return {56, 0.5};
+    case Codec::Int4Int8: return {24, 1};
+    case Codec::Fp8Fp8: return {4, 0.5};
+    case Codec::Fp8Block: return {4, 1.25};
     case Codec::Int4Half:
     case Codec::Int8Half:
-    case Codec::Fp8Half: return 90;
-    default: return 4;
+    case Codec::Fp8Half: return {90, 0.5};
+    default: return {4, 0};
   }
 }
 
-// Cycles for one GEMM. A step is one 64 x 128 tile of weights times one token tile.
-double estimate_cycles(const Problem& problem, const MatrixLayout& matrix, const TileMix& mix,
-                       int shape_index, int tile_tokens) {
+// Near the largest, and above it where others come close: bottlenecks never overlap perfectly.
+double soft_maximum(double power, std::initializer_list<double> values) {
+  double sum = 0;
+  for (const double value : values) sum += std::pow(value, power);
+  return std::pow(sum, 1 / power);
+}
+
+// Nanoseconds for one GEMM. The constants are a least-squares fit to moeq_tune's times.
+double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMix& mix,
+                int shape_index, int tile_tokens) {
+  constexpr double kCyclesPerNanosecond = 1.75;
+  constexpr double kBytesIntoSmPerCycle = 47;
+  constexpr double kCyclesToRefillStage = 2300;
   const KernelShape& shape = kShapes[shape_index];
+  const StepCost cost = step_cost(matrix.codec);
   const double planes = planes_per_tile(operand_of(matrix.codec));
   const double width = mix.widths / mix.tiles;
   const auto column_tiles = static_cast<double>(matrix.column_tiles);
 
+  // In cycles. The tensor cores and the other instructions share the registers, so they add up.
   const double tensor = 2 * planes * width;
-  const double issue =
-      45 + decode_instructions(matrix.codec) + (width / 2) + ((100 + (3 * width)) / column_tiles);
-  const double latency = 120 + tensor + (1.3 * issue);
+  const double serial = 22 + cost.to_decode + ((520 + (7.7 * width)) / column_tiles);
+  const double scaling = cost.per_token * width;
+  const double step = (0.73 * tensor) + (0.9 * (serial + scaling));
+  const double overlap = shape.decodes_ahead || shape.pairs_products ? 0.83 : 1;
+  const double latency = 110 + tensor + (overlap * ((2.7 * serial) + (0.63 * scaling)));
 
   const double items =
       mix.tiles * static_cast<double>(ceil_div(matrix.row_tiles, shape.row_tiles()));
-  const double blocks = grid_blocks(problem, matrix, shape_index, tile_tokens);
-  const double items_per_sm = std::ceil(items / problem.gpu.sm_count);
-  const double rounds = std::ceil(items / blocks);
-  // Measured times follow the sum of the two and not the larger. Two warpgroups overlap less.
-  const double step = (shape.warpgroups * shape.blocks_per_sm <= 2 ? 1.08 : 1.0) *
-                      ((1.05 * tensor) + (0.9 * issue));
+  const double items_per_sm = std::ceil((items / problem.gpu.sm_count) - 1e-6);
+  const int resident = static_cast<int>(std::min<double>(shape.blocks_per_sm, items_per_sm));
+  const int stages = StageLayout::of(shape, matrix, tile_tokens, resident).stages;
   const double busy = items_per_sm * shape.row_tiles() * step;
-  const double waiting = rounds * shape.tiles_per_warpgroup * latency;
-  const double into_sm =
-      items_per_sm * ((shape.row_tiles() * matrix.tile_bytes) + (planes * width * kPlaneRowBytes)) /
-      40;
-  const double compute = column_tiles * std::max({busy, waiting, into_sm});
+  const double waiting =
+      std::ceil(items_per_sm / resident) *
+      std::max(shape.tiles_per_warpgroup * latency, kCyclesToRefillStage / stages);
+  const double copying =
+      items_per_sm / kBytesIntoSmPerCycle *
+      ((shape.row_tiles() * matrix.tile_bytes) + (planes * width * kPlaneRowBytes));
+  const double compute = column_tiles * soft_maximum(4, {busy, waiting, copying});
+  // SMs run out of work up to an item apart.
+  const double tail = 0.2 * shape.row_tiles() * column_tiles * step;
 
-  // In a long stream, blocks of one warpgroup fall 4% short, and a single block per SM 2%.
-  double efficiency = shape.blocks_per_sm == 1 ? 0.98 : 1.0;
-  if (shape.warpgroups == 1 && rounds > 2) efficiency = 0.96;
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
-                        (efficiency * problem.gpu.bytes_per_nanosecond / 1.75);
-  // The two overlap, but never perfectly.
-  return std::max(compute, memory) + (0.1 * std::min(compute, memory));
+                        problem.gpu.bytes_per_nanosecond;
+  return soft_maximum(6, {compute / kCyclesPerNanosecond, memory}) + (tail / kCyclesPerNanosecond);
+}
+
+// The direct kernels save the sort and the rotation. But they read an expert once for each of its
+// slots, and their fixed shares of the work end further apart.
+bool is_direct_faster(const Problem& problem) {
+  const double saved_nanoseconds = problem.layout.is_dense() ? 1600 : 6500;
+  const double per_expert =
+      static_cast<double>(problem.layout.block(0).bytes) / problem.gpu.bytes_per_nanosecond;
+  const double reads =
+      static_cast<double>(problem.tokens * problem.top_k) * (problem.tokens == 1 ? 1.05 : 1.1);
+  return (reads - active_experts(problem)) * per_expert < saved_nanoseconds;
 }
 
 }  // namespace
@@ -93,7 +123,8 @@ std::string Plan::describe() const {
     const KernelShape& shape = kShapes[index];
     text += concat(text.empty() ? "" : ", ", shape.warpgroups, "x",
                    shape.tiles_per_warpgroup * kTileRows, "x", tile_tokens,
-                   shape.blocks_per_sm > 1 ? concat("/", shape.blocks_per_sm) : "", "#", index);
+                   shape.decodes_ahead ? "a" : "",
+                   shape.blocks_per_sm > 1 ? concat("/", shape.blocks_per_sm) : "");
   }
   return text;
 }
@@ -106,11 +137,17 @@ bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
          (is_power_of_two(tile_tokens) || common);
 }
 
+double active_experts(const Problem& problem) {
+  const double experts = problem.layout.experts();
+  return experts * (1 - std::pow(1 - std::min(1.0, problem.top_k / experts), problem.tokens));
+}
+
 bool can_run_direct(const Problem& problem) {
   const LayerLayout& layout = problem.layout;
   const BlockLayout& block = layout.kinds().front();
   const int64_t slots = problem.tokens * problem.top_k;
-  if (layout.is_mixed() || block.matrices.size() > 2 || slots > kMaxDirectSlots) return false;
+  if (layout.is_mixed() || block.matrices.size() > 2 || slots < 1 || slots > kMaxDirectSlots)
+    return false;
   return std::ranges::all_of(block.matrices, [&](const MatrixLayout& matrix) {
     const Scheme& scheme = matrix.scheme;
     const bool reads_x = &matrix == &block.matrices.front();
@@ -136,33 +173,47 @@ int grid_blocks(const Problem& problem, const MatrixLayout& matrix, int shape, i
       std::min(items, int64_t{problem.gpu.sm_count} * kShapes[shape].blocks_per_sm));
 }
 
+int prefetch_bytes(const Problem& problem, const MatrixLayout& matrix, int shape, int blocks) {
+  // A block that takes a whole SM cannot start before the sort ends.
+  if (kShapes[shape].blocks_per_sm == 1 || problem.layout.is_mixed() ||
+      2 * active_experts(problem) < problem.layout.experts()) {
+    return 0;
+  }
+  constexpr double kSortNanoseconds = 2800;
+  const double tiles = kSortNanoseconds * problem.gpu.bytes_per_nanosecond / matrix.tile_bytes /
+                       (blocks * kShapes[shape].row_tiles());
+  return static_cast<int>(std::min<int64_t>(std::lround(tiles), matrix.column_tiles)) *
+         matrix.tile_bytes;
+}
+
 Plan choose_plan(const Problem& problem) {
+  if (problem.tokens == 0) return {};
   constexpr double kNever = std::numeric_limits<double>::infinity();
   Plan best;
-  double best_cycles = kNever;
+  double best_time = kNever;
   for (const int tile_tokens : kTileTokens) {
     const TileMix mix(problem, tile_tokens);
     Plan plan{.tile_tokens = tile_tokens};
-    double cycles = 0;
+    double time = 0;
     for (const BlockLayout& kind : problem.layout.kinds()) {
       for (const MatrixLayout& matrix : kind.matrices) {
         std::array<double, kShapes.size()> estimates{};
         for (int shape = 0; shape < std::ssize(kShapes); ++shape) {
           estimates[shape] = fits(matrix, shape, tile_tokens)
-                                 ? estimate_cycles(problem, matrix, mix, shape, tile_tokens)
+                                 ? estimate(problem, matrix, mix, shape, tile_tokens)
                                  : kNever;
         }
         const auto* fastest = std::ranges::min_element(estimates);
         plan.shapes.push_back(static_cast<int>(fastest - estimates.begin()));
-        cycles += *fastest;
+        time += *fastest;
       }
     }
-    if (cycles < best_cycles) {
+    if (time < best_time) {
       best = std::move(plan);
-      best_cycles = cycles;
+      best_time = time;
     }
   }
-  best.is_direct = can_run_direct(problem) && problem.tokens <= (problem.layout.is_dense() ? 1 : 2);
+  best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
   return best;
 }
 

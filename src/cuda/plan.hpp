@@ -41,12 +41,18 @@ struct Plan {
 // Whether a kernel of this shape exists for the matrix, and can hold such tiles.
 bool fits(const MatrixLayout& matrix, int shape, int tile_tokens);
 
+// How many are expected to get a token, if routing is uniform.
+double active_experts(const Problem& problem);
+
 bool can_run_direct(const Problem& problem);
 
 // No routing makes more token tiles.
 int64_t max_token_tiles(int64_t slots, int experts, int tile_tokens);
 
 int grid_blocks(const Problem& problem, const MatrixLayout& matrix, int shape, int tile_tokens);
+
+// How much of each of its likely row tiles a block of gate/up should fetch while the sort runs.
+int prefetch_bytes(const Problem& problem, const MatrixLayout& matrix, int shape, int blocks);
 
 Plan choose_plan(const Problem& problem);
 

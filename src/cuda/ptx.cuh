@@ -187,6 +187,13 @@ __device__ __forceinline__ void bulk_copy(uint32_t target, const void* source, u
       : "memory");
 }
 
+// Brings bytes into the L2 cache, which is safe even while an earlier kernel writes them.
+__device__ __forceinline__ void prefetch(const void* source, uint32_t bytes,
+                                         std::uint64_t cache_policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+               "r"(bytes), "l"(cache_policy));
+}
+
 // Stores one box of a tensor map, less whatever lies outside the tensor.
 __device__ __forceinline__ void store_box(const void* map, int column, int row, uint32_t source,
                                           std::uint64_t cache_policy) {

@@ -30,8 +30,8 @@ __device__ __forceinline__ void butterflies_across_lanes(float (&values)[kCount]
 }
 
 // A row of an mma operand is four values in each of four lanes. So a product with the 16 x 16
-// Hadamard matrix widens bf16 values and does four rounds at once: those of the two lowest bits of
-// a value's number, and of its lane's.
+// Hadamard matrix widens bf16 values and does four rounds at once: those of bits 0 and 2 of a
+// value's number, and of the two lowest bits of its lane's.
 class TensorRotation {
  public:
   // The lane's entries of the matrix's first quarter: rows 2c and 2c + 1 of column lane / 4.
@@ -44,13 +44,10 @@ class TensorRotation {
   // From four pairs to eight values.
   __device__ __forceinline__ void start(const uint32_t* pairs, float* values) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half, values += 2) {
-      const float4 sums = multiply_bf16({pairs[0], pairs[2], pairs[1], pairs[3]},
+    for (int half = 0; half < 2; ++half) {
+      const float4 sums = multiply_bf16({pairs[0], pairs[1], pairs[2], pairs[3]},
                                         {ones_, half == 0 ? ones_ : ones_ ^ 0x80008000});
-      values[0] = sums.x;
-      values[1] = sums.y;
-      values[4] = sums.z;
-      values[5] = sums.w;
+      memcpy(values + (4 * half), &sums, sizeof(sums));
     }
   }
 

@@ -99,7 +99,7 @@ __device__ __forceinline__ void rotate(const TensorRotation& rotation, const Raw
                                        float (&values)[kValuesPerThread], int block) {
 #pragma unroll
   for (int i = 0; i < kValuesPerThread; i += 8) rotation.start(raw.pairs + (i / 2), values + i);
-  butterfly_in_thread<4>(values);
+  butterfly_in_thread<2>(values);
   butterfly_in_thread<8>(values);
   if (block > 64) butterfly_in_thread<16>(values);
   butterflies_across_lanes(values, 4, block / 32);
@@ -108,7 +108,8 @@ __device__ __forceinline__ void rotate(const TensorRotation& rotation, const Raw
 // The largest magnitude of the row, or of the thread's 128 columns. It is not finite if any value
 // is not. Every thread of the team must call this, with `round` counting the calls.
 __device__ __forceinline__ float largest_magnitude(const float (&values)[kValuesPerThread],
-                                                   const Team& team, bool per_group, int barrier, int round) {
+                                                   const Team& team, bool per_group, int barrier,
+                                                   int round) {
   float largest = largest_in_thread(values);
   if (per_group) {
     largest = max_or_nan(largest, __shfl_xor_sync(kAllLanes, largest, 1));

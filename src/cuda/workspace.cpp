@@ -37,7 +37,8 @@ Workspace::Workspace(const LayerLayout& layout, int64_t slots, DType dtype) {
     return offset;
   };
   scales = take(4 * scales_per_row * rows);
-  planes = take(plane_count * rows * kPlaneRowBytes);
+  planes_bytes = plane_count * rows * kPlaneRowBytes;
+  planes = take(planes_bytes);
   if (layout.is_dense()) return;
   tile_count = take(sizeof(int));
   claimed_items = take(4 * std::ssize(kProjections) * std::ssize(layout.kinds()));

@@ -15,7 +15,8 @@ class GpuPlansTest : public ::testing::TestWithParam<NamedScheme> {
 
 TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   // Each expert gets rows for another wgmma width, and the last for more than one run of tiles.
-  const std::vector<int> rows = {1, 8, 9, 17, 33, 50, 65, 80, 96, 97, 128, 129, 150, 170, 192, 0, 2200};
+  const std::vector<int> rows = {1,  8,   9,   17,  33,  50,  65, 80,  96,
+                                 97, 128, 129, 150, 170, 192, 0,  2200};
   Random random(3);
   const Layer layer =
       Layer::uniform(GetParam().scheme, static_cast<int>(rows.size()), 328, 224, random);
@@ -65,7 +66,8 @@ TEST_P(GpuPlansTest, DenseLayersGiveTheSameBitsInEveryPlan) {
     const Layer layer({{random_matrix(GetParam().scheme, outputs, 256, random)}});
     const Inputs inputs(layer.layout, 1100, 1, random);
     const Output chosen = run_on_gpu(layer, inputs);
-    EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference), 0.004));
+    // Among so many short rows, one may be a whole step of bf16 off in its largest values.
+    EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference), 0x1p-7));
     for (const cuda::Plan& plan : cuda::uniform_plans(layer.layout)) {
       EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
     }

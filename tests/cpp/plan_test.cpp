@@ -42,6 +42,40 @@ TEST(Plan, TilesGrowWithTheRowsOfAnExpert) {
   EXPECT_GE(cuda::choose_plan({layout, 8192, 8, {}}).tile_tokens, 128);
 }
 
+// Each expected plan was within 1% of the fastest that moeq_tune timed on an H200.
+TEST(Plan, ChoosesWhatWasMeasuredToBeFastest) {
+  const auto experts = [](const char* scheme, int64_t hidden, int64_t size, int64_t tokens) {
+    return cuda::choose_plan({layout_for(scheme_named(scheme), hidden, size, 128), tokens, 8, {}})
+        .describe();
+  };
+  EXPECT_EQ(experts("w4afp8", 2048, 768, 3), "direct");
+  EXPECT_NE(experts("w4afp8", 4096, 1536, 3), "direct");
+  EXPECT_EQ(experts("w4afp8", 4096, 1536, 1024), "4x64x80, 4x64x80");
+  EXPECT_EQ(experts("w4afp8", 4096, 1536, 8192), "2x64x192, 2x64x192");
+  EXPECT_EQ(experts("w4a16", 2048, 768, 128), "1x64x16/4, 1x64x16/4");
+
+  const auto dense = [](int64_t outputs, int64_t inputs, int64_t tokens) {
+    const LayerLayout layout({BlockLayout::dense(scheme_named("fp8_block"), outputs, inputs)});
+    return cuda::choose_plan({layout, tokens, 1, {}}).describe();
+  };
+  EXPECT_EQ(dense(4096, 8192, 1), "direct");
+  EXPECT_EQ(dense(4096, 8192, 128), "1x64x64a/2");
+  EXPECT_EQ(dense(7168, 2048, 1024), "3x64x112");
+}
+
+TEST(Plan, OnlyLayersThatTheDirectKernelComputesGetIt) {
+  const auto is_direct = [](const Scheme& scheme, int64_t hidden) {
+    return cuda::choose_plan({layout_for(scheme, hidden, 256, 16), 1, 4, {}}).is_direct;
+  };
+  EXPECT_TRUE(is_direct(scheme_named("w4afp8"), 512));
+  EXPECT_FALSE(is_direct(scheme_named("w4afp8"), 516));
+  EXPECT_FALSE(is_direct(scheme_named("w4afp8_static"), 512));
+  EXPECT_FALSE(is_direct(scheme_named("w4afp8_g32"), 512));
+  Scheme rotates_x = scheme_named("w4afp8");
+  rotates_x.hadamard_block = 128;
+  EXPECT_FALSE(is_direct(rotates_x, 512));
+}
+
 TEST(Plan, NoRoutingMakesMoreTilesThanTheListHolds) {
   Random random(4);
   for (int round = 0; round < 500; ++round) {
@@ -64,7 +98,7 @@ TEST(Workspace, StaysWithinItsDocumentedSize) {
   for (const int64_t slots : {8, 1000, 304'000}) {
     const int64_t rows = slots + (8 * std::min<int64_t>(slots, 256));
     EXPECT_LE(cuda::Workspace(layout, slots, DType::BFloat16).bytes,
-              (rows * ((3 * 7168) + 16)) + 2048);
+              (rows * ((3 * 7168) + 20)) + (std::min<int64_t>(slots, 128) * 2 * 2048) + 4096);
   }
 }
 

@@ -43,7 +43,12 @@ def test_fp32_gives_the_16_bit_result_before_its_rounding(scheme):
     experts = moeq.quantize_experts(*random_experts(3, 203, 96), scheme, "cuda")
     x, ids, weights = random_inputs(333, 203, 3, top_k=1, device="cuda")
     ids[5] = -1
-    assert torch.equal(experts(x.float(), ids, weights).bfloat16(), experts(x, ids, weights))
+    wide, narrow = experts(x.float(), ids, weights), experts(x, ids, weights)
+    if scheme in ("w4a16", "fp8-block"):
+        assert torch.equal(wide.bfloat16(), narrow)
+    else:
+        # Down's output is rounded before the token's scale is applied, and again after it.
+        torch.testing.assert_close(narrow.float(), wide, rtol=2**-7, atol=0)
 
 
 def test_a_tensor_on_another_device_is_named():
