@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int j = 0; j < kColumnsPerThread; ++j) sums[j] = fmaf(factor, loaded[i][j], sums[j]);
     }
     if (sizeof(Vector) == 16 && args.discards) {
-      // The sums have used the whole warp's loads.
+      // A line holds the columns of eight lanes, so their loads must come first.
       __syncwarp();
 #pragma unroll
       for (const Element* source : sources) {

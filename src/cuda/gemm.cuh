@@ -96,11 +96,14 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     fence_async_proxy();
   }
   __syncthreads();
-  if (args.prefetch_bytes > 0 && threadIdx.x < 32 && is_elected())
-    prefetch_likely_item<Shape::kRowTiles>(args);
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
+  // Under a test of threadIdx, ptxas would give up uniform registers for the rest of the kernel.
+  if (Shape::kBlocksPerSm > 1 && warp == 0) {
+    if (is_elected()) prefetch_likely_item<Shape::kRowTiles>(args);
+    __syncwarp();
+  }
   start_kernel(args.is_gate);
 
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
   const int warpgroup = warp / 4;
   if (warpgroup == Shape::kWarpgroups) {
     if constexpr (Shape::kMovesRegisters) shrink_registers<Shape::kCopyRegisters>();

@@ -73,10 +73,6 @@ class ItemOutput {
  private:
   static __device__ __forceinline__ int first_token() { return 2 * (thread_in_warpgroup() % 4); }
 
-  [[nodiscard]] __device__ __forceinline__ std::uint64_t policy() const {
-    return store_policy(args_.output.stays_in_cache);
-  }
-
   [[nodiscard]] __device__ __forceinline__ uint32_t staging_address() const {
     const StageLayout& layout = args_.stage;
     return shared_start() + layout.ring_bytes + (warpgroup_ * layout.staging_bytes);
@@ -121,10 +117,11 @@ class ItemOutput {
   }
 
   __device__ __forceinline__ void store_gated(const Values& values, int row_tile) const {
+    const std::uint64_t policy = store_policy(args_.output.stays_in_cache);
     for_each_target<std::uint16_t, 2>(
         row_tile * kTilePairs, [&](bool exists, std::uint16_t* target, int i) {
           const uint32_t bits = pack_bf16(swiglu(values[i], values[i + 2]), 0.0F);
-          store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy());
+          store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy);
         });
   }
 
@@ -136,11 +133,12 @@ class ItemOutput {
       });
       return;
     }
+    const std::uint64_t policy = store_policy(args_.output.stays_in_cache);
     for_each_target<std::uint16_t, 4>(
         row_tile * kTileRows, [&](bool exists, std::uint16_t* target, int i) {
           const uint32_t bits =
               dtype == DType::Float16 ? pack_fp16(values[i], 0.0F) : pack_bf16(values[i], 0.0F);
-          store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy());
+          store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy);
         });
   }
 
@@ -184,11 +182,12 @@ class ItemOutput {
     sync_threads(1 + warpgroup_, 128);
     const int first = 8 * __shfl_sync(kAllLanes, thread_in_warpgroup() / 32, 0);
     if (!args_.output.has_map || !is_elected()) return;
+    const std::uint64_t policy = store_policy(args_.output.stays_in_cache);
     const int outputs = args_.matrix.gated ? kTilePairs : kTileRows;
 #pragma unroll 1
     for (int token = first; token < work_.rows; token += 32) {
       store_box(&args_.output_map, row_tile * outputs, work_.first_row + token,
-                staging_address() + (2 * outputs * token), policy());
+                staging_address() + (2 * outputs * token), policy);
     }
   }
 

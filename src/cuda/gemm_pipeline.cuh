@@ -119,7 +119,7 @@ __device__ __forceinline__ void prefetch_likely_item(const GemmArgs& args) {
   const uint32_t items_per_tile = (matrix.row_tiles + kRowTiles - 1) / kRowTiles;
   const auto expert = static_cast<int>(blockIdx.x / items_per_tile);
   const auto first = static_cast<int>(blockIdx.x % items_per_tile * kRowTiles);
-  if (expert >= args.blocks.experts) return;
+  if (args.prefetch_bytes == 0 || expert >= args.blocks.experts) return;
   const std::byte* source = args.blocks.base + (expert * args.blocks.stride) + matrix.offset;
 #pragma unroll 1
   for (int row_tile = first; row_tile < min(first + kRowTiles, matrix.row_tiles); ++row_tile) {

@@ -58,8 +58,8 @@ struct GemmOutput {
   DType dtype = DType::BFloat16;
   int pitch = 0;
   int columns = 0;
-  bool stays_in_cache = false;
-  bool has_map = false;  // Whether wide tiles can leave through GemmArgs::output_map.
+  bool stays_in_cache = false;  // See store_policy.
+  bool has_map = false;         // Whether wide tiles can leave through GemmArgs::output_map.
 };
 
 // How two words of a tile become the fp32 scales of a pair of rows.

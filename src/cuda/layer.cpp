@@ -4,6 +4,7 @@
 //   combine
 //
 // A mixed layer repeats the middle for each kind of expert. A dense one is quantize x -> GEMM.
+// For a few tokens it is direct gate/up -> direct down -> combine, or if dense one direct kernel.
 #include <bit>
 #include <cmath>
 
@@ -44,11 +45,16 @@ MatrixTiles tiles_of(const MatrixLayout& matrix) {
 
 bool is_aligned(const void* memory) { return reinterpret_cast<std::uintptr_t>(memory) % 16 == 0; }
 
+// Whether quantizing the input needs something of the expert's.
+bool reads_block(const Scheme& scheme) {
+  return scheme.scaling == ActivationScaling::Static || scheme.reordered;
+}
+
 // Whether every expert takes x in the same form, which the sort can then make once per token.
 bool shares_input(const LayerLayout& layout) {
   const Scheme& scheme = layout.kinds().front().matrices.front().scheme;
-  return !layout.is_mixed() && scheme.scaling != ActivationScaling::Static && !scheme.reordered &&
-         scheme.hadamard_block == 1 && layout.inputs() <= kMaxSortColumns;
+  return !layout.is_mixed() && !reads_block(scheme) && scheme.hadamard_block == 1 &&
+         layout.inputs() <= kMaxSortColumns;
 }
 
 class Launcher {
@@ -96,7 +102,6 @@ class Launcher {
               .dense_tiles = static_cast<int>(ceil_div(call_.batch.tokens, plan_.tile_tokens))};
     }
     return {.row_of_slot = scratch<int>(workspace_.row_of_slot),
-
             .tile_count = scratch<int>(workspace_.tile_count),
             .tiles = scratch<TokenTile>(workspace_.tiles),
             .tile_tokens = plan_.tile_tokens};
@@ -105,8 +110,8 @@ class Launcher {
   [[nodiscard]] bool is_fp32() const { return call_.batch.dtype == DType::Float32; }
   [[nodiscard]] bool fits_cache() const { return workspace_.bytes <= problem_.gpu.cache_bytes; }
   bool may_launch() { return ++kernels_ <= call_.kernel_limit; }
-  // The first kernel to read the routing or the weights: see start_kernel.
-  [[nodiscard]] bool is_gate() const { return kernels_ == (call_.layout.is_dense() ? 1 : 2); }
+  // The second kernel is the first to read the routing or the tiles: see start_kernel.
+  [[nodiscard]] bool is_gate() const { return kernels_ == 2; }
 
   [[nodiscard]] GemmOutput hidden_output(std::size_t index) const {
     return {scratch(workspace_.hidden[index]), DType::BFloat16, workspace_.hidden_pitch,
@@ -132,7 +137,6 @@ class Launcher {
 
   void run_experts_directly() {
     const BlockLayout& block = call_.layout.block(0);
-
     GemmOutput hidden = hidden_output(0);
     hidden.data = scratch(workspace_.direct_hidden);
     multiply_directly(block.matrices.front(), {.output = hidden});
@@ -152,7 +156,6 @@ class Launcher {
     sort(kinds.front().matrices.front(), sort_quantizes);
     for (int kind = 0; kind < std::ssize(kinds); ++kind) {
       const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
-
       for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
         if (i > 0 || !sort_quantizes) quantize(kind, matrices[i], {});
         multiply(kind, matrices[i], hidden_output(i), true);
@@ -186,7 +189,8 @@ class Launcher {
     args.blocks = blocks_;
     args.kind = kind;
     args.row_of_slot = routing_.row_of_slot;
-    args.is_gate = is_gate();
+    // Without a sort before it, it may not read a static scale or an input order any earlier.
+    args.is_gate = is_gate() || (call_.layout.is_dense() && reads_block(matrix.scheme));
     args.format = input_format(matrix);
     args.output = activations_;
     launch_quantize(args, problem_.gpu.sm_count, stream_);
@@ -209,7 +213,6 @@ class Launcher {
                  .is_gate = is_gate(),
                  .prefetch_bytes = is_gate() ? prefetch_bytes(problem_, matrix, shape, blocks) : 0,
                  .input = activations_,
-
                  .stage =
                      StageLayout::of(kShapes[shape], matrix, plan_.tile_tokens,
                                      static_cast<int>(ceil_div(blocks, problem_.gpu.sm_count))),
@@ -243,7 +246,6 @@ class Launcher {
     args.matrix = tiles_of(matrix);
     args.layout =
         DirectLayout::of(matrix, static_cast<int>(call_.batch.slots()), problem_.gpu.sm_count);
-
     launch_direct(args, matrix.codec, stream_);
   }
 

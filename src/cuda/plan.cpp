@@ -96,7 +96,7 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
       ((shape.row_tiles() * matrix.tile_bytes) + (planes * width * kPlaneRowBytes));
   const double compute = column_tiles * soft_maximum(4, {busy, waiting, copying});
   // SMs run out of work up to an item apart.
-  const double tail = 0.2 * shape.row_tiles() * column_tiles * step;
+  const double tail = 0.5 * shape.row_tiles() * column_tiles * step;
 
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
                         problem.gpu.bytes_per_nanosecond;
@@ -175,7 +175,7 @@ int grid_blocks(const Problem& problem, const MatrixLayout& matrix, int shape, i
 
 int prefetch_bytes(const Problem& problem, const MatrixLayout& matrix, int shape, int blocks) {
   // A block that takes a whole SM cannot start before the sort ends.
-  if (kShapes[shape].blocks_per_sm == 1 || problem.layout.is_mixed() ||
+  if (kShapes[shape].blocks_per_sm == 1 || problem.layout.is_mixed() || problem.layout.is_dense() ||
       2 * active_experts(problem) < problem.layout.experts()) {
     return 0;
   }
