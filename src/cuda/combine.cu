@@ -56,7 +56,7 @@ struct Columns {
       }
     }
     if (room >= kCount && reinterpret_cast<std::uintptr_t>(y) % sizeof(Vector) == 0) {
-      Vector vector;
+      Vector vector{};
       memcpy(&vector, values, sizeof(vector));
       *reinterpret_cast<Vector*>(y) = vector;
       return;

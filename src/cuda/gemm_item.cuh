@@ -16,10 +16,9 @@ class Item {
   static constexpr int kTiles = kShapes[kShape].tiles_per_warpgroup;
   static constexpr int kSteps = kTileColumns / Decoder::kStep;
   static constexpr bool kDecodesAhead = kShapes[kShape].decodes_ahead;
-  // Below 48 tokens, a wgmma takes no less time for being narrower.
-  static constexpr bool kIsPaired =
-      kShapes[kShape].pairs_products && kSteps == 1 && (kTiles == 2 || kTokens >= 96);
-  static constexpr int kParts = kIsPaired && kTiles == 1 ? 2 : 1;
+  // Narrower halves would not keep the tensor cores busy.
+  static constexpr bool kIsHalved = kShapes[kShape].halves_tokens && kTokens >= 96;
+  static constexpr int kParts = kIsHalved ? 2 : 1;
   static constexpr int kProducts = kTiles * kParts;
   static constexpr int kWidth = kTokens / kParts;
   static constexpr int kSums = kWidth / 2;
@@ -34,6 +33,8 @@ class Item {
   using Total = std::conditional_t<Decoder::kScaledPerStep, float, Sum>;
   using Fragment = typename Decoder::Fragment;
   using Fragments = Fragment[kTiles];
+
+  static_assert(!kIsHalved || (kTiles == 1 && kSteps == 1));
 
  public:
   __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring,
@@ -60,7 +61,8 @@ class Item {
       float values[kTokens / 2];
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
-        values[i] = static_cast<float>(totals_[tile + (i / kSums)][i % kSums]) *
+        const int product = tile + (i / kSums);
+        values[i] = static_cast<float>(totals_[product][i % kSums]) *
                     (i % 4 < 2 ? row_scales[tile].x : row_scales[tile].y);
       }
       output.store(values, row_tile);
@@ -84,7 +86,7 @@ class Item {
 
   __device__ __forceinline__ auto sums_of(int product) -> Sum (&)[kSums] {
     if constexpr (Decoder::kScaledPerStep) {
-      return sums_[kIsPaired ? product : 0];
+      return sums_[kIsHalved ? product : 0];
     } else {
       return totals_[product];
     }
@@ -149,16 +151,16 @@ class Item {
       if (Decoder::kScaledPerStep && product % kParts == 0) scales[tile] = weight_scales(tile);
       if (!kDecodesAhead && product % kParts == 0) decode(fragments[tile], ring_.stage, tile);
       start(product, fragments[tile]);
-      if (kHoldsGroupScales && product == (kIsPaired ? 1 : 0)) {
+      if (kHoldsGroupScales && product == (kIsHalved ? 1 : 0)) {
 #pragma unroll
         for (int i = 0; i < kTokens / 8; ++i) held_scales_[i] = group_scales(i);
       }
-      if (!kIsPaired && product + 1 < kProducts) {
+      if (!kIsHalved && product + 1 < kProducts) {
         wgmma_wait();
         add(product, scales[tile]);
       }
     }
-    if constexpr (kIsPaired) {
+    if constexpr (kIsHalved) {
       wgmma_wait<1>();
       add(0, scales[0]);
     }
@@ -198,9 +200,10 @@ class Item {
 
   // Written out like the long ones, short steps would take the compiler minutes.
   __device__ __forceinline__ void multiply_in_short_steps() {
+    constexpr int kUnrolled = kSteps == 2 ? 2 : 1;
 #pragma unroll 1
     for (int left = args_.matrix.column_tiles;;) {
-#pragma unroll(kSteps == 2 ? 2 : 1)
+#pragma unroll kUnrolled
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
@@ -222,7 +225,7 @@ class Item {
   Ring& ring_;
   const TileReader<Decoder>& reader_;
   float2 held_scales_[kTokens / 8];
-  Sum sums_[kIsPaired ? 2 : 1][kSums];
+  Sum sums_[kIsHalved ? 2 : 1][kSums];
   Total totals_[kProducts][kSums] = {};
 };
 

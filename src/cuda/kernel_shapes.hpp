@@ -43,9 +43,7 @@ struct KernelShape {
   int max_tokens;
   int blocks_per_sm;
   bool decodes_ahead;  // Decodes the next weights while its own wgmma runs.
-  // Starts two products at once, and scales the first while the second runs. They are its two row
-  // tiles, or else the two halves of the tokens.
-  bool pairs_products;
+  bool halves_tokens;  // Scales the sums of the first half while the second is multiplied.
 
   [[nodiscard]] constexpr int row_tiles() const { return warpgroups * tiles_per_warpgroup; }
   // Only whole warpgroups can hand their registers over.
@@ -93,7 +91,7 @@ constexpr bool has_kernel(Codec codec, bool is_common, int shape) {
       return among(kNarrow, kStreaming, kFourWarpgroups, kThreeWarpgroups, kWidest);
     case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
     case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);
-    case Codec::Int4Half: return among(kNarrow, kAhead, kWidest);
+    case Codec::Int4Half: return among(kNarrow, kWidest);
     default: return among(kNarrow, kStreaming, kThreeWarpgroups);
   }
 }

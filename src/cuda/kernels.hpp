@@ -23,7 +23,7 @@ struct InputFormat {
   int64_t order_offset = 0;  // Likewise; -1 if the inputs keep their order.
 };
 
-// Longer rows would leave the sort too few registers, and a spill costs it a fifth of its speed.
+// The threads of a longer row would leave the sort too few registers.
 inline constexpr int kMaxSortColumns = 20480;
 
 // Sorts the slots. If `output.planes` is set, it also quantizes each token once for all its slots.
@@ -108,8 +108,8 @@ struct GemmArgs {
 struct DirectArgs {
   Batch batch;
   DeviceBlocks blocks{};
-  const void* hidden =
-      nullptr;  // bf16 [slots][pitch]; if null, x is read and the kernel is a gate.
+  // bf16 [slots][pitch]. If null, x is read, and the kernel is a gate.
+  const void* hidden = nullptr;
   int pitch = 0;
   InputFormat format{};
   MatrixTiles matrix;

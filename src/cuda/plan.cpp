@@ -20,7 +20,6 @@ struct TileMix {
     const double chance = std::min(1.0, problem.top_k / experts);
     const double mean = static_cast<double>(problem.tokens) * problem.top_k / experts;
     const double deviation = std::sqrt(mean * (1 - chance));
-
     // The middles of eight equally likely ranges of a normal distribution.
     for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
       const double rows = std::max({1.0, std::round(mean + (score * deviation))});
@@ -79,7 +78,7 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   const double serial = 22 + cost.to_decode + ((520 + (7.7 * width)) / column_tiles);
   const double scaling = cost.per_token * width;
   const double step = (0.73 * tensor) + (0.9 * (serial + scaling));
-  const double overlap = shape.decodes_ahead || shape.pairs_products ? 0.83 : 1;
+  const double overlap = shape.decodes_ahead || shape.halves_tokens ? 0.83 : 1;
   const double latency = 110 + tensor + (overlap * ((2.7 * serial) + (0.63 * scaling)));
 
   const double items =
@@ -107,11 +106,20 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
 // slots, and their fixed shares of the work end further apart.
 bool is_direct_faster(const Problem& problem) {
   const double saved_nanoseconds = problem.layout.is_dense() ? 1600 : 6500;
-  const double per_expert =
-      static_cast<double>(problem.layout.block(0).bytes) / problem.gpu.bytes_per_nanosecond;
-  const double reads =
-      static_cast<double>(problem.tokens * problem.top_k) * (problem.tokens == 1 ? 1.05 : 1.1);
-  return (reads - active_experts(problem)) * per_expert < saved_nanoseconds;
+  constexpr double kNanosecondsPerTile = 85;
+  const auto slots = static_cast<int>(problem.tokens * problem.top_k);
+  double lost = 0;
+  for (const MatrixLayout& matrix : problem.layout.block(0).matrices) {
+    const double read =
+        static_cast<double>(matrix.end - matrix.offset) / problem.gpu.bytes_per_nanosecond;
+    const int blocks = DirectLayout::of(matrix, slots, problem.gpu.sm_count).blocks_per_slot;
+    const auto tiles =
+        static_cast<double>(ceil_div(matrix.row_tiles, blocks) * matrix.column_tiles);
+    lost +=
+        std::max(slots * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * kNanosecondsPerTile) -
+        (active_experts(problem) * read);
+  }
+  return lost < saved_nanoseconds;
 }
 
 }  // namespace

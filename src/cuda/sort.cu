@@ -201,8 +201,8 @@ __global__ void __launch_bounds__(kMaxSortThreads, 1)
     float values[kValuesPerThread];
     widen_pairs(raw.pairs, values, batch.dtype);
     load(token + team.count);
-    const float largest =
-        largest_magnitude(values, team, args.format.scaling == ActivationScaling::PerGroup, 1 + team.index, round);
+    const float largest = largest_magnitude(
+        values, team, args.format.scaling == ActivationScaling::PerGroup, 1 + team.index, round);
     const QuantizedRow<kWide> quantized(values, largest, args.format, 0.0F, true);
     const RowTarget<kWide> target(team, args.format, args.output);
 #pragma unroll 1
