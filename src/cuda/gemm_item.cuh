@@ -34,6 +34,7 @@ class Item {
   using Fragment = typename Decoder::Fragment;
   using Fragments = Fragment[kTiles];
 
+  static_assert(!kDecodesAhead || kHasGroupScales, "release_stage would not wait for the scales");
   static_assert(!kIsHalved || (kTiles == 1 && kSteps == 1));
 
  public:
@@ -74,9 +75,11 @@ class Item {
     return reader_.scales(ring_.stage + (tile * args_.matrix.tile_bytes), step);
   }
 
-  [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) const {
-    return load_shared_floats(ring_.stage - kGroupScalesOffset + (32 * eight) +
-                              (8 * (threadIdx.x % 4)));
+  [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) {
+    const float2 scales = load_shared_floats(ring_.stage - kGroupScalesOffset + (32 * eight) +
+                                             (8 * (threadIdx.x % 4)));
+    last_scale_ = scales.y;
+    return scales;
   }
 
   __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile,
@@ -136,8 +139,13 @@ class Item {
     }
   }
 
+  // An arrival does not wait for the warp's earlier loads, and behind the tensor cores' reads those
+  // can take so long that the copy engine refills the stage first. Loads end in order, so it is
+  // enough that the last has. That is the weights, which wgmma has used; or a group's scale, on
+  // which the barrier's address is made to depend.
   __device__ __forceinline__ void release_stage() {
-    barrier_arrive(ring_.empty());
+    barrier_arrive(ring_.empty() +
+                   (kHasGroupScales ? __float_as_uint(last_scale_) & args_.zero : 0));
     ring_.advance(args_.stage);
   }
 
@@ -208,9 +216,9 @@ class Item {
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           Fragment fragment;
+          const float2 scales = Decoder::kScaledPerStep ? weight_scales(tile, step) : float2{};
           decode(fragment, ring_.stage, tile, step);
           start(tile, fragment, step);
-          const float2 scales = Decoder::kScaledPerStep ? weight_scales(tile, step) : float2{};
           wgmma_wait();
           add(tile, scales);
         }
@@ -225,6 +233,7 @@ class Item {
   Ring& ring_;
   const TileReader<Decoder>& reader_;
   float2 held_scales_[kTokens / 8];
+  float last_scale_ = 0;
   Sum sums_[kIsHalved ? 2 : 1][kSums];
   Total totals_[kProducts][kSums] = {};
 };

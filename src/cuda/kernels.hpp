@@ -101,6 +101,7 @@ struct GemmArgs {
   MatrixTiles matrix;
   bool scales_tokens = false;  // Down leaves that to the combine, where it costs nothing.
   GemmOutput output;
+  std::uint32_t zero = 0;  // That the compiler cannot know: see Item::release_stage.
   CUtensorMap output_map{};
 };
 

@@ -21,9 +21,10 @@ __device__ __forceinline__ uint32_t shared_start() {
   return shared_address(shared);
 }
 
+// These loads are volatile, which keeps them in order: see Item::release_stage.
 __device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
   uint4 value;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "r"(address));
   return value;
@@ -31,19 +32,21 @@ __device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
 
 __device__ __forceinline__ float2 load_shared_floats(uint32_t address) {
   float2 value;
-  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address));
+  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(value.x), "=f"(value.y)
+               : "r"(address));
   return value;
 }
 
 __device__ __forceinline__ uint32_t load_shared_4(uint32_t address) {
   uint32_t value = 0;
-  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address));
+  asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(value) : "r"(address));
   return value;
 }
 
 __device__ __forceinline__ uint32_t load_shared_2(uint32_t address) {
   uint32_t value = 0;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
+  asm volatile("ld.volatile.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
   return value;
 }
 

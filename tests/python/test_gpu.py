@@ -51,6 +51,15 @@ def test_fp32_gives_the_16_bit_result_before_its_rounding(scheme):
         torch.testing.assert_close(narrow.float(), wide, rtol=2**-7, atol=0)
 
 
+@pytest.mark.parametrize("scheme", ["w4afp8", "w8a8", "w4a16", "fp8-block"])
+def test_large_calls_repeat_bit_for_bit(scheme):
+    """A stage that is refilled too early spoils a few values in one of many such calls."""
+    experts = moeq.quantize_experts(*random_experts(8, 4096, 1536), scheme, "cuda")
+    inputs = random_inputs(16384, 4096, 8, top_k=4, device="cuda")
+    first = experts(*inputs)
+    assert all(torch.equal(experts(*inputs), first) for _ in range(200))
+
+
 def test_a_tensor_on_another_device_is_named():
     experts = moeq.quantize_experts(*random_experts(4, 128, 128), device="cuda")
     x, ids, weights = random_inputs(3, 128, 4, device="cuda")

@@ -45,6 +45,8 @@ def time_calls(calls: Sequence[Call], device: torch.device) -> Timing:
             event.record()
     torch.cuda.synchronize(device)
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+    # A card at its power limit stays slow for a while, which the next measurement would pay for.
+    time.sleep(_REPLAYS * milliseconds / 1e3)
     return Timing(1e3 * milliseconds / len(calls), output)
 
 
