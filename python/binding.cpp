@@ -16,6 +16,7 @@
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
+#include "moe/placement.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
@@ -185,6 +186,16 @@ void bind_checkpoints(nb::module_& module) {
       "calibrate"_a.none(), WithoutGil());
 }
 
+void bind_placement(nb::module_& module) {
+  module.def(
+      "plan_placement",
+      [](const std::vector<std::vector<double>>& loads, int ranks, int slots_per_rank, int nodes,
+         int groups, const std::vector<Slots>& current) {
+        return plan_placement(loads, {ranks, slots_per_rank, nodes, groups}, current);
+      },
+      WithoutGil());
+}
+
 }  // namespace
 }  // namespace moeq
 
@@ -195,5 +206,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   error.attr("__module__") = "moeq";
   moeq::bind_checkpoints(module);
   moeq::bind_layers(module);
+  moeq::bind_placement(module);
   module.def("require_gpu", [](int device) { moeq::cuda::describe_gpu(device); });
 }

@@ -42,9 +42,11 @@ set(sources
   checkpoint/stored_matrix.cpp
   checkpoint/tensor_store.cpp
   checkpoint/writer.cpp
+  moe/balancing.cpp
   moe/inspection.cpp
   moe/layer.cpp
   moe/loading.cpp
+  moe/placement.cpp
 )
 if(with_cuda)
   # The slowest to compile come first.

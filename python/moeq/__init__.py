@@ -8,13 +8,19 @@ from moeq._lazy import require_torch, when_imported
 
 if TYPE_CHECKING:
     from moeq._modules import load_experts, quantize_experts
+    from moeq._placement import plan_placement
     from moeq._transformers import load_model
 
 __version__ = "0.1.0"
-__all__ = ["Error", "load_experts", "load_model", "quantize_experts"]
+__all__ = ["Error", "load_experts", "load_model", "plan_placement", "quantize_experts"]
 
 # PyTorch takes seconds to import, and most commands do without it.
-_HOME = {"load_experts": "_modules", "quantize_experts": "_modules", "load_model": "_transformers"}
+_HOME = {
+    "load_experts": "_modules",
+    "quantize_experts": "_modules",
+    "load_model": "_transformers",
+    "plan_placement": "_placement",
+}
 
 
 def __getattr__(name: str) -> Any:

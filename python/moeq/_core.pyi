@@ -65,4 +65,13 @@ def write_checkpoint(
     progress: Callable[[int, int], None],
     calibrate: Callable[[], Calibration] | None,
 ) -> list[str]: ...
+def plan_placement(
+    loads: list[list[float]],
+    ranks: int,
+    slots_per_rank: int,
+    nodes: int,
+    groups: int,
+    current: list[list[int]],
+    /,
+) -> list[list[int]]: ...
 def require_gpu(device: int, /) -> None: ...
