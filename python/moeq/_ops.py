@@ -9,6 +9,9 @@ from moeq import _core
 
 _ALL_KERNELS = 2**31 - 1
 
+# PyTorch is removing TorchScript.
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
+
 _library = torch.library.Library("moeq", "DEF")
 _library.define(
     "experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor blocks, str layout, "
@@ -42,7 +45,7 @@ def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
         torch.overrides.has_torch_function(tensors)
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _is_jit_tracing()
     )
 
 

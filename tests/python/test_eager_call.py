@@ -47,7 +47,10 @@ def test_a_tensor_of_another_type_takes_the_operator(experts, inputs, monkeypatc
         lambda module, inputs: make_fx(module)(*inputs),
         lambda module, inputs: make_fx(module, pre_dispatch=True)(*inputs),
         lambda module, inputs: torch.export.export(module, inputs).module(),
-        torch.jit.trace,
+        pytest.param(
+            getattr(torch.jit, "trace", None),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch removed it"),
+        ),
     ],
     ids=["make_fx", "pre_dispatch", "export", "jit"],
 )
