@@ -105,8 +105,11 @@ class _Stopwatch:
 
     def __init__(self) -> None:
         self.marks: list[float] = []
+        self.after_prefill: Callable[[], object] = lambda: None
 
     def put(self, tokens: torch.Tensor) -> None:
+        if len(self.marks) == 1:
+            self.after_prefill()
         self.marks.append(time.perf_counter())
 
     def end(self) -> None:
@@ -116,8 +119,12 @@ class _Stopwatch:
 def _generate(model: Any, prompts: torch.Tensor, experts: str) -> float:
     stopwatch = _Stopwatch()
     # On a GPU, this hook of generate switches from grouped_mm to batched_mm after the prefill.
-    hook = model._optimize_model_for_decode if experts == "batched_mm" else nullcontext
-    with patch.object(model, "_optimize_model_for_decode", hook):
+    # Later versions of transformers have no such hook, so there the switch is made here.
+    hook = getattr(model, "_optimize_model_for_decode", None)
+    if hook is None and experts == "batched_mm":
+        stopwatch.after_prefill = partial(model.set_experts_implementation, experts)
+    switch = hook if experts == "batched_mm" else nullcontext
+    with patch.object(model, "_optimize_model_for_decode", switch, create=True):
         model.generate(
             prompts,
             attention_mask=torch.ones_like(prompts),
@@ -125,6 +132,8 @@ def _generate(model: Any, prompts: torch.Tensor, experts: str) -> float:
             do_sample=False,
             streamer=stopwatch,
         )
+    if hook is None and experts == "batched_mm":
+        model.set_experts_implementation("grouped_mm")
     return len(prompts) / statistics.median(b - a for a, b in pairwise(stopwatch.marks[1:]))
 
 
