@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp bind_parallel.cpp)
 target_link_libraries(_core PRIVATE moeq_internal)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 if(SKBUILD)

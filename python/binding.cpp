@@ -8,6 +8,7 @@
 
 #include <numeric>
 
+#include "bind_parallel.hpp"
 #include "checkpoint/packed_format.hpp"
 #include "checkpoint/writer.hpp"
 #include "core/error.hpp"
@@ -16,7 +17,6 @@
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
-#include "moe/placement.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
@@ -24,8 +24,6 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::optional<TensorView> borrow_if_any(const char* name, nb::handle tensor) {
   if (tensor.is_none()) return std::nullopt;
@@ -186,16 +184,6 @@ void bind_checkpoints(nb::module_& module) {
       "calibrate"_a.none(), WithoutGil());
 }
 
-void bind_placement(nb::module_& module) {
-  module.def(
-      "plan_placement",
-      [](const std::vector<std::vector<double>>& loads, int ranks, int slots_per_rank, int nodes,
-         int groups, const std::vector<Slots>& current) {
-        return plan_placement(loads, {ranks, slots_per_rank, nodes, groups}, current);
-      },
-      WithoutGil());
-}
-
 }  // namespace
 }  // namespace moeq
 
@@ -206,6 +194,6 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   error.attr("__module__") = "moeq";
   moeq::bind_checkpoints(module);
   moeq::bind_layers(module);
-  moeq::bind_placement(module);
+  moeq::bind_parallel(module);
   module.def("require_gpu", [](int device) { moeq::cuda::describe_gpu(device); });
 }

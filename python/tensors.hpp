@@ -12,6 +12,7 @@
 namespace moeq {
 
 using Array = nanobind::ndarray<nanobind::c_contig>;
+using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
 
 inline DType dtype_of(const char* name, nanobind::dlpack::dtype dtype) {
   using Code = nanobind::dlpack::dtype_code;

@@ -4,12 +4,6 @@ set(sources
   core/parallel.cpp
   core/scheme.cpp
   core/tensor.cpp
-  quant/activations.cpp
-  quant/calibration.cpp
-  quant/hadamard.cpp
-  quant/quantized_matrix.cpp
-  quant/recipe.cpp
-  quant/rounding.cpp
   layout/layout.cpp
   layout/pack.cpp
   cpu/float_product.cpp
@@ -18,30 +12,6 @@ set(sources
   cpu/reference_product.cpp
   cuda/plan.cpp
   cuda/workspace.cpp
-  checkpoint/block_fp8_reader.cpp
-  checkpoint/compressed_tensors_reader.cpp
-  checkpoint/compressed_tensors_scheme.cpp
-  checkpoint/compressed_tensors_writer.cpp
-  checkpoint/family.cpp
-  checkpoint/fastdeploy_reader.cpp
-  checkpoint/fastdeploy_writer.cpp
-  checkpoint/file.cpp
-  checkpoint/json.cpp
-  checkpoint/mix_quant.cpp
-  checkpoint/model.cpp
-  checkpoint/module_reader.cpp
-  checkpoint/packed_format.cpp
-  checkpoint/packed_reader.cpp
-  checkpoint/packed_writer.cpp
-  checkpoint/paddle_names.cpp
-  checkpoint/pattern.cpp
-  checkpoint/quantizer.cpp
-  checkpoint/reader.cpp
-  checkpoint/safetensors.cpp
-  checkpoint/shard_writer.cpp
-  checkpoint/stored_matrix.cpp
-  checkpoint/tensor_store.cpp
-  checkpoint/writer.cpp
   moe/balancing.cpp
   moe/inspection.cpp
   moe/layer.cpp
@@ -68,6 +38,8 @@ endif()
 
 # Everything, with its internal headers: for the binding, the tests and the public library.
 add_library(moeq_internal STATIC ${sources})
+add_subdirectory(quant)
+add_subdirectory(checkpoint)
 target_include_directories(moeq_internal PUBLIC . ../include)
 target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json)
 # Unfused arithmetic makes a quantized checkpoint the same bytes on every processor.

@@ -1,0 +1,26 @@
+target_sources(moeq_internal PRIVATE
+  block_fp8_reader.cpp
+  compressed_tensors_reader.cpp
+  compressed_tensors_scheme.cpp
+  compressed_tensors_writer.cpp
+  family.cpp
+  fastdeploy_reader.cpp
+  fastdeploy_writer.cpp
+  file.cpp
+  json.cpp
+  mix_quant.cpp
+  model.cpp
+  module_reader.cpp
+  packed_format.cpp
+  packed_reader.cpp
+  packed_writer.cpp
+  paddle_names.cpp
+  pattern.cpp
+  quantizer.cpp
+  reader.cpp
+  safetensors.cpp
+  shard_writer.cpp
+  stored_matrix.cpp
+  tensor_store.cpp
+  writer.cpp
+)
