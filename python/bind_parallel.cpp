@@ -1,14 +1,32 @@
 // The part of moeq._core that serves expert parallelism.
 #include "bind_parallel.hpp"
 
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "checkpoint/packed_format.hpp"
+#include "moe/exchange.hpp"
+#include "moe/layer.hpp"
+#include "moe/loading.hpp"
 #include "moe/placement.hpp"
+#include "moe/slots.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
+namespace {
 
-void bind_parallel(nanobind::module_& module) {
+namespace nb = nanobind;
+using Tensor = nb::handle;
+
+SlotState state_of(Tensor slot_map, Tensor loads) {
+  SlotState state{borrow("slot_map", slot_map), borrow("loads", loads)};
+  const Device device = state.slot_map.device;
+  if (device.is_cuda()) state.stream = current_stream(slot_map, device);
+  return state;
+}
+
+void bind_slots(nb::module_& module) {
   module.def(
       "plan_placement",
       [](const std::vector<std::vector<double>>& loads, int ranks, int slots_per_rank, int nodes,
@@ -16,6 +34,69 @@ void bind_parallel(nanobind::module_& module) {
         return plan_placement(loads, {ranks, slots_per_rank, nodes, groups}, current);
       },
       WithoutGil());
+  module.def("plan_moves", [](const Slots& current, const Slots& wanted, int ranks, int nodes) {
+    std::vector<std::pair<int, int>> pairs;
+    for (const Move& move : plan_moves(current, wanted, ranks, nodes)) {
+      pairs.emplace_back(move.from, move.to);
+    }
+    return pairs;
+  });
+  module.def("make_slot_map", [](const LayerSource& source, const Slots& slots, int ranks) {
+    return make_slot_map(source.layout(), slots, ranks);
+  });
+  module.def("slot_bytes",
+             [](const LayerSource& source) { return source.layout().largest_block_bytes(); });
+  module.def("layout_of_slots", [](const LayerSource& source, int slots, int ranks) {
+    return serialize(source.layout().in_slots(slots, ranks));
+  });
+  module.def("read_into_slots", [](const LayerSource& source, const Slots& experts, Tensor blocks) {
+    const TensorView target = borrow("blocks", blocks);
+    const nb::gil_scoped_release release;
+    source.read_into_slots(experts, target);
+  });
+}
+
+void bind_exchange(nb::module_& module) {
+  module.def("find_own_slots",
+             [](Tensor slot_map, Tensor loads, int rank, Tensor topk_ids, Tensor slot_ids) {
+               find_own_slots(state_of(slot_map, loads), rank, borrow("topk_ids", topk_ids),
+                              borrow("slot_ids", slot_ids));
+             });
+  nb::class_<Dispatch>(module, "Dispatch")
+      .def("__init__",
+           [](Dispatch* self, const Layer& layer, bool reference, Tensor slot_map, Tensor loads,
+              Tensor x, Tensor topk_ids, Tensor topk_weights) {
+             new (self)
+                 Dispatch(layer.layout(), reference ? cpu::Kernels::Reference : cpu::best_kernels(),
+                          state_of(slot_map, loads), borrow("x", x), borrow("topk_ids", topk_ids),
+                          borrow("topk_weights", topk_weights));
+           })
+      .def_prop_ro("signature", &Dispatch::signature)
+      .def_static("describe", &Dispatch::describe)
+      .def_prop_ro("message_bytes", &Dispatch::message_bytes)
+      .def("route",
+           [](Dispatch& self, int rank, Tensor scratch, Tensor counts) {
+             self.route(rank, borrow("scratch", scratch), borrow("counts", counts));
+           })
+      .def("write",
+           [](Dispatch& self, Tensor ends, Tensor messages) {
+             self.write(borrow("ends", ends), borrow("messages", messages));
+           })
+      .def("read",
+           [](const Dispatch& self, Tensor messages, Tensor x, Tensor slot_ids, Tensor weights) {
+             self.read(borrow("messages", messages), borrow("x", x), borrow("slot_ids", slot_ids),
+                       borrow("weights", weights));
+           })
+      .def("sum", [](const Dispatch& self, Tensor replies, Tensor y) {
+        self.sum(borrow("replies", replies), borrow("y", y));
+      });
+}
+
+}  // namespace
+
+void bind_parallel(nb::module_& module) {
+  bind_slots(module);
+  bind_exchange(module);
 }
 
 }  // namespace moeq

@@ -6,17 +6,21 @@ set(sources
   core/tensor.cpp
   layout/layout.cpp
   layout/pack.cpp
+  cpu/exchange.cpp
   cpu/float_product.cpp
   cpu/integer_product_avx2.cpp
   cpu/layer.cpp
   cpu/reference_product.cpp
   cuda/plan.cpp
   cuda/workspace.cpp
+  moe/arguments.cpp
   moe/balancing.cpp
+  moe/exchange.cpp
   moe/inspection.cpp
   moe/layer.cpp
   moe/loading.cpp
   moe/placement.cpp
+  moe/slots.cpp
 )
 if(with_cuda)
   # The slowest to compile come first.
@@ -29,8 +33,10 @@ if(with_cuda)
     cuda/combine.cu
     cuda/quantize.cu
     cuda/sort.cu
+    cuda/exchange.cu
     cuda/device.cpp
     cuda/layer.cpp
+    cuda/upload.cpp
   )
 else()
   list(APPEND sources cuda/no_device.cpp)

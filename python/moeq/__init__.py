@@ -7,19 +7,23 @@ from moeq._core import Error
 from moeq._lazy import require_torch, when_imported
 
 if TYPE_CHECKING:
-    from moeq._modules import load_experts, quantize_experts
+    from moeq._experts import load_experts, quantize_experts
     from moeq._placement import plan_placement
+    from moeq._ranks import ExpertParallel
+    from moeq._rebalance import rebalance
     from moeq._transformers import load_model
 
 __version__ = "0.1.0"
-__all__ = ["Error", "load_experts", "load_model", "plan_placement", "quantize_experts"]
+__all__ = ["Error", "ExpertParallel", "load_experts", "load_model", "plan_placement", "quantize_experts", "rebalance"]
 
 # PyTorch takes seconds to import, and most commands do without it.
 _HOME = {
-    "load_experts": "_modules",
-    "quantize_experts": "_modules",
+    "load_experts": "_experts",
+    "quantize_experts": "_experts",
     "load_model": "_transformers",
     "plan_placement": "_placement",
+    "ExpertParallel": "_ranks",
+    "rebalance": "_rebalance",
 }
 
 

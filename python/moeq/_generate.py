@@ -1,14 +1,19 @@
 """`moeq generate`."""
 
+import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 
 from moeq import _core
-from moeq._modules import default_device
+from moeq._modules import check_device, default_device
+from moeq._ranks import ExpertParallel
 from moeq._sources import find_checkpoint
 from moeq._transformers import load_model, load_tokenizer
 
@@ -24,6 +29,24 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
     )
 
 
+@contextmanager
+def _join_ranks(device: str | None) -> Iterator[tuple[torch.device, ExpertParallel | None]]:
+    """Under torchrun, each process takes its own GPU and a share of the experts."""
+    target = default_device() if device is None else check_device(device)
+    if not dist.is_torchelastic_launched() or os.environ["WORLD_SIZE"] == "1":
+        yield target, None
+        return
+    if target.type == "cuda":
+        if device not in (None, "cuda"):
+            raise _core.Error(f"--device: found {device}, expected cpu or cuda under torchrun")
+        target = check_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.cuda.set_device(target)
+    dist.init_process_group("nccl" if target.type == "cuda" else "gloo")
+    yield target, ExpertParallel()
+    # Not after an error, when it could wait for ranks that are waiting for this one.
+    dist.destroy_process_group()
+
+
 def generate(
     source: str,
     prompt: str,
@@ -35,20 +58,27 @@ def generate(
 ) -> None:
     """Prints the greedy continuation as it is made."""
     folder = find_checkpoint(source)
-    model = load_model(folder, device or default_device(), quantization)
-    tokenizer = load_tokenizer(folder)
-    inputs = _encode(tokenizer, prompt, raw).to(model.device)
-    if inputs["input_ids"].numel() == 0:
-        raise _core.Error("--prompt: found no tokens, expected some text")
+    with _join_ranks(device) as (target, parallel):
+        model = load_model(folder, target, quantization, parallel=parallel)
+        tokenizer = load_tokenizer(folder)
+        inputs = _encode(tokenizer, prompt, raw).to(model.device)
+        if inputs["input_ids"].numel() == 0:
+            raise _core.Error("--prompt: found no tokens, expected some text")
 
-    streamer = transformers.TextStreamer(
-        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
-    start = time.perf_counter()
-    with torch.inference_mode():
-        output = model.generate(
-            **inputs, max_new_tokens=max_new_tokens, do_sample=False, streamer=streamer
+        prints = parallel is None or dist.get_rank() == 0
+        streamer = transformers.TextStreamer(
+            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-    seconds = time.perf_counter() - start
-    count = output.shape[1] - inputs["input_ids"].shape[1]
-    print(f"[{count} tokens in {seconds:.1f} s on {model.device}]", file=sys.stderr)
+        start = time.perf_counter()
+        with torch.inference_mode():
+            output = model.generate(
+                **inputs,
+                max_new_tokens=max_new_tokens,
+                do_sample=False,
+                streamer=streamer if prints else None,
+            )
+        seconds = time.perf_counter() - start
+        count = output.shape[1] - inputs["input_ids"].shape[1]
+        place = model.device if parallel is None else f"{dist.get_world_size()} x {target.type}"
+        if prints:
+            print(f"[{count} tokens in {seconds:.1f} s on {place}]", file=sys.stderr)

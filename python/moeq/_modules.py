@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 
 from moeq import _core, _ops
-from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
 
 Device = str | int | torch.device
 
@@ -43,7 +42,7 @@ def is_reference(backend: str) -> bool:
     return backend == "reference"
 
 
-def _wait_for(tensor: torch.Tensor) -> None:
+def wait_for(tensor: torch.Tensor) -> None:
     """The core copies outside PyTorch's streams."""
     if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)
@@ -76,7 +75,7 @@ class PackedModule(torch.nn.Module):
 
     def _read(self, source: _core.LayerSource) -> Self:
         check_device(self.blocks.device)
-        _wait_for(self.blocks)
+        wait_for(self.blocks)
         source.read_into(_ops.export(self.blocks))
         self.register_buffer("blocks", self.blocks)
         return self
@@ -107,6 +106,14 @@ _run_outside_graph = torch.compiler.disable(_RefuseBackward.apply)
 class Experts(PackedModule):
     """The routed experts of one layer."""
 
+    @property
+    def num_experts(self) -> int:
+        return _ops.layer_of(self._layout).experts
+
+    @property
+    def hidden_size(self) -> int:
+        return _ops.layer_of(self._layout).inputs
+
     def forward(
         self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
     ) -> torch.Tensor:
@@ -114,9 +121,11 @@ class Experts(PackedModule):
 
         x is [T, H] in bf16, fp16 or fp32; topk_ids, int32 or int64, and topk_weights are [T, k].
         """
-        if topk_weights.dtype == torch.float64:
-            topk_weights = topk_weights.float()
-        return self._run(_ops.experts, _ops.run, x, topk_ids, topk_weights)
+        return self._run(_ops.experts, _ops.run, x, topk_ids, self._narrow(topk_weights))
+
+    @staticmethod
+    def _narrow(topk_weights: torch.Tensor) -> torch.Tensor:
+        return topk_weights.float() if topk_weights.dtype == torch.float64 else topk_weights
 
 
 class Linear(PackedModule):
@@ -133,39 +142,3 @@ class Linear(PackedModule):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y, bias = self._run(_ops.linear, _ops.run_linear, x), self._parameters["bias"]
         return y if bias is None else y + bias.to(y.dtype)
-
-
-def load_experts(
-    path: Source,
-    layer: int = 0,
-    device: Device = "cpu",
-    quantization: QuantizationRequest = None,
-    backend: str = "auto",
-) -> Experts:
-    """Loads the routed experts of one layer, from a folder or a Hub name.
-
-    `quantization`, a scheme name or a mix_quant dictionary, quantizes a float checkpoint while it
-    loads. `backend="reference"` is a slow, plain evaluation of what the checkpoint declares.
-    """
-    target, reference = check_device(device), is_reference(backend)
-    source = _core.Model(find_checkpoint(path), parse_quantization(quantization)).experts(layer)
-    return Experts(source.layout, target, reference)._read(source)
-
-
-def quantize_experts(
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    scheme: QuantizationRequest = "w4afp8",
-    device: Device = "cpu",
-    backend: str = "auto",
-) -> Experts:
-    """Quantizes experts in memory: gate_up is [E, 2I, H], gate rows first; down is [E, H, I]."""
-    target, reference = check_device(device), is_reference(backend)
-    quantization = parse_quantization(scheme)
-    if quantization is None:
-        raise _core.Error("scheme: found None, expected a name such as 'w4afp8'")
-    gate_up, down = gate_up.detach().contiguous(), down.detach().contiguous()
-    _wait_for(gate_up)
-    _wait_for(down)
-    source = _core.LayerSource.quantizing(_ops.export(gate_up), _ops.export(down), quantization)
-    return Experts(source.layout, target, reference)._read(source)

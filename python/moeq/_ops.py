@@ -18,6 +18,8 @@ _library.define(
     "bool reference) -> Tensor"
 )
 _library.define("linear(Tensor x, Tensor blocks, str layout, bool reference) -> Tensor")
+_library.define("find_slots(Tensor topk_ids, Tensor slot_map, Tensor(a!) loads, int rank) -> Tensor")
+find_slots = torch.ops.moeq.find_slots.default
 experts = torch.ops.moeq.experts.default
 linear = torch.ops.moeq.linear.default
 
@@ -87,7 +89,24 @@ def run_linear(x: torch.Tensor, blocks: torch.Tensor, layout: str, reference: bo
     return run(x, None, None, blocks, layout, reference)
 
 
+def run_find_slots(
+    topk_ids: torch.Tensor, slot_map: torch.Tensor, loads: torch.Tensor, rank: int
+) -> torch.Tensor:
+    slot_ids = _empty_slot_ids(topk_ids, slot_map, loads, rank)
+    _core.find_own_slots(slot_map, loads, rank, topk_ids.contiguous(), slot_ids)
+    return slot_ids
+
+
+def _empty_slot_ids(
+    topk_ids: torch.Tensor, slot_map: torch.Tensor, loads: torch.Tensor, rank: int
+) -> torch.Tensor:
+    return slot_map.new_empty(topk_ids.shape)
+
+
+torch.library.register_fake("moeq::find_slots", _empty_slot_ids, lib=_library)
+
 for _device in ("CPU", "CUDA"):
+    _library.impl("find_slots", run_find_slots, _device)
     _library.impl("experts", run, _device)
     _library.impl("linear", run_linear, _device)
 

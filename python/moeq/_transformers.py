@@ -6,6 +6,9 @@ none of it passes through transformers' converters, which expand or misread it.
 
 import json
 import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,17 @@ import transformers
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from moeq import _core
+from moeq import _core, _ops
 from moeq._modules import Device, Experts, Linear, PackedModule, check_device, is_reference
+from moeq._parallel_experts import ParallelExperts, describe_layers
+from moeq._ranks import ExpertParallel, Ranks, digest
 from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
 
 _EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+# From load_model to the quantizer. The config cannot carry it, since that is copied as JSON.
+_ranks: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
 
 
 @register_quantization_config("moeq")
@@ -71,7 +79,7 @@ class MoeqQuantizer(HfQuantizer):
         if folder is None:
             raise _core.Error("found a state dict, expected a checkpoint folder")
         if getattr(model.config, "distributed_config", None) is not None:
-            raise _core.Error("found a distributed_config, which moeq's layers do not support")
+            raise _core.Error("found a distributed_config, expected load_model's `parallel`")
         # All that is left to transformers is float. For a quantized checkpoint it would not convert
         # the tensors that it renames, such as Mixtral's router, to the model's dtype.
         self.pre_quantized = False
@@ -100,24 +108,31 @@ class MoeqQuantizer(HfQuantizer):
         model.requires_grad_(False)
 
     def _install(
-        self, model: Any, name: str, kind: type[PackedModule], source: _core.LayerSource
+        self, model: Any, name: str, make: Callable[..., PackedModule], source: _core.LayerSource
     ) -> Any:
-        reference = is_reference(self.quantization_config.backend)
-        module = kind(source.layout, torch.device("meta"), reference)
+        module = make(torch.device("meta"), is_reference(self.quantization_config.backend))
         model.set_submodule(name, module)
         self._sources[name] = source
         return module
 
     def _replace_experts(self, model: Any, checkpoint: _core.Model) -> None:
         found = find_experts(model)
-        for layer, name in found.items():
-            source = checkpoint.experts(layer)
-            self._install(model, name, Experts, source)
-        if sorted(found) != checkpoint.sparse_layers:
+        sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
+        if [*sources] != checkpoint.sparse_layers:
             raise _core.Error(
                 f"{self._folder}: found experts in the layers {sorted(found)} of the model, "
                 f"expected the checkpoint's {checkpoint.sparse_layers}"
             )
+        ranks = _ranks.get()
+        if ranks is None:
+            for layer, source in sources.items():
+                self._install(model, found[layer], partial(Experts, source.layout), source)
+            return
+        experts = _ops.layer_of(sources[min(sources)].layout).experts
+        placements = ranks.first_placements(len(sources), experts)
+        for (layer, source), slots in zip(sources.items(), placements, strict=True):
+            make = partial(ParallelExperts, layer, source, slots, ranks)
+            self._install(model, found[layer], make, source)
 
     def _replace_linears(
         self, model: Any, checkpoint: _core.Model, stored_names: list[str]
@@ -137,7 +152,8 @@ class MoeqQuantizer(HfQuantizer):
                     f"{self._folder}: found a quantized lm_head, expected a float one or "
                     "tie_word_embeddings false"
                 )
-            linear = self._install(model, name, Linear, checkpoint.linear(stored))
+            source = checkpoint.linear(stored)
+            linear = self._install(model, name, partial(Linear, source.layout), source)
             linear.bias = plain.bias
             if (linear.out_features, linear.in_features) != plain.weight.shape:
                 raise _core.Error(
@@ -164,19 +180,62 @@ def _float_tensors(checkpoint: _core.Model) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _require_same_tokens(
+    ranks: Ranks, model: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    """Ranks that sample with different seeds would otherwise add up each other's tokens."""
+    inputs = (*arguments[:1], named.get("input_ids"), named.get("inputs_embeds"))
+    tokens = next((tensor for tensor in inputs if tensor is not None), None)
+    if tokens is None or torch.compiler.is_compiling():
+        return
+    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+
+    def describe() -> str:
+        data = tokens.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return f"the tokens {digest(data)} of {[*tokens.shape]}, for an all_reduce"
+
+    ranks.together(tokens.device, describe, str)
+
+
 def load_model(
     path: Source,
     device: Device = "cpu",
     quantization: QuantizationRequest = None,
     backend: str = "auto",
+    parallel: ExpertParallel | None = None,
     **kwargs: Any,
 ) -> Any:
     """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
 
-    `quantization` and `backend` are as in `load_experts`. Other arguments, such as `dtype`, go to
-    `from_pretrained`.
+    `quantization`, `backend` and `parallel` are as in `load_experts`. Other arguments, such as
+    `dtype`, go to `from_pretrained`.
     """
     target = check_device(device)
+    load = partial(_load, path, target, quantization, backend, kwargs)
+    if parallel is None:
+        return load()
+    ranks = Ranks(parallel)
+    if ranks.exchange == "none":
+        raise _core.Error("exchange: found 'none', expected all_reduce or all_to_all for a model")
+    token = _ranks.set(ranks)
+    try:
+        model = ranks.together(target, load, describe_layers)
+    finally:
+        _ranks.reset(token)
+    if ranks.exchange == "all_reduce":
+        hook = partial(_require_same_tokens, ranks)
+        model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
+    return model
+
+
+def _load(
+    path: Source,
+    target: torch.device,
+    quantization: QuantizationRequest,
+    backend: str,
+    kwargs: dict[str, Any],
+) -> Any:
     is_reference(backend)
     folder = find_checkpoint(path)
     checkpoint = _core.Model(folder, parse_quantization(quantization))

@@ -125,6 +125,8 @@ std::string serialize(const LayerLayout& layout) {
   return Json{{"format_version", kFormatVersion},
               {"kinds", table.to_json()},
               {"count", layout.experts()},
+              {"slots", layout.slots()},
+              {"ranks", layout.ranks()},
               {"blocks", compact(indices)}}
       .dump();
 }
@@ -132,8 +134,12 @@ std::string serialize(const LayerLayout& layout) {
 LayerLayout parse_layer_layout(const std::string& text) {
   const Json json = parse_json_object(text);
   integer_at(json, "format_version", kFormatVersion, kFormatVersion);
-  return LayerLayout(KindTable(json).at(
-      json, "blocks", static_cast<int>(integer_at(json, "count", 1, kMaxExperts))));
+  const auto count = [&](const char* key, int least, int most) {
+    return static_cast<int>(integer_at(json, key, least, most));
+  };
+  const LayerLayout layout(KindTable(json).at(json, "blocks", count("count", 1, kMaxExperts)));
+  const int slots = count("slots", 0, kMaxExperts);
+  return slots == 0 ? layout : layout.in_slots(slots, count("ranks", 1, kMaxSlotsOfAllRanks));
 }
 
 }  // namespace moeq

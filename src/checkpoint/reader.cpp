@@ -1,5 +1,7 @@
 #include "checkpoint/reader.hpp"
 
+#include <algorithm>
+
 #include "checkpoint/block_fp8_reader.hpp"
 #include "checkpoint/compressed_tensors_reader.hpp"
 #include "checkpoint/fastdeploy_reader.hpp"
@@ -36,6 +38,22 @@ std::unique_ptr<Reader> open_without_settings(const Folder& folder) {
   });
 }
 
+// Goes on from the checksum of the bytes before `first`, and returns the new one.
+std::uint32_t read_checked(const StoredTensor& tensor, int64_t first, std::span<std::byte> target,
+                           std::uint32_t checksum) {
+  // In parts, so that each is still in the cache when its checksum is taken.
+  constexpr std::size_t kPartBytes = 240 << 10;
+  while (!target.empty()) {
+    const std::span part = target.first(std::min(kPartBytes, target.size()));
+    tensor.read(first, part);
+    checksum = crc32c(part, checksum);
+    first += std::ssize(part);
+    target = target.subspan(part.size());
+  }
+  if (first == tensor.bytes) tensor.require_checksum(checksum);
+  return checksum;
+}
+
 }  // namespace
 
 void StoredBlock::read_packed(std::byte* block) const {
@@ -43,16 +61,26 @@ void StoredBlock::read_packed(std::byte* block) const {
     pack_block(matrices, layout(), block);
     return;
   }
-  // In pieces, so that each is still in the cache when its checksum is taken.
-  constexpr int64_t kPieceBytes = 256 << 10;
-  std::uint32_t checksum = 0;
-  for (int64_t first = 0; first < packed->bytes; first += kPieceBytes) {
-    const std::span piece(block + first, std::min(kPieceBytes, packed->bytes - first));
-    packed->read(first, piece);
-    checksum = crc32c(piece, checksum);
-  }
-  packed->require_checksum(checksum);
+  read_checked(*packed, 0, {block, block + packed->bytes}, 0);
   in_context(packed->where(), [&] { check_block(packed_layout, block); });
+}
+
+BlockStream::BlockStream(const StoredBlock& block) : block_(block) {
+  const BlockLayout layout = block.layout();
+  const auto has_order = [](const MatrixLayout& matrix) { return matrix.scheme.reordered; };
+  if (block.packed == nullptr || std::ranges::any_of(layout.matrices, has_order)) {
+    whole_ = host_buffer(layout.bytes);
+    block.read_packed(whole_.get());
+  }
+}
+
+void BlockStream::read(std::span<std::byte> piece) {
+  if (whole_ != nullptr) {
+    std::copy_n(whole_.get() + position_, piece.size(), piece.begin());
+  } else {
+    checksum_ = read_checked(*block_.packed, position_, piece, checksum_);
+  }
+  position_ += std::ssize(piece);
 }
 
 Folder::Folder(const Path& path)

@@ -9,6 +9,7 @@
 #include "checkpoint/family.hpp"
 #include "checkpoint/mix_quant.hpp"
 #include "checkpoint/tensor_store.hpp"
+#include "core/buffer.hpp"
 #include "layout/pack.hpp"
 
 namespace moeq {
@@ -26,6 +27,21 @@ struct StoredBlock {
   std::vector<std::string> tensors;  // That it is made from.
   const StoredTensor* packed = nullptr;
   BlockLayout packed_layout;
+};
+
+// A block's bytes from first to last, for a target that takes them in pieces. The read that reaches
+// the end throws if the checksum is wrong. The block must outlive the stream.
+class BlockStream {
+ public:
+  explicit BlockStream(const StoredBlock& block);
+
+  void read(std::span<std::byte> piece);
+
+ private:
+  const StoredBlock& block_;
+  Buffer whole_;  // Of a block that must be packed, or checked as a whole.
+  int64_t position_ = 0;
+  std::uint32_t checksum_ = 0;
 };
 
 struct Folder {

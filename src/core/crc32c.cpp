@@ -21,14 +21,46 @@ constexpr std::array<std::uint32_t, 256> kTable = [] {
 }();
 
 #ifdef __x86_64__
-// Consumes all whole words.
-__attribute__((target("sse4.2"))) std::uint32_t add_words(std::span<const std::byte>& bytes,
-                                                          std::uint64_t state) {
-  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes.data(), sizeof(word));
-    state = _mm_crc32_u64(state, word);
+#define MOEQ_SSE42 __attribute__((target("sse4.2")))
+
+constexpr std::size_t kRunBytes = 8192;
+
+MOEQ_SSE42 std::uint64_t add_word(std::uint64_t state, const std::byte* bytes) {
+  std::uint64_t word = 0;
+  std::memcpy(&word, bytes, sizeof(word));
+  return _mm_crc32_u64(state, word);
+}
+
+// What a run of zeros makes of each bit of the state.
+MOEQ_SSE42 std::array<std::uint64_t, 32> bits_after_run() {
+  std::array<std::uint64_t, 32> states{};
+  for (std::size_t bit = 0; bit < states.size(); ++bit) {
+    states[bit] = std::uint64_t{1} << bit;
+    for (std::size_t i = 0; i < kRunBytes; i += 8) states[bit] = _mm_crc32_u64(states[bit], 0);
   }
+  return states;
+}
+
+// A CRC is linear: a run's state is that of the run alone, xor what zeros make of the earlier one.
+std::uint64_t append_run(std::uint64_t earlier, std::uint64_t run) {
+  static const std::array<std::uint64_t, 32> states = bits_after_run();
+  for (std::size_t bit = 0; bit < states.size(); ++bit) run ^= ((earlier >> bit) & 1) * states[bit];
+  return run;
+}
+
+// Consumes all whole words. The instruction takes three cycles, so three runs go side by side.
+MOEQ_SSE42 std::uint32_t add_words(std::span<const std::byte>& bytes, std::uint64_t state) {
+  for (; bytes.size() >= 3 * kRunBytes; bytes = bytes.subspan(3 * kRunBytes)) {
+    std::uint64_t second = 0;
+    std::uint64_t third = 0;
+    for (std::size_t i = 0; i < kRunBytes; i += 8) {
+      state = add_word(state, &bytes[i]);
+      second = add_word(second, &bytes[kRunBytes + i]);
+      third = add_word(third, &bytes[(2 * kRunBytes) + i]);
+    }
+    state = append_run(append_run(state, second), third);
+  }
+  for (; bytes.size() >= 8; bytes = bytes.subspan(8)) state = add_word(state, bytes.data());
   return static_cast<std::uint32_t>(state);
 }
 #endif

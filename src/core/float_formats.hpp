@@ -1,4 +1,5 @@
-// Conversions between float and the narrow formats. All round to nearest, ties to even.
+// Conversions between float and the narrow formats. All round to nearest, ties to even. They are
+// constexpr so that the GPU can run them too.
 #pragma once
 
 #include <algorithm>
@@ -11,20 +12,31 @@ namespace moeq {
 
 inline constexpr float kFp8Max = 448.0F;
 
-inline float bf16_to_float(std::uint16_t bits) {
+// As integers, magnitudes keep their order and NaN is the largest.
+constexpr std::int32_t magnitude_bits(float value) {
+  return std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF;
+}
+
+constexpr bool is_nan(float value) { return magnitude_bits(value) > 0x7F800000; }
+
+constexpr float magnitude_up_to(float value, float limit) {
+  return std::bit_cast<float>(std::min(magnitude_bits(value), magnitude_bits(limit)));
+}
+
+constexpr float bf16_to_float(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16);
 }
 
-inline std::uint16_t float_to_bf16(float value) {
+constexpr std::uint16_t float_to_bf16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const auto rounded = static_cast<std::uint16_t>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
-  return std::isnan(value) ? std::uint16_t{0x7FC0} : rounded;
+  return is_nan(value) ? std::uint16_t{0x7FC0} : rounded;
 }
 
 // A small float's exponent and mantissa, moved into a float's fields, are the same number times a
 // power of two. Subnormals take another route, because a thread may flush float subnormals to zero.
 template <int kMantissaBits, int kBias>
-float widen_magnitude(std::uint32_t magnitude) {
+constexpr float widen_magnitude(std::uint32_t magnitude) {
   constexpr auto kSmallest = std::bit_cast<float>((128U - kBias - kMantissaBits) << 23);
   const auto normal =
       std::bit_cast<float>((magnitude << (23 - kMantissaBits)) + ((127U - kBias) << 23));
@@ -33,7 +45,7 @@ float widen_magnitude(std::uint32_t magnitude) {
 }
 
 template <int kMantissaBits, int kBias>
-std::uint32_t narrow_magnitude(float magnitude) {
+constexpr std::uint32_t narrow_magnitude(float magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr std::uint32_t kSmallestNormal = (128U - kBias) << 23;
   // Adding a float whose last place is the smallest subnormal makes the FPU do the rounding.
@@ -46,21 +58,21 @@ std::uint32_t narrow_magnitude(float magnitude) {
   return bits < kSmallestNormal ? subnormal : normal;
 }
 
-inline float fp16_to_float(std::uint16_t bits) {
+constexpr float fp16_to_float(std::uint16_t bits) {
   const std::uint32_t magnitude = bits & 0x7FFFU;
   const float value = magnitude >= 0x7C00 ? std::bit_cast<float>(0x7F800000U | (magnitude << 13))
                                           : widen_magnitude<10, 15>(magnitude);
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(value) | ((bits & 0x8000U) << 16));
 }
 
-inline std::uint16_t float_to_fp16(float value) {
+constexpr std::uint16_t float_to_fp16(float value) {
   const std::uint32_t sign = (std::bit_cast<std::uint32_t>(value) >> 16) & 0x8000;
-  const std::uint32_t magnitude = narrow_magnitude<10, 15>(std::min(std::fabs(value), 65536.0F));
-  return static_cast<std::uint16_t>(std::isnan(value) ? 0x7E00 : sign | magnitude);
+  const std::uint32_t magnitude = narrow_magnitude<10, 15>(magnitude_up_to(value, 65536.0F));
+  return static_cast<std::uint16_t>(is_nan(value) ? 0x7E00 : sign | magnitude);
 }
 
 // FP8 is E4M3 without infinities: the largest value is 448, and 0x7F and 0xFF are NaN.
-inline float fp8_to_float(std::uint8_t bits) {
+constexpr float fp8_to_float(std::uint8_t bits) {
   const std::uint32_t magnitude = bits & 0x7FU;
   const float value = magnitude == 0x7F ? std::numeric_limits<float>::quiet_NaN()
                                         : widen_magnitude<3, 7>(magnitude);
@@ -68,20 +80,20 @@ inline float fp8_to_float(std::uint8_t bits) {
 }
 
 // Saturates at 448.
-inline std::uint8_t float_to_fp8(float value) {
+constexpr std::uint8_t float_to_fp8(float value) {
   const std::uint32_t sign = (std::bit_cast<std::uint32_t>(value) >> 24) & 0x80;
-  const std::uint32_t magnitude = narrow_magnitude<3, 7>(std::min(std::fabs(value), kFp8Max));
-  return static_cast<std::uint8_t>(std::isnan(value) ? 0x7F : sign | magnitude);
+  const std::uint32_t magnitude = narrow_magnitude<3, 7>(magnitude_up_to(value, kFp8Max));
+  return static_cast<std::uint8_t>(is_nan(value) ? 0x7F : sign | magnitude);
 }
 
 // std::clamp by value, which compiles to vector minimum and maximum.
-inline float clamp_float(float value, float low, float high) {
+constexpr float clamp_float(float value, float low, float high) {
   const float raised = value > low ? value : low;
   return raised < high ? raised : high;
 }
 
 // The nearest integer, for |value| < 2^22. Unlike nearbyint, it vectorizes on every target.
-inline float round_to_even(float value) {
+constexpr float round_to_even(float value) {
   constexpr float kAligner = 0x1.8p23F;
   return (value + kAligner) - kAligner;
 }

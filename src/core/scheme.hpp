@@ -42,6 +42,10 @@ struct Scheme {
   [[nodiscard]] int weight_bits() const;
   [[nodiscard]] bool is_quantized() const { return weight_bits() <= 8; }
   [[nodiscard]] DType unquantized_dtype() const;
+  // Whether quantizing the input takes something that is stored with the matrix.
+  [[nodiscard]] bool has_own_input() const {
+    return scaling == ActivationScaling::Static || reordered;
+  }
   [[nodiscard]] int64_t group_length(int64_t columns) const {
     return group_size == 0 ? columns : group_size;
   }

@@ -186,6 +186,15 @@ class Pass {
 
 Kernels best_kernels() { return cpu_has_avx2() ? Kernels::Avx2 : Kernels::Portable; }
 
+Scheme as_computed(Scheme scheme, Kernels kernels) {
+  if (kernels == Kernels::Avx2 && has_integer_product(scheme) &&
+      scheme.activations != ActivationType::Int8) {
+    scheme.activations = ActivationType::Int8;
+    scheme.scaling = ActivationScaling::PerGroup;
+  }
+  return scheme;
+}
+
 void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
                Kernels kernels, std::span<InputRange> ranges) {
   const int64_t floats_per_token =

@@ -8,6 +8,7 @@
 #include "core/batch.hpp"
 #include "core/buffer.hpp"
 #include "cuda/plan.hpp"
+#include "exchange/steps.hpp"
 
 namespace moeq::cuda {
 
@@ -35,5 +36,8 @@ struct Call {
 
 // Queues the layer on the stream. It does not allocate, wait, or read device memory on the host.
 void run_layer(const Call& call, const Plan& plan);
+
+// Queues one kernel, likewise.
+void run_step(const exchange::Step& step, int device, void* stream);
 
 }  // namespace moeq::cuda

@@ -45,15 +45,10 @@ MatrixTiles tiles_of(const MatrixLayout& matrix) {
 
 bool is_aligned(const void* memory) { return reinterpret_cast<std::uintptr_t>(memory) % 16 == 0; }
 
-// Whether quantizing the input needs something of the expert's.
-bool reads_block(const Scheme& scheme) {
-  return scheme.scaling == ActivationScaling::Static || scheme.reordered;
-}
-
 // Whether every expert takes x in the same form, which the sort can then make once per token.
 bool shares_input(const LayerLayout& layout) {
   const Scheme& scheme = layout.kinds().front().matrices.front().scheme;
-  return !layout.is_mixed() && !reads_block(scheme) && scheme.hadamard_block == 1 &&
+  return !layout.is_mixed() && !scheme.has_own_input() && scheme.hadamard_block == 1 &&
          layout.inputs() <= kMaxSortColumns;
 }
 
@@ -190,7 +185,7 @@ class Launcher {
     args.kind = kind;
     args.row_of_slot = routing_.row_of_slot;
     // Without a sort before it, it may not read a static scale or an input order any earlier.
-    args.is_gate = is_gate() || (call_.layout.is_dense() && reads_block(matrix.scheme));
+    args.is_gate = is_gate() || (call_.layout.is_dense() && matrix.scheme.has_own_input());
     args.format = input_format(matrix);
     args.output = activations_;
     launch_quantize(args, problem_.gpu.sm_count, stream_);

@@ -1,6 +1,7 @@
-// Stands in for device.cpp and layer.cpp in a build without nvcc.
+// Stands in for all that calls CUDA, in a build without nvcc.
 #include "core/error.hpp"
 #include "cuda/device.hpp"
+#include "cuda/upload.hpp"
 
 namespace moeq::cuda {
 namespace {
@@ -16,5 +17,11 @@ Gpu describe_gpu(int /*device*/) { refuse(); }
 Buffer allocate(int /*device*/, int64_t /*bytes*/) { refuse(); }
 void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*bytes*/) { refuse(); }
 void run_layer(const Call& /*call*/, const Plan& /*plan*/) { refuse(); }
+void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
+
+Upload::Upload(int /*device*/, int /*threads*/) { refuse(); }
+Upload::~Upload() = default;  // NOLINT(performance-trivially-destructible): not so with CUDA.
+void Upload::send(std::byte* /*target*/, int64_t /*bytes*/, const Fill& /*fill*/) { refuse(); }
+void Upload::finish() { refuse(); }
 
 }  // namespace moeq::cuda

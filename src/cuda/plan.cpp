@@ -11,15 +11,30 @@
 namespace moeq::cuda {
 namespace {
 
+// A slot of a mixed layer has several ids, of which one is in use.
+double held_experts(const LayerLayout& layout) {
+  return layout.slots() > 0 ? layout.slots() : layout.experts();
+}
+
+// Those of a token's choices that are not another rank's. A rank may be sent only the tokens that
+// have one for it.
+double own_choices(const Problem& problem) {
+  return std::max(1.0, static_cast<double>(problem.top_k) / problem.layout.ranks());
+}
+
+// That a token chooses a given expert.
+double chance_of_expert(const Problem& problem) {
+  return std::min(1.0, own_choices(problem) / held_experts(problem.layout));
+}
+
 // The token tiles of a call, as shares of its experts. Routing is taken to be uniform, which makes
 // an expert's rows binomial. Skew does little harm, since a tile runs at the width of its actual
 // rows.
 struct TileMix {
   TileMix(const Problem& problem, int tile_tokens) : active_experts(cuda::active_experts(problem)) {
-    const double experts = problem.layout.experts();
-    const double chance = std::min(1.0, problem.top_k / experts);
-    const double mean = static_cast<double>(problem.tokens) * problem.top_k / experts;
-    const double deviation = std::sqrt(mean * (1 - chance));
+    const double mean =
+        static_cast<double>(problem.tokens) * own_choices(problem) / held_experts(problem.layout);
+    const double deviation = std::sqrt(mean * (1 - chance_of_expert(problem)));
     // The middles of eight equally likely ranges of a normal distribution.
     for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
       const double rows = std::max({1.0, std::round(mean + (score * deviation))});
@@ -61,7 +76,8 @@ double soft_maximum(double power, std::initializer_list<double> values) {
   return std::pow(sum, 1 / power);
 }
 
-// Nanoseconds for one GEMM. The constants are a least-squares fit to moeq_tune's times.
+// Nanoseconds for one GEMM. The constants are fitted to moeq_tune's times on an H200, except for
+// the tail's half item, which is an estimate.
 double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMix& mix,
                 int shape_index, int tile_tokens) {
   constexpr double kCyclesPerNanosecond = 1.75;
@@ -108,6 +124,7 @@ bool is_direct_faster(const Problem& problem) {
   const double saved_nanoseconds = problem.layout.is_dense() ? 1600 : 6500;
   constexpr double kNanosecondsPerTile = 85;
   const auto slots = static_cast<int>(problem.tokens * problem.top_k);
+  const double own_slots = static_cast<double>(problem.tokens) * own_choices(problem);
   double lost = 0;
   for (const MatrixLayout& matrix : problem.layout.block(0).matrices) {
     const double read =
@@ -116,7 +133,7 @@ bool is_direct_faster(const Problem& problem) {
     const auto tiles =
         static_cast<double>(ceil_div(matrix.row_tiles, blocks) * matrix.column_tiles);
     lost +=
-        std::max(slots * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * kNanosecondsPerTile) -
+        std::max(own_slots * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * kNanosecondsPerTile) -
         (active_experts(problem) * read);
   }
   return lost < saved_nanoseconds;
@@ -146,8 +163,7 @@ bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
 }
 
 double active_experts(const Problem& problem) {
-  const double experts = problem.layout.experts();
-  return experts * (1 - std::pow(1 - std::min(1.0, problem.top_k / experts), problem.tokens));
+  return held_experts(problem.layout) * (1 - std::pow(1 - chance_of_expert(problem), problem.tokens));
 }
 
 bool can_run_direct(const Problem& problem) {
@@ -162,8 +178,7 @@ bool can_run_direct(const Problem& problem) {
     const bool rotates = !reads_x && scheme.hadamard_block >= kSmallestTensorBlock &&
                          scheme.hadamard_block <= kMaxDirectHadamardBlock;
     return is_common(matrix.codec, matrix.groups_per_tile == 1) && matrix.columns % 8 == 0 &&
-           matrix.end - matrix.offset <= INT32_MAX && scheme.scaling != ActivationScaling::Static &&
-           !scheme.reordered && (scheme.hadamard_block == 1 || rotates) &&
+           matrix.end - matrix.offset <= INT32_MAX && !scheme.has_own_input() && (scheme.hadamard_block == 1 || rotates) &&
            DirectLayout::of(matrix, static_cast<int>(slots), problem.gpu.sm_count).stages >= 2;
   });
 }

@@ -106,6 +106,29 @@ LayerLayout::LayerLayout(const std::vector<BlockLayout>& blocks) {
   }
 }
 
+LayerLayout LayerLayout::in_slots(int slots, int ranks) const {
+  if (slots < 1 || slots * std::ssize(kinds_) > kMaxExperts) {
+    fail("found ", slots, " slots on a rank, expected 1 to ", kMaxExperts / kinds_.size(),
+         is_mixed() ? concat(" for experts of ", kinds_.size(), " kinds") : "");
+  }
+  const int64_t stride = largest_block_bytes();
+  LayerLayout result = *this;
+  result.slots_ = slots;
+  result.ranks_ = ranks;
+  result.table_offset_ = slots * stride;
+  result.entries_.resize(slots * kinds_.size());
+  for (int64_t kind = 0; kind < std::ssize(kinds_); ++kind) {
+    for (int slot = 0; slot < slots; ++slot) {
+      result.entries_[result.id_of_slot(slot, kind)] = {slot * stride, kind};
+    }
+  }
+  return result;
+}
+
+int64_t LayerLayout::largest_block_bytes() const {
+  return std::ranges::max_element(kinds_, {}, &BlockLayout::bytes)->bytes;
+}
+
 int64_t LayerLayout::bytes() const {
   return table_offset_ + (is_mixed() ? experts() * int64_t{sizeof(ExpertEntry)} : 0);
 }

@@ -15,6 +15,7 @@ inline constexpr int64_t kBlockAlignment = 512;
 inline constexpr int64_t kMaxColumns = 32768;  // One thread block holds a row in its registers.
 inline constexpr int64_t kMaxRows = int64_t{1} << 20;
 inline constexpr int kMaxExperts = 2048;
+inline constexpr int kMaxSlotsOfAllRanks = 65536;
 
 // Weight type and tensor-core operand type. Whatever has no 8-bit product of its own is computed in
 // fp16, which holds every code of weights and activations exactly.
@@ -105,6 +106,16 @@ class LayerLayout {
  public:
   explicit LayerLayout(const std::vector<BlockLayout>& blocks);
 
+  // What one of several ranks holds: equal slots, each with room for any expert of this layer. A
+  // slot has an id for every kind, so that the table stays the same whatever is put there.
+  [[nodiscard]] LayerLayout in_slots(int slots, int ranks) const;
+  [[nodiscard]] int slots() const { return slots_; }  // Zero for a whole layer.
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] int64_t largest_block_bytes() const;
+  [[nodiscard]] int id_of_slot(int slot, int64_t kind) const {
+    return static_cast<int>(kind * slots_) + slot;
+  }
+
   [[nodiscard]] int experts() const { return static_cast<int>(entries_.size()); }
   [[nodiscard]] const std::vector<BlockLayout>& kinds() const { return kinds_; }
   [[nodiscard]] const std::vector<ExpertEntry>& entries() const { return entries_; }
@@ -122,6 +133,8 @@ class LayerLayout {
   std::vector<BlockLayout> kinds_;
   std::vector<ExpertEntry> entries_;
   int64_t table_offset_ = 0;
+  int slots_ = 0;
+  int ranks_ = 1;
 };
 
 }  // namespace moeq

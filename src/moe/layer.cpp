@@ -1,52 +1,12 @@
 #include "moe/layer.hpp"
 
-#include <algorithm>
-
 #include "core/error.hpp"
 #include "core/tensor.hpp"
 #include "cuda/device.hpp"
 #include "cuda/workspace.hpp"
+#include "moe/arguments.hpp"
 
 namespace moeq {
-namespace {
-
-constexpr int64_t kAnySize = -1;
-
-void require(const char* name, const TensorView& tensor, Device device,
-             std::initializer_list<DType> dtypes, std::initializer_list<int64_t> shape) {
-  if (tensor.device != device) {
-    fail(name, ": found it on ", device_name(tensor.device), ", expected ", device_name(device),
-         ", where the weights are");
-  }
-  if (std::ranges::find(dtypes, tensor.dtype) == dtypes.end()) {
-    std::string names;
-    for (const DType dtype : dtypes)
-      names += concat(names.empty() ? "" : " or ", dtype_name(dtype));
-    fail(name, ": found the dtype ", dtype_name(tensor.dtype), ", expected ", names);
-  }
-  if (!std::ranges::equal(tensor.shape, shape, [](int64_t found, int64_t wanted) {
-        return found >= 0 && (wanted == kAnySize || found == wanted);
-      })) {
-    std::string sizes;
-    for (const int64_t size : shape) {
-      sizes += concat(sizes.empty() ? "" : ", ", size == kAnySize ? "any" : concat(size));
-    }
-    fail(name, ": found the shape ", shape_text(tensor.shape), ", expected [", sizes, "]");
-  }
-  const bool is_empty = std::ranges::count(tensor.shape, 0) > 0;
-  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
-  if (!is_empty && (address == 0 || address % dtype_bytes(tensor.dtype) != 0)) {
-    fail(name, ": found the address ", tensor.data, ", expected memory aligned for its dtype");
-  }
-}
-
-void require_aligned(const char* name, const void* memory) {
-  if (memory == nullptr || reinterpret_cast<std::uintptr_t>(memory) % 16 != 0) {
-    fail(name, ": found the address ", memory, ", expected memory aligned to 16 bytes");
-  }
-}
-
-}  // namespace
 
 int64_t Layer::workspace_bytes(int64_t tokens, int64_t top_k, DType dtype) const {
   if (tokens < 0 || top_k < 0 || tokens > INT32_MAX || top_k > INT32_MAX) {
@@ -60,28 +20,16 @@ Batch Layer::check(const CallArguments& arguments) const {
   const TensorView& x = arguments.x;
   require("blocks", arguments.blocks, device, {DType::UInt8}, {layout_.bytes()});
   require_aligned("blocks", arguments.blocks.data);
-  require("x", x, device, {DType::BFloat16, DType::Float16, DType::Float32},
-          {kAnySize, layout_.inputs()});
-  Batch batch{.tokens = x.shape[0], .dtype = x.dtype, .x = x.data, .y = arguments.y.data};
+  Batch batch{.y = arguments.y.data};
+  take_x(batch, x, device, layout_.inputs());
   require("y", arguments.y, device, {x.dtype}, {batch.tokens, layout_.outputs()});
 
   if (layout_.is_dense() && !arguments.topk_ids && !arguments.topk_weights) return batch;
   if (layout_.is_dense() || !arguments.topk_ids || !arguments.topk_weights) {
     fail("topk_ids and topk_weights: expected both for experts, and neither for a dense layer");
   }
-  const TensorView& ids = *arguments.topk_ids;
-  const TensorView& weights = *arguments.topk_weights;
-  require("topk_ids", ids, device, {DType::Int32, DType::Int64}, {batch.tokens, kAnySize});
-  if (ids.shape[1] < 1 || ids.shape[1] > kMaxExperts) {
-    fail("topk_ids: found ", ids.shape[1], " choices per token, expected 1 to ", kMaxExperts);
-  }
-  require("topk_weights", weights, device, {DType::Float32, DType::BFloat16, DType::Float16},
-          {batch.tokens, ids.shape[1]});
-  batch.top_k = static_cast<int>(ids.shape[1]);
-  batch.ids = ids.data;
-  batch.id_type = ids.dtype;
-  batch.weights = weights.data;
-  batch.weight_type = weights.dtype;
+  take_ids(batch, *arguments.topk_ids, device, batch.tokens);
+  take_weights(batch, *arguments.topk_weights, device);
   return batch;
 }
 

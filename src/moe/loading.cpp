@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/error.hpp"
 #include "core/parallel.hpp"
 #include "cuda/device.hpp"
+#include "cuda/upload.hpp"
 
 namespace moeq {
 namespace {
 
-// What the threads of a load may hold between the file and the GPU.
+// What the threads of a load may hold of blocks that they pack for the GPU.
 constexpr int64_t kStagingBytes = int64_t{512} << 20;
 
 void copy(Device device, void* target, const void* source, int64_t bytes) {
@@ -91,34 +93,56 @@ LayerSource LayerSource::quantizing_linear(TensorView weight, const std::string&
 }
 
 void LayerSource::read_into(const TensorView& target) const {
-  if (target.dtype != DType::UInt8 || target.shape != Shape{layout_.bytes()}) {
-    fail("blocks: found ", dtype_name(target.dtype), " ", shape_text(target.shape),
-         ", expected uint8 ", shape_text({layout_.bytes()}));
-  }
-  if (target.device.is_cuda()) cuda::describe_gpu(target.device.cuda_index);
-  const auto read = [&](int64_t index) {
-    const int expert = static_cast<int>(index);
-    std::byte* place = at_byte(target.data, layout_.offset(expert));
-    if (!target.device.is_cuda()) {
-      open_(expert).read_packed(place);
-      return;
+  std::vector<int> all(layout_.experts());
+  std::iota(all.begin(), all.end(), 0);
+  read(all, layout_, target);
+}
+
+void LayerSource::read_into_slots(const std::vector<int>& experts, const TensorView& target) const {
+  for (const int expert : experts) {
+    if (expert < -1 || expert >= layout_.experts()) {
+      fail("found expert ", expert, ", expected -1 to ", layout_.experts() - 1);
     }
-    const Buffer staging = host_buffer(layout_.block(expert).bytes);
-    open_(expert).read_packed(staging.get());
-    copy(target.device, place, staging.get(), layout_.block(expert).bytes);
+  }
+  read(experts, layout_.in_slots(static_cast<int>(experts.size()), 1), target);
+}
+
+void LayerSource::read(const std::vector<int>& experts, const LayerLayout& layout,
+                       const TensorView& target) const {
+  if (target.dtype != DType::UInt8 || target.shape != Shape{layout.bytes()}) {
+    fail("blocks: found ", dtype_name(target.dtype), " ", shape_text(target.shape),
+         ", expected uint8 ", shape_text({layout.bytes()}));
+  }
+  const int threads = thread_count();
+  std::optional<cuda::Upload> upload;
+  if (target.device.is_cuda()) {
+    cuda::describe_gpu(target.device.cuda_index);
+    upload.emplace(target.device.cuda_index, threads);
+  }
+  const auto read_one = [&](int64_t index) {
+    const int expert = experts[index];
+    if (expert < 0) return;
+    const StoredBlock block = open_(expert);
+    std::byte* place = at_byte(target.data, layout.offset(static_cast<int>(index)));
+    if (upload) {
+      BlockStream stream(block);
+      upload->send(place, layout_.block(expert).bytes, [&](auto piece) { stream.read(piece); });
+    } else {
+      block.read_packed(place);
+    }
   };
 
   // A thread takes a whole expert if there are enough. Otherwise all threads share each one's
   // bands.
-  const bool affordable =
-      !target.device.is_cuda() || thread_count() * layout_.block(0).bytes <= kStagingBytes;
-  if (affordable && (layout_.experts() >= thread_count() || open_(0).packed != nullptr)) {
-    parallel_for(layout_.experts(), read);
+  const bool affordable = !upload || threads * layout_.largest_block_bytes() <= kStagingBytes;
+  if (open_(0).packed != nullptr || (affordable && std::ssize(experts) >= threads)) {
+    parallel_for(std::ssize(experts), read_one);
   } else {
-    for (int expert = 0; expert < layout_.experts(); ++expert) read(expert);
+    for (int64_t index = 0; index < std::ssize(experts); ++index) read_one(index);
   }
-  copy(target.device, at_byte(target.data, layout_.table_offset()), layout_.entries().data(),
-       layout_.bytes() - layout_.table_offset());
+  if (upload) upload->finish();
+  copy(target.device, at_byte(target.data, layout.table_offset()), layout.entries().data(),
+       layout.bytes() - layout.table_offset());
 }
 
 }  // namespace moeq

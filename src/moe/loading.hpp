@@ -22,10 +22,17 @@ class LayerSource {
   // Fills layout().bytes() of uint8. On a GPU it is done when this returns.
   void read_into(const TensorView& target) const;
 
+  // The same for layout().in_slots(), and reads these experts alone. A slot of -1 stays as it is.
+  void read_into_slots(const std::vector<int>& experts, const TensorView& target) const;
+
  private:
   using Opener = std::function<StoredBlock(int)>;
 
   LayerSource(int count, Opener open);
+
+  // Expert experts[i] goes to entry i of the target's layout.
+  void read(const std::vector<int>& experts, const LayerLayout& layout,
+            const TensorView& target) const;
 
   Opener open_;
   LayerLayout layout_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-
 #include <set>
 
 #include "core/error.hpp"
@@ -11,8 +10,6 @@
 
 namespace moeq {
 namespace {
-
-constexpr int64_t kMaxSlots = 65536;
 
 // How much busier than in a fresh plan a rank may stay, for the sake of moving few experts.
 constexpr double kTolerance = 1.02;
@@ -23,8 +20,8 @@ void check_cluster(const Cluster& cluster, int64_t experts) {
     fail("loads: found ", experts, " experts, expected 1 to ", kMaxExperts);
   }
   const int64_t slots = int64_t{ranks} * per_rank;
-  if (ranks < 1 || per_rank < 1 || slots < experts || slots > kMaxSlots) {
-    fail("found ", ranks, " ranks of ", per_rank, " slots, expected ", experts, " to ", kMaxSlots,
+  if (ranks < 1 || per_rank < 1 || slots < experts || slots > kMaxSlotsOfAllRanks) {
+    fail("found ", ranks, " ranks of ", per_rank, " slots, expected ", experts, " to ", kMaxSlotsOfAllRanks,
          " slots in all");
   }
   if (nodes < 1 || ranks % nodes != 0) {

@@ -6,6 +6,7 @@ add_executable(moeq_tests
   layer_test.cpp
   numbers_test.cpp
   pack_test.cpp
+  parallel_test.cpp
   plan_test.cpp
   runners.cpp
   support.cpp

@@ -11,7 +11,8 @@ from moeq import _ops
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
 from moeq._bench.timing import Ceilings, time_calls
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
-from moeq._modules import Experts, quantize_experts
+from moeq._experts import quantize_experts
+from moeq._modules import Experts
 
 STAGES = ("sort", "gate/up", "rotate", "down", "combine")
 

@@ -1,0 +1,61 @@
+"""One layer of experts, from a checkpoint or from tensors."""
+
+import torch
+
+from moeq import _core, _ops
+from moeq._modules import Device, Experts, check_device, is_reference, wait_for
+from moeq._parallel_experts import ParallelExperts, describe_layers
+from moeq._ranks import ExpertParallel, Ranks
+from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+
+
+def load_experts(
+    path: Source,
+    layer: int = 0,
+    device: Device = "cpu",
+    quantization: QuantizationRequest = None,
+    backend: str = "auto",
+    parallel: ExpertParallel | None = None,
+) -> Experts:
+    """Loads the routed experts of one layer, from a folder or a Hub name.
+
+    `quantization`, a scheme name or a mix_quant dictionary, quantizes a float checkpoint while it
+    loads. `backend="reference"` is a slow, plain evaluation of what the checkpoint declares. With
+    `parallel`, every rank calls this, and reads only the experts in its slots.
+    """
+    target, reference = check_device(device), is_reference(backend)
+
+    def open_layer() -> _core.LayerSource:
+        return _core.Model(find_checkpoint(path), parse_quantization(quantization)).experts(layer)
+
+    if parallel is None:
+        source = open_layer()
+        return Experts(source.layout, target, reference)._read(source)
+
+    ranks = Ranks(parallel)
+
+    def load_slots() -> Experts:
+        source = open_layer()
+        [slots] = ranks.first_placements(layers=1, experts=_ops.layer_of(source.layout).experts)
+        return ParallelExperts(layer, source, slots, ranks, target, reference)._read(source)
+
+    return ranks.together(target, load_slots, describe_layers)
+
+
+def quantize_experts(
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    scheme: QuantizationRequest = "w4afp8",
+    device: Device = "cpu",
+    backend: str = "auto",
+) -> Experts:
+    """Quantizes experts in memory: gate_up is [E, 2I, H], gate rows first; down is [E, H, I]."""
+    target, reference = check_device(device), is_reference(backend)
+    quantization = parse_quantization(scheme)
+    if quantization is None:
+        raise _core.Error("scheme: found None, expected a name such as 'w4afp8'")
+    gate_up, down = gate_up.detach().contiguous(), down.detach().contiguous()
+    wait_for(gate_up)
+    wait_for(down)
+    source = _core.LayerSource.quantizing(_ops.export(gate_up), _ops.export(down), quantization)
+    return Experts(source.layout, target, reference)._read(source)

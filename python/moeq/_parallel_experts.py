@@ -1,0 +1,173 @@
+"""One rank's share of a layer's experts."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from moeq import _core, _ops
+from moeq._modules import Experts, check_device, wait_for
+from moeq._ranks import Ranks, Slots, digest
+
+
+@dataclass
+class Origin:
+    """The open checkpoint, from which experts can be read again. Copies of a module share it."""
+
+    layer: int
+    source: _core.LayerSource
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class ParallelExperts(Experts):
+    """`blocks` are this rank's slots. No buffer is ever replaced, so a graph of a call stays valid.
+
+    `loads` counts how often each expert was chosen, since the last rebalance.
+    """
+
+    loads: torch.Tensor
+    _slot_map: torch.Tensor
+    _slots: torch.Tensor
+
+    def __init__(
+        self,
+        layer: int,
+        source: _core.LayerSource,
+        slots: Slots,
+        ranks: Ranks,
+        device: torch.device,
+        reference: bool,
+    ) -> None:
+        self._origin, self._ranks, self._first_slots = Origin(layer, source), ranks, slots
+        self._num_experts = _ops.layer_of(source.layout).experts
+        self._map_of(slots)  # Refuses a bad placement before any memory is taken.
+        layout = _core.layout_of_slots(source, len(slots) // ranks.count, ranks.count)
+        super().__init__(layout, device, reference)
+
+    @property
+    def num_experts(self) -> int:
+        return self._num_experts
+
+    @property
+    def placement(self) -> torch.Tensor:
+        """A copy of the expert ids of [ranks, slots_per_rank]."""
+        return self._slots.to("cpu", copy=True).view(self._ranks.count, -1)
+
+    def forward(
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """As for the whole layer. Every rank must make the call, even with no tokens."""
+        ranks = self._ranks
+        if ranks.exchange == "all_to_all":
+            return self._run(self._exchange, self._exchange, x, topk_ids, self._narrow(topk_weights))
+        tensors: tuple[Any, ...] = (topk_ids, self._buffers["_slot_map"], self._buffers["loads"])
+        find = _ops.find_slots if _ops.needs_dispatcher(tensors) else _ops.run_find_slots
+        y = super().forward(x, find(*tensors, ranks.rank), topk_weights)
+        if ranks.exchange == "all_reduce":
+            dist.all_reduce(y.detach() if y.requires_grad else y, group=ranks.group)
+        return y
+
+    def extra_repr(self) -> str:
+        ranks = self._ranks
+        return f"{super().extra_repr()}, rank {ranks.rank} of {ranks.count}, {ranks.exchange}"
+
+    @torch.compiler.disable
+    def _exchange(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        blocks: torch.Tensor,
+        layout: str,
+        reference: bool,
+    ) -> torch.Tensor:
+        if blocks.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise _core.Error(
+                "found a CUDA graph being captured, expected none: all_to_all waits for its counts"
+            )
+        ranks = self._ranks
+        x, ids, weights = x.contiguous(), topk_ids.contiguous(), topk_weights.contiguous()
+        dispatch = _core.Dispatch(
+            _ops.layer_of(layout), reference, self._slot_map, self.loads, x, ids, weights
+        )
+        scratch = ids.new_empty(2, *ids.shape, dtype=torch.int32)
+        counts = self.loads.new_zeros(ranks.count)
+        dispatch.route(ranks.rank, scratch, counts)
+        sent, received = self._trade_counts(counts, dispatch.signature)
+
+        ends, messages = counts.cumsum(0), blocks.new_empty(sum(sent), dispatch.message_bytes)
+        dispatch.write(ends, messages)
+        messages = ranks.all_to_all(messages, sent, received)
+        rows = x.new_empty(len(messages), x.shape[1])
+        slot_ids = scratch.new_empty(len(messages), ids.shape[1])
+        row_weights = torch.empty_like(slot_ids, dtype=torch.float32)
+        dispatch.read(messages, rows, slot_ids, row_weights)
+
+        replies = _ops.run(rows, slot_ids, row_weights, blocks, layout, reference)
+        y = torch.empty_like(x)
+        dispatch.sum(ranks.all_to_all(replies, received, sent), y)
+        return y
+
+    def _trade_counts(
+        self, counts: torch.Tensor, signature: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """The numbers of messages for and from each rank. This waits for the device."""
+        one_each = [1] * len(counts)
+        headers = torch.column_stack([counts, counts.new_tensor(signature).expand(len(counts), -1)])
+        theirs = self._ranks.all_to_all(headers, one_each, one_each).tolist()
+        for rank, header in enumerate(theirs):
+            if header[1:] != signature:
+                raise _core.Error(
+                    f"rank {rank}: found {_core.Dispatch.describe(header[1:])}, "
+                    f"expected this rank's {_core.Dispatch.describe(signature)}"
+                )
+        return counts.tolist(), [header[0] for header in theirs]
+
+    def _map_of(self, slots: Slots) -> list[int]:
+        try:
+            return _core.make_slot_map(self._origin.source, slots, self._ranks.count)
+        except _core.Error as error:
+            raise _core.Error(f"layer {self._origin.layer}: {error}") from None
+
+    def _tables_of(self, slots: Slots) -> list[torch.Tensor]:
+        """The contents of `_slots` and `_slot_map`."""
+        device = self.blocks.device
+        slot_map = torch.tensor(self._map_of(slots), dtype=torch.int32, device=device)
+        return [torch.tensor(slots, device=device), slot_map.view(-1, 1 + self._ranks.count)]
+
+    def _read(self, source: _core.LayerSource) -> Self:
+        check_device(self.blocks.device)
+        wait_for(self.blocks)
+        _core.read_into_slots(source, self._ranks.own(self._first_slots), self.blocks)
+        self.register_buffer("blocks", self.blocks)
+        slots, slot_map = self._tables_of(self._first_slots)
+        self.register_buffer("_slots", slots, persistent=False)
+        self.register_buffer("_slot_map", slot_map, persistent=False)
+        self.register_buffer("loads", slots.new_zeros(len(slot_map)), persistent=False)
+        return self
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        if f"{prefix}blocks" in state:
+            raise _core.Error(
+                f"{prefix}blocks: a state dict does not tell which experts these are; "
+                "expected them to be loaded with `parallel`, and moved with moeq.rebalance"
+            )
+
+
+def parallel_layers(module: torch.nn.Module) -> list[ParallelExperts]:
+    return [child for child in module.modules() if isinstance(child, ParallelExperts)]
+
+
+def describe_layers(module: torch.nn.Module) -> str:
+    """What all ranks must have in common."""
+    layers = parallel_layers(module)
+    ranks, kinds = layers[0]._ranks, _ops.layer_of(layers[0]._layout).schemes
+    layouts = [(layer._origin.layer, layer._origin.source.layout) for layer in layers]
+    return (
+        f"{ranks.exchange} of {' + '.join(kinds)} from layer {layers[0]._origin.layer} on "
+        f"(schemes {digest(layouts)}, "
+        f"placement {digest([layer._slots.tolist() for layer in layers])})"
+    )
