@@ -31,7 +31,7 @@ def write_float_checkpoint(folder: Path, workload: Workload, layers: int) -> Pat
     """The experts alone, with a shard for each layer."""
     folder.mkdir()
     gate_up, down = workload.distinct_weights(torch.device("cpu"))
-    shard_of = {}
+    shard_of: dict[str, str] = {}
     for layer in range(layers):
         tensors = {}
         for expert in range(workload.experts):
@@ -71,7 +71,7 @@ class PlainReader:
 
     def read(self, path: Path) -> torch.Tensor:
         target = torch.empty(path.stat().st_size, dtype=torch.uint8, device=self._device)
-        pieces = list(enumerate(target.split(_PIECE_BYTES)))
+        pieces = list(enumerate(torch.split(target, _PIECE_BYTES)))
 
         def read_share(descriptor: int, thread: int) -> None:
             sent: list[torch.cuda.Event] = []

@@ -14,7 +14,15 @@ if TYPE_CHECKING:
     from moeq._transformers import load_model
 
 __version__ = "0.1.0"
-__all__ = ["Error", "ExpertParallel", "load_experts", "load_model", "plan_placement", "quantize_experts", "rebalance"]
+__all__ = [
+    "Error",
+    "ExpertParallel",
+    "load_experts",
+    "load_model",
+    "plan_placement",
+    "quantize_experts",
+    "rebalance",
+]
 
 # PyTorch takes seconds to import, and most commands do without it.
 _HOME = {

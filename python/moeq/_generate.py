@@ -67,7 +67,10 @@ def generate(
 
         prints = parallel is None or dist.get_rank() == 0
         streamer = transformers.TextStreamer(
-            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            tokenizer,
+            skip_prompt=True,
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
         )
         start = time.perf_counter()
         with torch.inference_mode():

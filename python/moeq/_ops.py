@@ -18,7 +18,9 @@ _library.define(
     "bool reference) -> Tensor"
 )
 _library.define("linear(Tensor x, Tensor blocks, str layout, bool reference) -> Tensor")
-_library.define("find_slots(Tensor topk_ids, Tensor slot_map, Tensor(a!) loads, int rank) -> Tensor")
+_library.define(
+    "find_slots(Tensor topk_ids, Tensor slot_map, Tensor(a!) loads, int rank) -> Tensor"
+)
 find_slots = torch.ops.moeq.find_slots.default
 experts = torch.ops.moeq.experts.default
 linear = torch.ops.moeq.linear.default

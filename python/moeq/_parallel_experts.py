@@ -1,5 +1,6 @@
 """One rank's share of a layer's experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +10,9 @@ import torch.distributed as dist
 from moeq import _core, _ops
 from moeq._modules import Experts, check_device, wait_for
 from moeq._ranks import Ranks, Slots, digest
+
+_Function = Callable[..., torch.Tensor]
+_outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
 
 
 @dataclass
@@ -62,8 +66,14 @@ class ParallelExperts(Experts):
         """As for the whole layer. Every rank must make the call, even with no tokens."""
         ranks = self._ranks
         if ranks.exchange == "all_to_all":
-            return self._run(self._exchange, self._exchange, x, topk_ids, self._narrow(topk_weights))
-        tensors: tuple[Any, ...] = (topk_ids, self._buffers["_slot_map"], self._buffers["loads"])
+            return self._run(
+                self._exchange, self._exchange, x, topk_ids, self._narrow(topk_weights)
+            )
+        tensors: tuple[Any, Any, Any] = (
+            topk_ids,
+            self._buffers["_slot_map"],
+            self._buffers["loads"],
+        )
         find = _ops.find_slots if _ops.needs_dispatcher(tensors) else _ops.run_find_slots
         y = super().forward(x, find(*tensors, ranks.rank), topk_weights)
         if ranks.exchange == "all_reduce":
@@ -74,7 +84,7 @@ class ParallelExperts(Experts):
         ranks = self._ranks
         return f"{super().extra_repr()}, rank {ranks.rank} of {ranks.count}, {ranks.exchange}"
 
-    @torch.compiler.disable
+    @_outside_graphs
     def _exchange(
         self,
         x: torch.Tensor,

@@ -20,7 +20,7 @@ class Rebalanced:
 
 
 class _Change:
-    """One layer's way to a new placement. Its slots are not touched until all blocks are at hand."""
+    """One layer's way to a new placement. No slot is touched until all blocks are at hand."""
 
     def __init__(self, layer: ParallelExperts, wanted: Slots) -> None:
         self._layer, self._wanted, self._ranks = layer, wanted, layer._ranks
@@ -65,7 +65,7 @@ class _Change:
         return [move for move in self.moves if self._rank_of(move[0]) == self._ranks.rank]
 
     def _copy_outgoing(self) -> torch.Tensor:
-        """Room for what comes in follows it, so that all memory is taken before anything is sent."""
+        """Room for what comes in follows it, so that all memory is taken before sending."""
         slots, outgoing = self._rows(self._layer.blocks, self._per_rank), self._outgoing()
         blocks = slots.new_empty(len(outgoing) + len(self._incoming), slots.shape[1])
         for block, (source, _) in zip(blocks, outgoing, strict=False):
@@ -128,7 +128,9 @@ def rebalance(
         else:
             current = [layer._slots.tolist() for layer in layers]
             has_empty_slot = any(-1 in slots for slots in current)
-            wanted = ranks.plan(loads.double().tolist(), per_rank, [] if has_empty_slot else current)
+            wanted = ranks.plan(
+                loads.double().tolist(), per_rank, [] if has_empty_slot else current
+            )
         return wanted, [_Change(*pair) for pair in zip(layers, wanted, strict=True)]
 
     def describe(planned: tuple[list[Slots], list[_Change]]) -> str:

@@ -122,12 +122,9 @@ std::string serialize(const LayerLayout& layout) {
   std::vector<int64_t> indices(layout.experts());
   for (int expert = 0; expert < layout.experts(); ++expert)
     indices[expert] = table.add(layout.block(expert));
-  return Json{{"format_version", kFormatVersion},
-              {"kinds", table.to_json()},
-              {"count", layout.experts()},
-              {"slots", layout.slots()},
-              {"ranks", layout.ranks()},
-              {"blocks", compact(indices)}}
+  return Json{{"format_version", kFormatVersion}, {"kinds", table.to_json()},
+              {"count", layout.experts()},        {"slots", layout.slots()},
+              {"ranks", layout.ranks()},          {"blocks", compact(indices)}}
       .dump();
 }
 

@@ -132,9 +132,9 @@ bool is_direct_faster(const Problem& problem) {
     const int blocks = DirectLayout::of(matrix, slots, problem.gpu.sm_count).blocks_per_slot;
     const auto tiles =
         static_cast<double>(ceil_div(matrix.row_tiles, blocks) * matrix.column_tiles);
-    lost +=
-        std::max(own_slots * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * kNanosecondsPerTile) -
-        (active_experts(problem) * read);
+    lost += std::max(own_slots * read * (problem.tokens == 1 ? 1.05 : 1.1),
+                     tiles * kNanosecondsPerTile) -
+            (active_experts(problem) * read);
   }
   return lost < saved_nanoseconds;
 }
@@ -163,7 +163,8 @@ bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
 }
 
 double active_experts(const Problem& problem) {
-  return held_experts(problem.layout) * (1 - std::pow(1 - chance_of_expert(problem), problem.tokens));
+  return held_experts(problem.layout) *
+         (1 - std::pow(1 - chance_of_expert(problem), problem.tokens));
 }
 
 bool can_run_direct(const Problem& problem) {
@@ -178,7 +179,8 @@ bool can_run_direct(const Problem& problem) {
     const bool rotates = !reads_x && scheme.hadamard_block >= kSmallestTensorBlock &&
                          scheme.hadamard_block <= kMaxDirectHadamardBlock;
     return is_common(matrix.codec, matrix.groups_per_tile == 1) && matrix.columns % 8 == 0 &&
-           matrix.end - matrix.offset <= INT32_MAX && !scheme.has_own_input() && (scheme.hadamard_block == 1 || rotates) &&
+           matrix.end - matrix.offset <= INT32_MAX && !scheme.has_own_input() &&
+           (scheme.hadamard_block == 1 || rotates) &&
            DirectLayout::of(matrix, static_cast<int>(slots), problem.gpu.sm_count).stages >= 2;
   });
 }

@@ -21,8 +21,8 @@ void check_cluster(const Cluster& cluster, int64_t experts) {
   }
   const int64_t slots = int64_t{ranks} * per_rank;
   if (ranks < 1 || per_rank < 1 || slots < experts || slots > kMaxSlotsOfAllRanks) {
-    fail("found ", ranks, " ranks of ", per_rank, " slots, expected ", experts, " to ", kMaxSlotsOfAllRanks,
-         " slots in all");
+    fail("found ", ranks, " ranks of ", per_rank, " slots, expected ", experts, " to ",
+         kMaxSlotsOfAllRanks, " slots in all");
   }
   if (nodes < 1 || ranks % nodes != 0) {
     fail("nodes: found ", nodes, ", expected a divisor of the ", ranks, " ranks");

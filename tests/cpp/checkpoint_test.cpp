@@ -1,6 +1,9 @@
 // Shards. The formats themselves are tested from Python, against other tools.
 #include <unistd.h>
 
+#include <fstream>
+
+#include "checkpoint/reader.hpp"
 #include "checkpoint/shard_writer.hpp"
 #include "checkpoint/tensor_store.hpp"
 #include "core/error.hpp"
@@ -47,6 +50,35 @@ TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
 
 TEST_F(ShardTest, ATensorThatIsNotWrittenInFullIsRefused) {
   EXPECT_THROW(write_shards(folder_, {filled("t", 10, 9)}, {}), Error);
+}
+
+// This is how a block reaches a GPU.
+TEST_F(ShardTest, ABlockReadInPiecesIsWholeAndChecked) {
+  Random random(3);
+  const Layer layer = Layer::uniform(scheme_named("w4afp8"), 1, 256, 128, random);
+  const std::vector<std::byte> expected(layer.bytes.get(),
+                                        layer.bytes.get() + layer.layout.bytes());
+  write_shards(folder_,
+               {{{{"block", DType::UInt8, {layer.layout.bytes()}}},
+                 [&](const TensorSink& sink) { sink(0, 0, expected); }}},
+               {});
+  const TensorStore store(folder_);
+  const StoredBlock packed{.packed = &store.at("block"), .packed_layout = layer.layout.block(0)};
+  const auto read_in_pieces = [&](const StoredBlock& block) {
+    std::vector<std::byte> bytes(expected.size());
+    BlockStream stream(block);
+    for (std::size_t first = 0; first < bytes.size(); first += 7000) {
+      stream.read({&bytes[first], std::min<std::size_t>(7000, bytes.size() - first)});
+    }
+    return bytes;
+  };
+  EXPECT_EQ(read_in_pieces(packed), expected);
+  EXPECT_EQ(read_in_pieces({.matrices = layer.sources[0]}), expected);
+
+  std::fstream(packed.packed->file->path())
+      .seekp(packed.packed->offset + 9)
+      .put(static_cast<char>(~expected[9]));
+  EXPECT_THROW(read_in_pieces(packed), Error);
 }
 
 }  // namespace

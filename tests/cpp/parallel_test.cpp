@@ -84,7 +84,8 @@ class ExchangeTest : public ::testing::TestWithParam<std::string> {
   template <class T>
   T* put(const std::vector<T>& values) {
     const int64_t bytes = values.size() * sizeof(T);
-    void* memory = buffers_.emplace_back(is_gpu() ? cuda::allocate(0, bytes) : host_buffer(bytes)).get();
+    void* memory =
+        buffers_.emplace_back(is_gpu() ? cuda::allocate(0, bytes) : host_buffer(bytes)).get();
     copy(memory, values.data(), bytes);
     return static_cast<T*>(memory);
   }

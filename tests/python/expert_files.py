@@ -28,7 +28,9 @@ def save_float_layer(folder, gate_up, down):
     tensors = {
         f"model.layers.0.mlp.experts.{e}.{name}_proj.weight": weight.clone()
         for e in range(experts)
-        for name, weight in zip(("gate", "up", "down"), (*gate_up[e].chunk(2), down[e]), strict=True)
+        for name, weight in zip(
+            ("gate", "up", "down"), (*gate_up[e].chunk(2), down[e]), strict=True
+        )
     }
     save_file(tensors, folder / "model.safetensors")
     return folder
@@ -43,7 +45,9 @@ def save_packed_layer(folder, experts, *flags, hidden=HIDDEN, size=SIZE, growth=
 
 
 def save_number_tokenizer(folder):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0"))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0")
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 

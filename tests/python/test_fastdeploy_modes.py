@@ -5,9 +5,9 @@ import json
 import moeq
 import oracle
 import pytest
-import tokenizers
 import torch
 import transformers
+from expert_files import save_number_tokenizer
 from helpers import (
     assert_equal_but_for_ties,
     assert_refused,
@@ -68,11 +68,7 @@ def work(tmp_path_factory):
 def source(tiny, work):
     """Torch-style bf16, with a tokenizer whose words are the numbers below 96."""
     folder = edited(tiny("ernie4_5_moe", **SIZES), work / "source")
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0")
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    save_number_tokenizer(folder)
     return folder
 
 

@@ -12,7 +12,13 @@ import moeq
 import pytest
 import torch
 import torch.distributed as dist
-from expert_files import HIDDEN, flip_a_bit, random_placement, save_number_tokenizer, save_packed_layer
+from expert_files import (
+    HIDDEN,
+    flip_a_bit,
+    random_placement,
+    save_number_tokenizer,
+    save_packed_layer,
+)
 from helpers import cli, edited, random_inputs, worst_row
 from processes import outcomes_of_ranks, run_ranks
 
@@ -92,7 +98,9 @@ def send_quantized(rank, ranks, layers, device):
             for dtype in (torch.bfloat16, torch.float16, torch.float32):
                 x, ids, weights = random_inputs(60, HIDDEN, EXPERTS, 1, dtype, device)
                 x[3], x[4, 9], x[5, 150], x[6, 7] = 0, float("nan"), float("inf"), -40
-                with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+                with mock.patch.object(
+                    dist, "all_to_all_single", wraps=dist.all_to_all_single
+                ) as spy:
                     found = experts(x, ids, weights)
                 real = [0, 1, 2, 3, *range(6, 60)]
                 assert torch.equal(found[real], whole(x, ids, weights)[real]), (name, dtype)
