@@ -1,4 +1,5 @@
 set(sources
+  core/buffer.cpp
   core/crc32c.cpp
   core/error.cpp
   core/parallel.cpp
@@ -7,10 +8,15 @@ set(sources
   layout/layout.cpp
   layout/pack.cpp
   cpu/exchange.cpp
-  cpu/float_product.cpp
-  cpu/integer_product_avx2.cpp
+  cpu/kernels.cpp
   cpu/layer.cpp
-  cpu/reference_product.cpp
+  cpu/product.cpp
+  cpu/strip_avx2.cpp
+  cpu/strip_avx512.cpp
+  cpu/strip_portable.cpp
+  cpu/strip_reference.cpp
+  cpu/swiglu.cpp
+  cpu/tasks.cpp
   cuda/plan.cpp
   cuda/workspace.cpp
   moe/arguments.cpp
@@ -51,7 +57,6 @@ target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX nlohmann_json::nlo
 # Unfused arithmetic makes a quantized checkpoint the same bytes on every processor.
 target_compile_options(moeq_internal PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>")
-set_source_files_properties(cpu/float_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 if(with_cuda)
   target_link_libraries(moeq_internal PUBLIC CUDA::cudart_static)
   target_compile_options(moeq_internal PRIVATE

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <new>
 
 #include "core/integer.hpp"
 
@@ -11,10 +10,9 @@ namespace moeq {
 // Uninitialized memory, on the host or on a GPU.
 using Buffer = std::shared_ptr<std::byte>;
 
-inline Buffer host_buffer(int64_t bytes) {
-  constexpr std::align_val_t kAlignment{512};
-  return {static_cast<std::byte*>(::operator new(bytes, kAlignment)),
-          [](std::byte* memory) { ::operator delete(memory, kAlignment); }};
-}
+Buffer host_buffer(int64_t bytes);
+
+// For memory that has not been written yet. It then faults in sooner, and streams faster.
+void prefer_huge_pages(void* memory, int64_t bytes);
 
 }  // namespace moeq

@@ -8,15 +8,3 @@
 #else
 #define MOEQ_VECTORIZED
 #endif
-
-namespace moeq {
-
-inline bool cpu_has_avx2() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return false;
-#endif
-}
-
-}  // namespace moeq

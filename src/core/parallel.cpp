@@ -4,16 +4,16 @@
 #include <exception>
 #include <mutex>
 
+// GCC's omp.h is not one that the linter can read.
+extern "C" int omp_get_max_threads();
+extern "C" int omp_in_parallel();
+
 namespace moeq {
 
-int thread_count() {
-  int count = 0;
-#pragma omp parallel reduction(+ : count)
-  count += 1;
-  return count;
-}
+int thread_count() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
+  if (count == 0) return;
   if (count == 1) {
     body(0);
     return;

@@ -1,19 +1,24 @@
 #include "cpu/layer.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
+#include "core/buffer.hpp"
 #include "core/cpu_features.hpp"
 #include "core/parallel.hpp"
 #include "core/tensor.hpp"
 #include "cpu/product.hpp"
+#include "cpu/swiglu.hpp"
+#include "cpu/tasks.hpp"
 
 namespace moeq::cpu {
 namespace {
 
 // Tokens are taken in batches, so that the scratch memory has a bound.
-constexpr int64_t kScratchFloats = int64_t{1} << 25;
+constexpr int64_t kScratchFloats = int64_t{1} << 26;
+
+// Fewer values than this are not worth a thread.
+constexpr int64_t kValuesPerThread = 8192;
 
 // An expert that has slots, and its rows of the scratch memory.
 struct Job {
@@ -22,7 +27,26 @@ struct Job {
   int64_t rows = 0;
 };
 
-float swiglu(float gate, float up) { return gate / (1.0F + std::exp(-gate)) * up; }
+struct Inputs {
+  Buffer memory;
+  std::vector<const std::byte*> of_row;
+};
+
+MOEQ_VECTORIZED void add_scaled(std::span<float> sum, float weight, const float* row) {
+  for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += weight * row[i];
+}
+
+// Calls work(row, values) for every row, with `width` floats to work in.
+template <class Work>
+void for_each_row(int64_t rows, int64_t width, const Work& work) {
+  const int64_t step = ceil_div(kValuesPerThread, width);
+  parallel_for(ceil_div(rows, step), [&](int64_t index) {
+    std::vector<float> values(width);
+    for (int64_t row = index * step; row < std::min(rows, (index + 1) * step); ++row) {
+      work(row, std::span(values));
+    }
+  });
+}
 
 // Runs the layer on some of the tokens. Each step is one parallel loop over all experts' work, so
 // that even one token keeps every core busy.
@@ -39,26 +63,18 @@ class Pass {
 
   void run(std::span<InputRange> ranges) {
     sort_slots();
-    const int64_t x_bytes = layout_.inputs() * dtype_bytes(batch_.dtype);
-    const auto read_x = [&](int64_t row, std::span<float> values) {
-      widen(at_byte(batch_.x, token_of_row_[row] * x_bytes), batch_.dtype, values);
-    };
     const int64_t rows = std::ssize(token_of_row_);
-    const auto outputs = std::make_unique_for_overwrite<float[]>(rows * layout_.outputs());
-    if (layout_.is_dense()) {
-      multiply(kDown, read_x, outputs.get());
-    } else {
-      const int64_t width = layout_.intermediate();
-      const auto hidden = std::make_unique_for_overwrite<float[]>(rows * width);
-      multiply(kGate, read_x, hidden.get());
-      multiply(kUp, read_x, hidden.get());
-      const auto read_hidden = [&](int64_t row, std::span<float> values) {
-        std::copy_n(&hidden[row * width], width, values.begin());
-      };
-      if (!ranges.empty()) observe(read_x, hidden.get(), ranges);
-      multiply(kDown, read_hidden, outputs.get());
+    const int64_t width = layout_.is_dense() ? 0 : layout_.intermediate();
+    const Buffer scratch = host_buffer(rows * (layout_.outputs() + width) * int64_t{sizeof(float)});
+    outputs_ = at_byte<float>(scratch.get(), 0);
+    hidden_ = outputs_ + (rows * layout_.outputs());
+    if (!layout_.is_dense()) {
+      multiply(kGate, hidden_);
+      multiply(kUp, hidden_);
+      if (!ranges.empty()) observe(ranges);
     }
-    parallel_for(tokens_, [&](int64_t token) { combine(token, outputs.get()); });
+    multiply(kDown, outputs_);
+    for_each_row(tokens_, layout_.outputs(), [&](int64_t token, auto sum) { combine(token, sum); });
   }
 
  private:
@@ -74,88 +90,115 @@ class Pass {
       if (!slots.empty()) jobs_.push_back({expert, std::ssize(token_of_row_), std::ssize(slots)});
       for (const int64_t slot : slots) {
         row_of_slot_[slot] = std::ssize(token_of_row_);
+        expert_of_row_.push_back(expert);
         token_of_row_.push_back(first_token_ + (slot / batch_.top_k));
       }
     }
   }
 
-  [[nodiscard]] std::unique_ptr<Product> product_for(const ProductArgs& args) const {
-    if (kernels_ == Kernels::Reference) return reference_product(args);
-#ifdef __x86_64__
-    if (kernels_ == Kernels::Avx2 && has_integer_product(args.matrix.scheme)) {
-      return integer_product_avx2(args);
-    }
-#endif
-    return float_product(args, kernels_ == Kernels::Avx2);
+  void read_x(int64_t token, std::span<float> values) const {
+    widen(at_byte(batch_.x, token * layout_.inputs() * dtype_bytes(batch_.dtype)), batch_.dtype,
+          values);
   }
 
-  // After gate and up, `output` holds SwiGLU. A fused expert has nothing left to do for up.
-  template <class ReadInput>
-  void multiply(Projection projection, const ReadInput& read_input, float* output) const {
-    struct Task {
-      const Job& job;
-      const MatrixLayout& matrix;
-      Product& product;
-      int64_t index;
-    };
-    std::vector<std::unique_ptr<Product>> products;
-    std::vector<Task> rows;
-    std::vector<Task> tiles;
-    for (const Job& job : jobs_) {
-      const BlockLayout& block = layout_.block(job.expert);
-      if (projection == kUp && block.is_fused()) continue;
-      const MatrixLayout& matrix = block.matrix_of(projection);
-      Product& product = *products.emplace_back(
-          product_for({matrix, blocks_ + layout_.offset(job.expert), job.rows}));
-      for (int64_t i = 0; i < job.rows; ++i) rows.push_back({job, matrix, product, i});
-      for (int64_t i = 0; i < matrix.row_tiles; ++i) tiles.push_back({job, matrix, product, i});
-    }
-    if (products.empty()) return;
+  [[nodiscard]] const std::byte* block_of(int expert) const {
+    return blocks_ + layout_.offset(expert);
+  }
 
-    parallel_for(std::ssize(rows), [&](int64_t i) {
-      const Task& task = rows[i];
-      std::vector<float> values(task.matrix.columns);
-      read_input(task.job.first_row + task.index, values);
-      task.product.set_input(task.index, values);
+  [[nodiscard]] Product product_of(int expert, Projection projection) const {
+    return {layout_.block(expert).matrix_of(projection), kernels_};
+  }
+
+  // A fused expert has nothing left to do for up.
+  [[nodiscard]] bool needs(int expert, Projection projection) const {
+    return projection != kUp || !layout_.block(expert).is_fused();
+  }
+
+  // Prepares a token once for all its experts if they take it alike, and otherwise once for each.
+  [[nodiscard]] Inputs prepare_inputs(Projection projection) const {
+    const bool takes_x = projection != kDown || layout_.is_dense();
+    const MatrixLayout& any = layout_.block(0).matrix_of(projection);
+    const bool by_token = takes_x && !layout_.is_mixed() && !any.scheme.has_own_input() &&
+                          tokens_ < std::ssize(token_of_row_);
+    int64_t stride = 0;
+    for (const BlockLayout& kind : layout_.kinds()) {
+      stride = std::max(stride, Product(kind.matrix_of(projection), kernels_).input_bytes());
+    }
+    const int64_t count = by_token ? tokens_ : std::ssize(token_of_row_);
+    Inputs inputs{host_buffer(count * stride), {}};
+    for (int64_t row = 0; row < std::ssize(token_of_row_); ++row) {
+      const int64_t index = by_token ? token_of_row_[row] - first_token_ : row;
+      inputs.of_row.push_back(inputs.memory.get() + (index * stride));
+    }
+    for_each_row(count, any.columns, [&](int64_t index, std::span<float> values) {
+      const int expert = by_token ? jobs_.front().expert : expert_of_row_[index];
+      if (!needs(expert, projection)) return;
+      if (takes_x) {
+        read_x(by_token ? first_token_ + index : token_of_row_[index], values);
+      } else {
+        std::copy_n(hidden_ + (index * any.columns), any.columns, values.begin());
+      }
+      product_of(expert, projection)
+          .prepare(block_of(expert), values, inputs.memory.get() + (index * stride));
     });
-    parallel_for(std::ssize(tiles), [&](int64_t i) {
-      const Task& task = tiles[i];
-      std::vector<float> sums(task.job.rows * kTileRows);
-      task.product.multiply(task.index, sums.data());
-      const int64_t first = task.index * task.matrix.outputs_per_tile();
-      const int64_t count =
-          std::min<int64_t>(task.matrix.outputs_per_tile(), task.matrix.rows - first);
-      for (int64_t row = 0; row < task.job.rows; ++row) {
-        const float* from = &sums[row * kTileRows];
-        float* to = output + ((task.job.first_row + row) * task.matrix.rows) + first;
-        if (task.matrix.gated) {
-          std::transform(from, from + count, from + kTilePairs, to, swiglu);
-        } else if (projection == kUp) {
-          std::transform(to, to + count, from, to, swiglu);
-        } else {
-          std::copy_n(from, count, to);
+    return inputs;
+  }
+
+  // After gate and up, `output` holds SwiGLU.
+  void multiply(Projection projection, float* output) const {
+    std::vector<MatrixWork> work;
+    work.reserve(jobs_.size());
+    for (const Job& job : jobs_) {
+      work.push_back({layout_.block(job.expert).matrix_of(projection).row_tiles,
+                      needs(job.expert, projection) ? job.rows : 0});
+    }
+    const std::vector<Task> tasks = cut_into_tasks(work, thread_count());
+    if (tasks.empty()) return;
+    const Inputs inputs = prepare_inputs(projection);
+    parallel_for(std::ssize(tasks), [&](int64_t index) {
+      const Task& task = tasks[index];
+      const Job& job = jobs_[task.matrix];
+      const Product product = product_of(job.expert, projection);
+      const int64_t first_row = job.first_row + task.first_input;
+      std::array<StripSums, kMaxStripInputs> sums;  // NOLINT(*-member-init): multiply sets them.
+      for (int64_t tile = task.first_row_tile; tile < task.first_row_tile + task.row_tiles;
+           ++tile) {
+        product.multiply(block_of(job.expert), tile,
+                         std::span(inputs.of_row).subspan(first_row, task.inputs), sums.data());
+        const MatrixLayout& matrix = product.matrix();
+        const int64_t first = tile * matrix.outputs_per_tile();
+        const int64_t count = std::min<int64_t>(matrix.outputs_per_tile(), matrix.rows - first);
+        for (int64_t i = 0; i < task.inputs; ++i) {
+          const float* from = sums[i].data();
+          const std::span to(output + ((first_row + i) * matrix.rows) + first, count);
+          if (matrix.gated) {
+            swiglu(from, from + kTilePairs, to, kernels_);
+          } else if (projection == kUp) {
+            swiglu(to.data(), from, to, kernels_);
+          } else {
+            std::copy_n(from, count, to.begin());
+          }
         }
       }
     });
   }
 
-  template <class ReadInput>
-  void observe(const ReadInput& read_x, const float* hidden, std::span<InputRange> ranges) const {
+  void observe(std::span<InputRange> ranges) const {
     const int64_t width = layout_.intermediate();
     parallel_for(std::ssize(jobs_), [&](int64_t index) {
       const Job& job = jobs_[index];
       std::vector<float> x(layout_.inputs());
       for (int64_t row = job.first_row; row < job.first_row + job.rows; ++row) {
-        read_x(row, x);
+        read_x(token_of_row_[row], x);
         ranges[job.expert].observe_input(x);
-        ranges[job.expert].observe_hidden(std::span(hidden + (row * width), width));
+        ranges[job.expert].observe_hidden(std::span(hidden_ + (row * width), width));
       }
     });
   }
 
-  void combine(int64_t token, const float* outputs) const {
+  void combine(int64_t token, std::span<float> sum) const {
     const int64_t width = layout_.outputs();
-    std::vector<float> sum(width);
+    std::ranges::fill(sum, 0.0F);
     for (int64_t slot = token * batch_.top_k; slot < (token + 1) * batch_.top_k; ++slot) {
       if (row_of_slot_[slot] < 0) continue;
       float weight = 1.0F;
@@ -164,8 +207,7 @@ class Pass {
         widen(at_byte(batch_.weights, index * dtype_bytes(batch_.weight_type)), batch_.weight_type,
               {&weight, 1});
       }
-      const float* row = outputs + (row_of_slot_[slot] * width);
-      for (int64_t i = 0; i < width; ++i) sum[i] += weight * row[i];
+      add_scaled(sum, weight, outputs_ + (row_of_slot_[slot] * width));
     }
     narrow(sum, batch_.dtype,
            at_byte(batch_.y, (first_token_ + token) * width * dtype_bytes(batch_.dtype)));
@@ -180,20 +222,12 @@ class Pass {
   std::vector<Job> jobs_;
   std::vector<int64_t> row_of_slot_;
   std::vector<int64_t> token_of_row_;
+  std::vector<int> expert_of_row_;
+  float* hidden_ = nullptr;
+  float* outputs_ = nullptr;
 };
 
 }  // namespace
-
-Kernels best_kernels() { return cpu_has_avx2() ? Kernels::Avx2 : Kernels::Portable; }
-
-Scheme as_computed(Scheme scheme, Kernels kernels) {
-  if (kernels == Kernels::Avx2 && has_integer_product(scheme) &&
-      scheme.activations != ActivationType::Int8) {
-    scheme.activations = ActivationType::Int8;
-    scheme.scaling = ActivationScaling::PerGroup;
-  }
-  return scheme;
-}
 
 void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
                Kernels kernels, std::span<InputRange> ranges) {

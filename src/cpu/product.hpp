@@ -1,46 +1,37 @@
-// One matrix times a few rows, which is all that differs between the CPU back ends.
+// Multiplying a matrix: the kernel for its scheme, and the form in which that takes an input.
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
 
-#include "layout/layout.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/strip.hpp"
 
 namespace moeq::cpu {
 
 class Product {
  public:
-  Product() = default;
-  Product(const Product&) = delete;
-  Product& operator=(const Product&) = delete;
-  virtual ~Product() = default;
+  Product(const MatrixLayout& matrix, Kernels kernels);
 
-  // Takes one input row, which it may overwrite. Threads may set different rows at once.
-  virtual void set_input(int64_t row, std::span<float> values) = 0;
+  [[nodiscard]] const MatrixLayout& matrix() const { return matrix_; }
 
-  // Writes sums[row][kTileRows] for one row tile. Threads may compute different tiles at once.
-  virtual void multiply(int64_t row_tile, float* sums) const = 0;
+  // A multiple of the cache line.
+  [[nodiscard]] int64_t input_bytes() const;
+
+  // Rotates and quantizes one row, overwriting its values. Unless the scheme has_own_input(), the
+  // result serves every block of this layout.
+  void prepare(const std::byte* block, std::span<float> values, std::byte* input) const;
+
+  // Sets one StripSums for each of up to kMaxStripInputs prepared inputs.
+  void multiply(const std::byte* block, int64_t row_tile, std::span<const std::byte* const> inputs,
+                StripSums* sums) const;
+
+ private:
+  enum class Form : std::uint8_t { PlainFloats, PackedFloats, Int8, Int16 };
+
+  const MatrixLayout& matrix_;
+  Form form_ = Form::PackedFloats;
+  void (*kernel_)(const Strip&) = multiply_floats_portable;
 };
-
-struct ProductArgs {
-  const MatrixLayout& matrix;
-  const std::byte* block;
-  int64_t rows;
-};
-
-// Unpacks to the plain form, dequantizes, and sums in double.
-std::unique_ptr<Product> reference_product(const ProductArgs& args);
-
-// Any scheme, exactly as declared, with float sums.
-std::unique_ptr<Product> float_product(const ProductArgs& args, bool avx2);
-
-// Integer weights with one scale per tile, times int8 activations.
-inline bool has_integer_product(const Scheme& scheme) {
-  if (scheme.group_size % kTileColumns != 0) return false;
-  if (scheme.weights == WeightType::Int8) return !scheme.zero_points;
-  return scheme.weights == WeightType::Int4;
-}
-std::unique_ptr<Product> integer_product_avx2(const ProductArgs& args);
 
 }  // namespace moeq::cpu

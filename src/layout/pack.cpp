@@ -275,9 +275,4 @@ void check_block(const BlockLayout& layout, const std::byte* block) {
   }
 }
 
-void read_tile_scales(const MatrixLayout& layout, const std::byte* tile, std::span<float> scales) {
-  widen(tile + layout.scales_offset, layout.stored_scale_type,
-        scales.first(static_cast<std::size_t>(layout.groups_per_tile) * kTileRows));
-}
-
 }  // namespace moeq

@@ -36,7 +36,4 @@ std::span<const std::int32_t> input_order_of(const MatrixLayout& layout, const s
 // Refuses a block whose contents could lead a kernel out of bounds.
 void check_block(const BlockLayout& layout, const std::byte* block);
 
-// The scales of a tile, in the order of scale_index().
-void read_tile_scales(const MatrixLayout& layout, const std::byte* tile, std::span<float> scales);
-
 }  // namespace moeq

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
+#include "core/error.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/layer.hpp"
-#include "cpu/product.hpp"
 #include "cuda/kernel_shapes.hpp"
 
 namespace moeq {
@@ -14,12 +15,12 @@ Json kernels_of(const Scheme& scheme) {
     return {{"gpu", "does not run until quantized"}, {"cpu", "does not run until quantized"}};
   }
   constexpr std::array kOperands = {"FP8", "int8", "fp16", "bf16"};
-  std::string on_cpu = "float, as declared";
-  if (cpu::best_kernels() == cpu::Kernels::Avx2 && cpu::has_integer_product(scheme)) {
-    on_cpu = scheme.activations == ActivationType::Int8
-                 ? "AVX2 int8, as declared"
-                 : "AVX2 int8; activations become int8 in groups of 128";
-  }
+  const cpu::Kernels kernels = cpu::best_kernels();
+  std::string on_cpu =
+      concat(cpu::name_of(kernels), cpu::multiplies_integers(scheme, kernels) ? " int8" : " float");
+  on_cpu += cpu::as_computed(scheme, kernels) == scheme
+                ? ", as declared"
+                : "; activations become int8 in groups of 128";
   const auto operand = static_cast<std::size_t>(cuda::operand_of(codec_of(scheme)));
   return {{"gpu", std::string(kOperands.at(operand)) + " tensor cores"}, {"cpu", on_cpu}};
 }

@@ -118,6 +118,8 @@ void LayerSource::read(const std::vector<int>& experts, const LayerLayout& layou
   if (target.device.is_cuda()) {
     cuda::describe_gpu(target.device.cuda_index);
     upload.emplace(target.device.cuda_index, threads);
+  } else {
+    prefer_huge_pages(target.data, layout.bytes());
   }
   const auto read_one = [&](int64_t index) {
     const int expert = experts[index];

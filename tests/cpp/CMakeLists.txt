@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_executable(moeq_tests
   checkpoint_test.cpp
+  cpu_test.cpp
   gpu_plans_test.cpp
   layer_test.cpp
   numbers_test.cpp

@@ -6,7 +6,6 @@
 
 #include "core/error.hpp"
 #include "core/tensor.hpp"
-#include "cpu/product.hpp"
 #include "quant/activations.hpp"
 #include "runners.hpp"
 
@@ -66,7 +65,8 @@ class LayerTest : public ::testing::TestWithParam<std::tuple<Runner, NamedScheme
   }
 
   static bool substitutes_int8() {
-    return runner().name == "avx2" && cpu::has_integer_product(scheme()) &&
+    return runner().name.starts_with("avx") &&
+           cpu::multiplies_integers(scheme(), cpu::Kernels::Avx2) &&
            scheme().activations != ActivationType::Int8;
   }
 
@@ -227,7 +227,7 @@ TEST_P(BackendTest, AMixedLayerRunsEachExpertAsDeclared) {
     const Output expected = GetParam().run(alone, inputs);
     if (!alone.layout.kinds()[0].is_fused()) {
       EXPECT_TRUE(rows_match(expected, plain_evaluation(alone, inputs),
-                             GetParam().name == "avx2" ? 0.04 : 2 * kRounding));
+                             GetParam().name.starts_with("avx") ? 0.04 : 2 * kRounding));
     }
     for (int token = 0; token < inputs.tokens; ++token) {
       if (ids[token] != expert) continue;

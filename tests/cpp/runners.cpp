@@ -1,6 +1,5 @@
 #include "runners.hpp"
 
-#include "core/cpu_features.hpp"
 #include "cuda/workspace.hpp"
 
 namespace moeq::testing {
@@ -18,8 +17,9 @@ Buffer upload(const std::vector<T>& values) {
   return upload(values.data(), values.size() * sizeof(T));
 }
 
-Runner on_cpu(const char* name, bool available, cpu::Kernels kernels) {
-  return {name, available, [kernels](const Layer& layer, const Inputs& inputs) {
+Runner on_cpu(cpu::Kernels kernels) {
+  return {std::string(cpu::name_of(kernels)), cpu::can_run(kernels),
+          [kernels](const Layer& layer, const Inputs& inputs) {
             return run_on_cpu(layer, inputs, kernels);
           }};
 }
@@ -49,9 +49,10 @@ Output run_on_gpu(const Layer& layer, const Inputs& inputs, const std::optional<
 
 const std::vector<Runner>& all_runners() {
   static const std::vector<Runner> runners = {
-      on_cpu("reference", true, cpu::Kernels::Reference),
-      on_cpu("portable", true, cpu::Kernels::Portable),
-      on_cpu("avx2", cpu_has_avx2(), cpu::Kernels::Avx2),
+      on_cpu(cpu::Kernels::Reference),
+      on_cpu(cpu::Kernels::Portable),
+      on_cpu(cpu::Kernels::Avx2),
+      on_cpu(cpu::Kernels::Avx512),
       {"gpu", cuda::device_count() > 0,
        [](const Layer& layer, const Inputs& inputs) { return run_on_gpu(layer, inputs); }}};
   return runners;

@@ -9,7 +9,7 @@ import torch
 
 from moeq import _ops
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
-from moeq._bench.timing import Ceilings, time_calls
+from moeq._bench.timing import Ceilings, as_loaded, time_calls
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
 from moeq._experts import quantize_experts
 from moeq._modules import Experts
@@ -28,7 +28,7 @@ class QuantizedLayer:
         layout = json.loads(self._distinct._layout) | {"count": workload.experts}
         self.experts = Experts(json.dumps(layout), torch.device("meta"), False)
         blocks = self._distinct.blocks.to(device).view(self._distinct_count, -1)
-        self.experts.blocks = workload.replicate(blocks).flatten()
+        self.experts.blocks = as_loaded(workload.replicate(blocks).flatten())
 
     def measure(self, batch: Batch, ceilings: Ceilings, *, stages: bool) -> Cell:
         workload, layout, x = batch.workload, self.experts._layout, batch.x

@@ -1,8 +1,10 @@
 """Timing calls, and the ceilings of the machine."""
 
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -50,6 +52,22 @@ def time_calls(calls: Sequence[Call], device: torch.device) -> Timing:
     return Timing(1e3 * milliseconds / len(calls), output)
 
 
+def as_loaded(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, a copy in huge pages, which the loader asks for too."""
+    if tensor.device.type != "cpu":
+        return tensor
+    memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def read_call(device: torch.device) -> tuple[Call, int]:
+    """A call that only reads memory, and how many bytes."""
+    data = as_loaded(torch.rand(2**30 if device.type == "cuda" else 2**27, device=device))
+    return data.sum, data.nbytes
+
+
 @dataclass(frozen=True)
 class Ceilings:
     """Per microsecond. PyTorch has no GEMM that bounds the CPU's integer kernels."""
@@ -60,8 +78,8 @@ class Ceilings:
 
     @staticmethod
     def measure(device: torch.device) -> "Ceilings":
-        data = torch.rand(2**30 if device.type == "cuda" else 2**27, device=device)
-        bandwidth = data.nbytes / time_calls([data.sum], device).microseconds
+        read, size = read_call(device)
+        bandwidth = size / time_calls([read], device).microseconds
         if device.type == "cpu":
             return Ceilings(bandwidth)
 

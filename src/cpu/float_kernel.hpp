@@ -1,0 +1,247 @@
+// Any weights as floats, times floats. A row's products are added in the order of their addresses.
+#pragma once
+
+#include "cpu/simd.hpp"
+
+namespace moeq::cpu {
+namespace {
+
+// The first of every four columns.
+template <int kColumns>
+consteval std::array<std::uint8_t, kColumns / 4> quads_by_address(int bits) {
+  std::array<std::uint8_t, kColumns / 4> quads{};
+  for (int i = 0; i < kColumns / 4; ++i) quads[i] = static_cast<std::uint8_t>(4 * i);
+  std::ranges::sort(quads, {}, [=](int column) { return code_offset(bits, 0, column); });
+  return quads;
+}
+
+template <class Isa, WeightType kType>
+class FloatKernel {
+  using Ints = typename Isa::Ints;
+  using Floats = typename Isa::Floats;
+  using Shorts = typename Isa::Shorts;
+
+  static constexpr int kBits = kType == WeightType::Int4 ? 4 : kType <= WeightType::Fp8 ? 8 : 16;
+  static constexpr int kRun = 16;  // Of columns, and the smallest group.
+  static constexpr int kSlabColumns = 256 / kBits;
+  static constexpr int kSlabRuns = kSlabColumns / kRun;
+  static constexpr int kColumnsAtOnce = std::max(kSlabColumns, 32);
+  static constexpr int kInputsToStream = 2;
+  static constexpr int kVectors = kTileRows / Isa::kLanes;
+
+ public:
+  explicit FloatKernel(const Strip& strip)  // NOLINT(*-member-init)
+      : strip_(strip), scales_(strip.matrix) {}
+
+  void run() {
+    const int count = std::ssize(strip_.inputs);
+    if (count <= kInputsToStream) {
+      in_runs<kInputsToStream>(0, count, [&]<int kCount>(int) { stream<kCount>(); });
+      return;
+    }
+    for_each_slab([&](const std::byte* slab, int64_t column, Prefetcher& prefetcher) {
+      keep_decoded(slab, column, prefetcher);
+      const int64_t end = column + kSlabColumns;
+      if (end % kColumnsAtOnce != 0) return;
+      in_runs<6>(0, count, [&]<int kCount>(int first) {
+        multiply_decoded<kCount>(first, end - kColumnsAtOnce);
+      });
+    });
+  }
+
+ private:
+  using Quad = std::array<Floats, 4>;  // Neighbouring columns.
+
+  template <class Work>
+  void for_each_slab(const Work& work) {
+    const MatrixLayout& matrix = strip_.matrix;
+    for (int64_t column_tile = 0; column_tile < matrix.column_tiles; ++column_tile) {
+      const std::byte* tile = strip_.tile(column_tile);
+      Prefetcher prefetcher(tile, matrix.tile_bytes);
+      scales_.read(matrix, tile);
+#pragma GCC unroll 1
+      for (int slab = 0; slab < kBits / 2; ++slab) {
+        work(tile + (slab * kSlabBytes), (column_tile * kTileColumns) + (slab * kSlabColumns),
+             prefetcher);
+      }
+      prefetcher.advance<kBits == 16 ? 0 : 4>();
+    }
+  }
+
+  static Floats to_floats(Ints codes) { return __builtin_convertvector(codes, Floats); }
+
+  // The low 16 bits of every lane, and then the high ones.
+  static Shorts separate_halves(Ints word) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(Shorts(word), Shorts(word), (2 * kLane)...,
+                                     ((2 * kLane) + 1)...);
+    }(std::make_integer_sequence<int, Isa::kLanes>());
+  }
+
+  // The four codes in the bytes of each lane.
+  static Quad split_bytes(Ints word) {
+    if constexpr (kType == WeightType::Fp8) {
+      // With a zero between its sign and its exponent, FP8 is the fp16 of a 256th of its value.
+      constexpr auto kMask = static_cast<std::int16_t>(0xBF80);
+      const Shorts bytes = separate_halves(word);
+      const auto even = Isa::widen((bytes << 8 >> 1) & kMask);
+      const auto odd = Isa::widen((bytes >> 1) & kMask);
+      return {even[0], odd[0], even[1], odd[1]};
+    } else {
+      return {to_floats(word << 24 >> 24), to_floats(word << 16 >> 24), to_floats(word << 8 >> 24),
+              to_floats(word >> 24)};
+    }
+  }
+
+  // From the low nibble of each byte.
+  [[nodiscard]] Quad split_nibbles(Ints word) const {
+    constexpr int kOnes = 0x01010101;
+    // Both ways end in two's complement, in the high nibble.
+    const Ints signs = word & kOnes;
+    return split_bytes(strip_.matrix.zigzag() ? ((word << 3) & (0x70 * kOnes)) ^ ((signs * 15) << 4)
+                                              : ((word ^ (8 * kOnes)) & (15 * kOnes)) << 4);
+  }
+
+  // From the words with columns 0 and 2, and with 1 and 3.
+  static Quad split_halves(Ints even, Ints odd) {
+    if constexpr (kType == WeightType::Float16) {
+      const auto evens = Isa::widen(separate_halves(even));
+      const auto odds = Isa::widen(separate_halves(odd));
+      return {evens[0], odds[0], evens[1], odds[1]};
+    } else {
+      return {Floats(even << 16), Floats(odd << 16), Floats(even & ~0xFFFF), Floats(odd & ~0xFFFF)};
+    }
+  }
+
+  [[nodiscard]] Quad scaled(Quad codes, int64_t group, int row) const {
+    const auto scale = load<Floats>(&scales_.scales[group][row]);
+    const auto zero_point = load<Floats>(&scales_.zero_points[group][row]);
+    unrolled<4>([&](auto i) {
+      if constexpr (kType == WeightType::Fp8) {
+        codes[i] *= scale * 256;
+      } else if constexpr (kBits == 8) {
+        codes[i] = (codes[i] - zero_point) * scale;
+      } else {
+        codes[i] = Isa::multiply_add(codes[i], broadcast<Floats>(1.0F / 16), -zero_point) * scale;
+      }
+    });
+    return codes;
+  }
+
+  // Calls use(column in the slab, half, weights) for some pairs of the slab that starts at `first`.
+  template <class Use>
+  void decode(const std::byte* slab, int64_t first, int pair, Prefetcher& prefetcher,
+              const Use& use) const {
+    const std::uint64_t groups = strip_.matrix.groups_per_tile;
+#pragma GCC unroll 1
+    for (int64_t thread = 0; thread < 4; ++thread) {
+      prefetcher.advance<Isa::kLanes / 4>();
+      const auto words = words_of<Isa>(slab, pair, thread);
+      unrolled<2 * kSlabRuns>([&](auto i) {
+        constexpr int kHalf = i % 2;
+        const int64_t column = (kRun * (i / 2)) + (4 * thread);
+        const auto group = ((first % kTileColumns) + (kRun * (i / 2))) * groups / kTileColumns;
+        const int row = pair + (kHalf * kTilePairs);
+        if constexpr (kBits == 4) {
+          use(column, kHalf, scaled(split_nibbles(words[i / 2] >> (4 * kHalf)), group, row));
+        } else if constexpr (kBits == 8) {
+          use(column, kHalf, scaled(split_bytes(words[i]), group, row));
+        } else {
+          use(column, kHalf, split_halves(words[i], words[i + 2]));
+        }
+      });
+    }
+  }
+
+  template <int kCount>
+  [[nodiscard]] std::array<const float*, kCount> inputs_at(int first, int64_t column) const {
+    std::array<const float*, kCount> inputs{};
+    unrolled<kCount>(
+        [&](auto i) { inputs[i] = at_byte<float>(strip_.inputs[first + i], 0) + column; });
+    return inputs;
+  }
+
+  // With few inputs the weights stay in registers.
+  template <int kCount>
+  [[gnu::noinline, gnu::flatten]] void stream() {
+    for_each_slab([&](const std::byte* slab, int64_t first, Prefetcher& prefetcher) {
+      const auto inputs = inputs_at<kCount>(0, first);
+#pragma GCC unroll 1
+      for (int pair = 0; pair < kTilePairs; pair += Isa::kLanes) {
+        const auto total = [&](int i) { return &strip_.sums[i / 2][pair + (i % 2 * kTilePairs)]; };
+        Floats sums[2 * kCount];
+        unrolled<2 * kCount>([&](auto i) { sums[i] = load<Floats>(total(i)); });
+        decode(slab, first, pair, prefetcher, [&](int64_t column, int half, const Quad& weights) {
+          unrolled<4 * kCount>([&](auto i) {
+            Floats& sum = sums[(i / 4 * 2) + half];
+            const auto x = broadcast<Floats>(inputs[i / 4][column + (i % 4)]);
+            sum = Isa::multiply_add(weights[i % 4], x, sum);
+          });
+        });
+        unrolled<2 * kCount>([&](auto i) { store(total(i), sums[i]); });
+      }
+    });
+  }
+
+  [[gnu::noinline, gnu::flatten]] void keep_decoded(const std::byte* slab, int64_t first,
+                                                    Prefetcher& prefetcher) {
+    auto* columns = &weights_[first % kColumnsAtOnce];
+#pragma GCC unroll 1
+    for (int vector = 0; vector < kVectors / 2; ++vector) {
+      decode(slab, first, vector * Isa::kLanes, prefetcher,
+             [&](int64_t column, int half, const Quad& weights) {
+               unrolled<4>([&](auto i) {
+                 columns[column + i][vector + (half * kVectors / 2)] = weights[i];
+               });
+             });
+    }
+  }
+
+  template <int kCount>
+  [[gnu::noinline, gnu::flatten]] void multiply_decoded(int first, int64_t first_column) const {
+    // As many sums as the registers hold, since each waits for its last addition.
+    constexpr int kWidth =
+        std::min<int>(kVectors, std::bit_floor(unsigned{Isa::kRegisters * 3 / 4 / kCount}));
+    const auto inputs = inputs_at<kCount>(first, first_column);
+    StripSums* totals = strip_.sums + first;
+#pragma GCC unroll 1
+    for (int vector = 0; vector < kVectors; vector += kWidth) {
+      const auto total = [&](int i) {
+        return &totals[i / kWidth][(vector + (i % kWidth)) * Isa::kLanes];
+      };
+      Floats sums[kCount * kWidth];
+      unrolled<kCount * kWidth>([&](auto i) { sums[i] = load<Floats>(total(i)); });
+#pragma GCC unroll 1
+      for (const int64_t quad : kQuadsByAddress) {
+#pragma GCC unroll 4
+        for (int64_t column = quad; column < quad + 4; ++column) {
+          unrolled<kCount * kWidth>([&](auto i) {
+            sums[i] = Isa::multiply_add(weights_[column][vector + (i % kWidth)],
+                                        broadcast<Floats>(inputs[i / kWidth][column]), sums[i]);
+          });
+        }
+      }
+      unrolled<kCount * kWidth>([&](auto i) { store(total(i), sums[i]); });
+    }
+  }
+
+  static constexpr auto kQuadsByAddress = quads_by_address<kColumnsAtOnce>(kBits);
+
+  const Strip& strip_;
+  TileScales<Isa, kTileColumns / kRun> scales_;
+  Floats weights_[kColumnsAtOnce][kVectors];
+};
+
+template <class Isa>
+void multiply_floats(const Strip& strip) {
+  switch (strip.matrix.scheme.weights) {
+    case WeightType::Int4: return FloatKernel<Isa, WeightType::Int4>(strip).run();
+    case WeightType::Int8: return FloatKernel<Isa, WeightType::Int8>(strip).run();
+    case WeightType::Fp8: return FloatKernel<Isa, WeightType::Fp8>(strip).run();
+    case WeightType::Float16: return FloatKernel<Isa, WeightType::Float16>(strip).run();
+    default: return FloatKernel<Isa, WeightType::BFloat16>(strip).run();
+  }
+}
+
+}  // namespace
+}  // namespace moeq::cpu

@@ -1,0 +1,71 @@
+#include "cpu/kernels.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+
+#include "core/error.hpp"
+#include "layout/tile.hpp"
+
+namespace moeq::cpu {
+namespace {
+
+constexpr std::array kFastestFirst = {Kernels::Avx512, Kernels::Avx2, Kernels::Portable};
+
+}  // namespace
+
+std::string_view name_of(Kernels kernels) {
+  constexpr std::array kNames = {"reference", "portable", "avx2", "avx512"};
+  return kNames.at(static_cast<std::size_t>(kernels));
+}
+
+bool can_run(Kernels kernels) {
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C too.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (kernels == Kernels::Avx2) return has_avx2;
+  if (kernels == Kernels::Avx512) {
+    return has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+  }
+#endif
+  return kernels == Kernels::Reference || kernels == Kernels::Portable;
+}
+
+Kernels kernels_named(std::string_view name) {
+  const auto same_letter = [](unsigned char a, unsigned char b) { return std::tolower(a) == b; };
+  std::string runnable;
+  for (const Kernels kernels : kFastestFirst) {
+    if (!can_run(kernels)) continue;
+    if (std::ranges::equal(name, name_of(kernels), same_letter)) return kernels;
+    runnable += concat(runnable.empty() ? "" : " or ", name_of(kernels));
+  }
+  fail("found '", name, "', expected kernels that this processor runs: ", runnable);
+}
+
+Kernels best_kernels() {
+  static const Kernels best = [] {
+    const char* name = std::getenv("MOEQ_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe): once.
+    if (name == nullptr || *name == 0) return *std::ranges::find_if(kFastestFirst, can_run);
+    return in_context("MOEQ_CPU_KERNELS", [&] { return kernels_named(name); });
+  }();
+  return best;
+}
+
+bool multiplies_integers(const Scheme& scheme, Kernels kernels) {
+  if (kernels != Kernels::Avx2 && kernels != Kernels::Avx512) return false;
+  if (scheme.group_size % kTileColumns != 0) return false;
+  return scheme.weights == WeightType::Int4 ||
+         (scheme.weights == WeightType::Int8 && !scheme.zero_points);
+}
+
+Scheme as_computed(Scheme scheme, Kernels kernels) {
+  if (multiplies_integers(scheme, kernels) && scheme.activations != ActivationType::Int8) {
+    scheme.activations = ActivationType::Int8;
+    scheme.scaling = ActivationScaling::PerGroup;
+  }
+  return scheme;
+}
+
+}  // namespace moeq::cpu

@@ -1,0 +1,61 @@
+// A strip is the 64 rows of a matrix that one row of tiles holds. Multiplying it with a few inputs
+// is all that differs between instruction sets.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "layout/layout.hpp"
+
+namespace moeq::cpu {
+
+// Their sums, and what they need of a tile, stay in the L1 cache.
+inline constexpr int kMaxStripInputs = 48;
+
+struct alignas(64) StripSums : std::array<float, kTileRows> {};
+
+struct Strip {
+  [[nodiscard]] const std::byte* tile(int64_t column_tile) const {
+    return block + matrix.tile_offset(row_tile, column_tile);
+  }
+
+  const MatrixLayout& matrix;
+  const std::byte* block;
+  int64_t row_tile;
+  std::span<const std::byte* const> inputs;
+  StripSums* sums;  // One for each input, to which the products are added.
+};
+
+// An input of the integer kernels is one of these for each tile.
+template <class Code>
+struct IntegerInput {
+  std::array<Code, kTileColumns> codes;
+  float sum;  // Of the codes.
+  float scale;
+};
+
+// For each nibble, its code plus 8.
+constexpr std::array<std::uint8_t, 16> unsigned_codes(bool zigzag) {
+  std::array<std::uint8_t, 16> codes{};
+  for (int i = 0; i < 16; ++i) codes[i] = static_cast<std::uint8_t>(decode_nibble(i, zigzag) + 8);
+  return codes;
+}
+inline constexpr std::array kUnsignedCodes = {unsigned_codes(false), unsigned_codes(true)};
+
+// Floats in the order of the checkpoint. Unpacks to the plain form, and sums in double.
+void multiply_reference(const Strip& strip);
+
+// Floats in the order of the packed columns, padded to whole tiles.
+void multiply_floats_portable(const Strip& strip);
+void multiply_floats_avx2(const Strip& strip);
+void multiply_floats_avx512(const Strip& strip);
+
+// IntegerInput<int8_t>, but int16_t for the int8 weights of AVX2.
+void multiply_int4_avx2(const Strip& strip);
+void multiply_int8_avx2(const Strip& strip);
+void multiply_int4_avx512(const Strip& strip);
+void multiply_int8_avx512(const Strip& strip);
+
+}  // namespace moeq::cpu
