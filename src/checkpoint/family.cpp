@@ -10,6 +10,7 @@ namespace moeq {
 namespace {
 
 constexpr int kMaxLayers = 4096;
+constexpr int kMaxExpertsOfAllLayers = 131072;
 constexpr std::string_view kLayersPrefix = "model.layers.";
 
 // The fallbacks below are those of transformers' configuration classes.
@@ -98,6 +99,10 @@ ModelShape::ModelShape(const Json& config)
     if (family->is_sparse(config, layer, layers)) sparse_layers.push_back(layer);
   }
   if (sparse_layers.empty()) fail("found only dense layers, expected at least one with experts");
+  if (std::ssize(sparse_layers) * experts > kMaxExpertsOfAllLayers) {
+    fail("found ", sparse_layers.size(), " layers of ", experts, " experts, expected at most ",
+         kMaxExpertsOfAllLayers, " experts in all");
+  }
 }
 
 bool ModelShape::is_sparse(int layer) const {

@@ -15,14 +15,19 @@ constexpr std::array<std::string_view, 3> kPythonNumbers = {"-Infinity", "Infini
 
 std::string disguise(std::string_view number) { return concat("\"\\u0000", number, "\""); }
 
-// Disguises Python's numbers, and checks the depth before the parser sees it.
+// Disguises Python's numbers, and checks the depth and the size before the parser sees it.
 std::string prepare(std::string_view text) {
   std::string result;
   result.reserve(text.size());
   bool in_string = false;
   int depth = 0;
+  int values = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
+    // One of these comes before every value.
+    if (!in_string && (c == ',' || c == '[' || c == '{') && ++values > kMaxJsonValues) {
+      fail("found more than ", kMaxJsonValues, " JSON values, expected at most that");
+    }
     if (in_string) {
       if (c == '\\' && i + 1 < text.size()) result += text[i++];
       in_string = c != '"';
@@ -184,8 +189,10 @@ std::vector<int64_t> integers_at(const Json& object, const std::string& key, int
   const Json& value = member(object, key);
   if (value.is_null()) return {};
   const auto in_range = [&](const Json& element) { return is_integer_between(element, low, high); };
-  if (!value.is_array() || !std::ranges::all_of(value, in_range)) {
-    refuse(key, value, "a list of integers from ", low, " to ", high);
+  if (!value.is_array() || value.size() > kMaxListOfIntegers ||
+      !std::ranges::all_of(value, in_range)) {
+    refuse(key, value, "a list of up to ", kMaxListOfIntegers, " integers from ", low, " to ",
+           high);
   }
   return value.get<std::vector<int64_t>>();
 }

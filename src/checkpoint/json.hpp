@@ -14,6 +14,8 @@ using Json = nlohmann::json;
 
 inline constexpr int64_t kMaxJsonBytes = 100'000'000;  // The safetensors limit for a header.
 inline constexpr int kMaxJsonDepth = 64;
+inline constexpr int kMaxJsonValues = 2'000'000;  // Each takes up to 200 bytes once it is parsed.
+inline constexpr std::size_t kMaxListOfIntegers = 4096;
 
 // Takes a byte-order mark, and Infinity and NaN as Python writes them. Refuses a repeated key,
 // which readers would settle differently.

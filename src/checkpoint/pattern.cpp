@@ -1,3 +1,6 @@
+// A counted repeat is compiled into copies, of which libstdc++ would allow 5 MB for each pattern.
+#define _GLIBCXX_REGEX_STATE_LIMIT 5000  // NOLINT(*-reserved-identifier)
+
 #include "checkpoint/pattern.hpp"
 
 #include <algorithm>
@@ -125,6 +128,9 @@ PatternSet::PatternSet(const std::vector<std::string>& texts) {
   for (const std::string& text : std::set(texts.begin(), texts.end())) {
     Pattern pattern(text);
     if (pattern.is_regex()) {
+      if (patterns_.size() == kMaxPatternsInASet) {
+        fail("found more than ", kMaxPatternsInASet, " patterns in a list, expected at most that");
+      }
       patterns_.push_back(std::move(pattern));
     } else {
       names_.insert(text);

@@ -9,6 +9,7 @@
 namespace moeq {
 
 inline constexpr std::size_t kMaxPatternLength = 4096;
+inline constexpr std::size_t kMaxPatternsInASet = 1024;
 inline constexpr std::size_t kMaxModuleNameLength = 512;
 
 // "re:P" matches a name that starts with a match of P. Any other text is a full name.

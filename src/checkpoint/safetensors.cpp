@@ -103,6 +103,13 @@ void require_exact_cover(const std::map<std::string, StoredTensor>& tensors, int
 
 }  // namespace
 
+void check_tensor_name(const std::string& name) {
+  if (name.size() > kMaxTensorNameLength) {
+    fail("found the tensor ", excerpt(name), ", expected a name of at most ", kMaxTensorNameLength,
+         " characters");
+  }
+}
+
 TensorInfo::TensorInfo(std::string name, DType dtype, Shape shape)
     : name(std::move(name)),
       type(type_of(dtype)),
@@ -192,6 +199,7 @@ std::map<std::string, StoredTensor> read_safetensors(const Path& path) {
   std::map<std::string, StoredTensor> tensors;
   for (const auto& item : header.items()) {
     if (item.key() == "__metadata__") continue;
+    in_context(path.string(), [&] { check_tensor_name(item.key()); });
     StoredTensor& tensor = tensors[item.key()];
     tensor.name = item.key();
     tensor.file = file;

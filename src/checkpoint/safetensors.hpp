@@ -17,6 +17,10 @@ namespace moeq {
 inline constexpr const char* kSingleFile = "model.safetensors";
 inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 inline constexpr const char* kChecksumPrefix = "crc32c:";
+inline constexpr std::size_t kMaxTensorNameLength = 512;
+inline constexpr std::size_t kMaxTensors = 1'000'000;  // Of a checkpoint.
+
+void check_tensor_name(const std::string& name);
 
 struct TensorInfo {
   TensorInfo() = default;

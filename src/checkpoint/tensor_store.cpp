@@ -6,6 +6,13 @@
 #include "core/error.hpp"
 
 namespace moeq {
+namespace {
+
+void require_few_tensors(std::size_t count) {
+  if (count > kMaxTensors) fail("found ", count, " tensors, expected at most ", kMaxTensors);
+}
+
+}  // namespace
 
 TensorStore::TensorStore(Path folder) : folder_(std::move(folder)) {
   const Path index = folder_ / kIndexFile;
@@ -22,7 +29,9 @@ TensorStore::TensorStore(Path folder) : folder_(std::move(folder)) {
   const Json json = read_json_object(index);
   in_context(index.string(), [&] {
     const Json& weight_map = object_at(json, "weight_map");
+    require_few_tensors(weight_map.size());
     for (const auto& item : weight_map.items()) {
+      check_tensor_name(item.key());
       const std::string file = string_at(weight_map, item.key());
       if (file.empty() || file.find_first_of(std::string("/\\\0", 3)) != std::string::npos) {
         fail(item.key(), ": found the path ", excerpt(file), ", expected a file in this folder");
@@ -76,7 +85,13 @@ void TensorStore::require_complete_index() const {
 
 const std::map<std::string, StoredTensor>& TensorStore::shard(const std::string& name) const {
   const std::scoped_lock lock(mutex_);
-  if (!shards_.contains(name)) shards_.emplace(name, read_safetensors(folder_ / name));
+  if (!shards_.contains(name)) {
+    auto tensors = read_safetensors(folder_ / name);
+    in_context(concat(folder_.string(), ": in the shards up to ", name),
+               [&] { require_few_tensors(opened_tensors_ + tensors.size()); });
+    opened_tensors_ += tensors.size();
+    shards_.emplace(name, std::move(tensors));
+  }
   return shards_.at(name);
 }
 

@@ -37,6 +37,7 @@ class TensorStore {
   bool shows_views_ = false;
   mutable std::mutex mutex_;
   mutable std::map<std::string, std::map<std::string, StoredTensor>> shards_;
+  mutable std::size_t opened_tensors_ = 0;
 };
 
 }  // namespace moeq

@@ -1,0 +1,71 @@
+"""Past each stated limit, a refusal comes within a cap on memory and on processor time."""
+
+import json
+import resource
+import struct
+import subprocess
+
+import pytest
+from helpers import COMMAND, read_config
+
+EMPTY = '{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
+
+
+def cap():
+    resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+
+
+def shard(header):
+    return struct.pack("<Q", len(header)) + header.encode()
+
+
+def index(names):
+    return json.dumps({"weight_map": names}).encode()
+
+
+def compressed_tensors(ignore):
+    settings = {"quant_method": "compressed-tensors", "config_groups": {}, "ignore": ignore}
+    return {"quantization_config": settings}
+
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+# The words of the refusal, and what makes the changes to the config and the files.
+CASES = {
+    "more than 2000000 JSON values": lambda: ({}, {SINGLE: shard("[" + "{}," * 30_000_000)}),
+    "nested more than 64 deep": lambda: ({}, {INDEX: b"[" * 90_000_000}),
+    "expected at most 100000000": lambda: ({}, {INDEX: b" " * 100_000_001}),
+    "found 1000001 tensors": lambda: ({}, {INDEX: index(dict.fromkeys(range(1_000_001), "a"))}),
+    "at most 512 characters": lambda: ({}, {SINGLE: shard(f'{{"{"a" * 10**7}":{EMPTY}}}')}),
+    "up to 4096 integers": lambda: ({"mlp_only_layers": [7] * 10**6}, {}),
+    "131072 experts in all": lambda: (
+        {"num_hidden_layers": 4096, "num_experts": 2048, "num_local_experts": 2048},
+        {},
+    ),
+    "an integer from 1 to 2048": lambda: ({"num_experts": 2**40}, {}),
+    "more than 1024 patterns": lambda: (
+        compressed_tensors([f"re:{i}a{{4000}}" for i in range(50_000)]),
+        {},
+    ),
+    "expected at most 4096": lambda: (compressed_tensors(["re:" + "(" * 10**6]), {}),
+    "not a regular expression": lambda: (compressed_tensors(["re:(a{9999}){9999}"]), {}),
+    "backtracks too long": lambda: (compressed_tensors(["re:(.*)*(.*)*!"]), {}),
+}
+
+
+@pytest.mark.parametrize("words", CASES)
+def test_a_checkpoint_past_a_limit_is_refused_under_a_cap(tiny, tmp_path, words):
+    changes, files = CASES[words]()
+    (tmp_path / "config.json").write_text(json.dumps(read_config(tiny()) | changes))
+    for name, data in (files or {SINGLE: (tiny() / SINGLE).read_bytes()}).items():
+        (tmp_path / name).write_bytes(data)
+    result = subprocess.run(
+        [*COMMAND, "inspect", tmp_path], preexec_fn=cap, capture_output=True, text=True
+    )
+    for name in files:
+        (tmp_path / name).unlink()
+    assert result.returncode == 1
+    assert words in result.stderr
+    assert str(tmp_path) in result.stderr
+    assert len(result.stderr) < 1000
