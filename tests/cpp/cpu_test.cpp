@@ -44,8 +44,7 @@ class CpuTest : public ::testing::TestWithParam<NamedScheme> {
   }
 
   Random random_{5};
-  MatrixSource matrix_ = random_matrix(GetParam().scheme, kRows, kColumns, random_);
-  Layer layer_{{{matrix_}}};
+  Layer layer_{{{random_matrix(GetParam().scheme, kRows, kColumns, random_)}}};
   std::vector<float> x_ = std::vector<float>(kTokens * kColumns);
 };
 
@@ -66,38 +65,47 @@ TEST_P(CpuTest, Avx2AndAvx512GiveTheSameBits) {
   EXPECT_EQ(multiply(layer_, x_, Kernels::Avx2), multiply(layer_, x_, Kernels::Avx512));
 }
 
-// Where int8 stands in for other activations, the reference can only give a loose bound.
-TEST_P(CpuTest, TheActivationsThatItNamesAreMultipliedExactly) {
-  const QuantizedRows plain = matrix_.read(0, kRows);
-  std::vector<int64_t> order(kColumns);
+// Sums in double, with the activations that the kernels say they use. Where int8 stands in for
+// others, the reference can only give a loose bound.
+void expect_exact_products(const MatrixSource& matrix, std::span<const float> xs, Kernels kernels) {
+  const std::vector<float> y = multiply(Layer({{matrix}}), xs, kernels);
+  const QuantizedRows plain = matrix.read(0, matrix.rows);
+  const Scheme used = as_computed(matrix.scheme, kernels);
+  const bool clips = used != matrix.scheme && matrix.scheme.scaling == ActivationScaling::Static;
+  const float limit = clips ? kFp8Max * matrix.input_scale : INFINITY;
+  std::vector<int64_t> order(matrix.columns);
   std::iota(order.begin(), order.end(), 0);
-  if (matrix_.scheme.reordered) {
-    std::ranges::stable_sort(order, {}, [&](int64_t k) { return matrix_.group_of_input[k]; });
+  if (matrix.scheme.reordered) {
+    std::ranges::stable_sort(order, {}, [&](int64_t k) { return matrix.group_of_input[k]; });
   }
-  for (const Kernels kernels : fast_kernels()) {
-    const std::vector<float> y = multiply(layer_, x_, kernels);
-    const Scheme used = as_computed(matrix_.scheme, kernels);
-    const bool clips =
-        used != matrix_.scheme && matrix_.scheme.scaling == ActivationScaling::Static;
-    const float limit = clips ? kFp8Max * matrix_.input_scale : INFINITY;
-    std::vector<float> x(kColumns);
-    std::vector<float> weights(kColumns);
-    for (int64_t token = 0; token < 5; ++token) {
-      for (int64_t k = 0; k < kColumns; ++k) {
-        x[k] = std::clamp(x_[(token * kColumns) + order[k]], -limit, limit);
-      }
-      simulate_input(x, used, matrix_.input_scale);
-      for (int64_t row = 0; row < kRows; ++row) {
-        plain.dequantize(row, matrix_.group_of_input, weights);
-        double sum = 0;
-        double size = 0;
-        for (int64_t k = 0; k < kColumns; ++k) {
-          sum += double{weights[order[k]]} * x[k];
-          size += std::abs(weights[order[k]] * x[k]);
-        }
-        ASSERT_NEAR(y[(token * kRows) + row], sum, 1e-6 * size) << name_of(kernels);
-      }
+  std::vector<float> x(matrix.columns);
+  std::vector<float> weights(matrix.columns);
+  for (int64_t token = 0; token < std::ssize(xs) / matrix.columns; ++token) {
+    for (int64_t k = 0; k < matrix.columns; ++k) {
+      x[k] = std::clamp(xs[(token * matrix.columns) + order[k]], -limit, limit);
     }
+    simulate_input(x, used, matrix.input_scale);
+    for (int64_t row = 0; row < matrix.rows; ++row) {
+      plain.dequantize(row, matrix.group_of_input, weights);
+      double sum = 0;
+      double size = 0;
+      for (int64_t k = 0; k < matrix.columns; ++k) {
+        sum += double{weights[order[k]]} * x[k];
+        size += std::abs(weights[order[k]] * x[k]);
+      }
+      ASSERT_NEAR(y[(token * matrix.rows) + row], sum, 1e-6 * size)
+          << name_of(kernels) << ", " << matrix.rows << " x " << matrix.columns;
+    }
+  }
+}
+
+TEST_P(CpuTest, RandomShapesAreMultipliedExactly) {
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random_); };
+  for (int round = 0; round < 8; ++round) {
+    const int rows = up_to(140);
+    const MatrixSource matrix = random_matrix(GetParam().scheme, rows, up_to(420), random_);
+    const auto xs = std::span(x_).first(up_to(7) * matrix.columns);
+    for (const Kernels kernels : fast_kernels()) expect_exact_products(matrix, xs, kernels);
   }
 }
 
