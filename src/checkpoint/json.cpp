@@ -15,6 +15,18 @@ constexpr std::array<std::string_view, 3> kPythonNumbers = {"-Infinity", "Infini
 
 std::string disguise(std::string_view number) { return concat("\"\\u0000", number, "\""); }
 
+std::string undisguise(std::string_view text) {
+  std::string result;
+  for (auto at = text.find("\"\\u0000"); at != text.npos; at = text.find("\"\\u0000")) {
+    const auto* number = std::ranges::find_if(
+        kPythonNumbers, [&](auto word) { return text.substr(at).starts_with(disguise(word)); });
+    const bool is_number = number != kPythonNumbers.end();
+    result.append(text.substr(0, at)).append(is_number ? *number : text.substr(at, 1));
+    text.remove_prefix(at + (is_number ? disguise(*number).size() : 1));
+  }
+  return result.append(text);
+}
+
 // Disguises Python's numbers, and checks the depth and the size before the parser sees it.
 std::string prepare(std::string_view text) {
   std::string result;
@@ -123,19 +135,12 @@ Json read_json_object(const Path& path) {
 }
 
 std::string json_text(const Json& json) {
-  std::string text = json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-  for (const std::string_view number : kPythonNumbers) {
-    const std::string disguised = disguise(number);
-    for (auto at = text.find(disguised); at != std::string::npos; at = text.find(disguised, at)) {
-      text.replace(at, disguised.size(), number);
-    }
-  }
-  return text;
+  return undisguise(json.dump(2, ' ', false, Json::error_handler_t::replace)) + "\n";
 }
 
 std::string excerpt(const Json& json) {
   constexpr std::size_t kLength = 100;
-  const std::string text = json.dump(-1, ' ', true, Json::error_handler_t::replace);
+  const std::string text = undisguise(json.dump(-1, ' ', true, Json::error_handler_t::replace));
   return text.size() <= kLength ? text : text.substr(0, kLength) + "...";
 }
 
