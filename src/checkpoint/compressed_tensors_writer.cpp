@@ -228,6 +228,7 @@ void plan_compressed_tensors(const Model& model, const Inventory& inventory, Exp
       const StoredBlock reopened = open();
       for (std::size_t i = 0; i < writers.size(); ++i) {
         if (!writers[i].write(reopened.matrices[i], sink)) continue;
+        const std::scoped_lock lock(result.warnings_mutex);
         result.warnings.insert(
             "some scales are negative, which the format allows and some of its readers get wrong; "
             "`moeq quantize --format compressed-tensors` keeps them positive");

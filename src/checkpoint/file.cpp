@@ -73,6 +73,11 @@ void File::write(int64_t offset, std::span<const std::byte> source) const {
   }
 }
 
+// A failure here is left for sync() to report.
+void File::start_sync(int64_t offset, int64_t bytes) const {
+  ::sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
 void File::sync() const {
   if (::fsync(descriptor_) != 0) fail_with_errno(path_, "write");
 }

@@ -30,6 +30,8 @@ class File {
   void write(int64_t offset, std::span<const std::byte> source) const;
 
   // Returns once the contents are on the disk.
+  // Lets the disk begin on these bytes, so that sync() has less to wait for.
+  void start_sync(int64_t offset, int64_t bytes) const;
   void sync() const;
 
  private:

@@ -7,14 +7,20 @@
 #include <numeric>
 
 #include "checkpoint/json.hpp"
+#include "core/buffer.hpp"
 #include "core/crc32c.hpp"
 #include "core/error.hpp"
+#include "core/parallel.hpp"
 
 namespace moeq {
 namespace {
 
-constexpr int64_t kChunkBytes = int64_t{4} << 20;
+constexpr int64_t kChunkBytes = int64_t{1} << 20;
 constexpr int64_t kHeaderAlignment = 4096;
+constexpr int64_t kRoundBytesPerThread = int64_t{32} << 20;
+constexpr int64_t kMaxRoundBytes = int64_t{384} << 20;
+// Smaller tensors wait for the end, and go to the disk together with their neighbours.
+constexpr int64_t kLeastSyncBytes = int64_t{256} << 10;
 
 int64_t bytes_of(const WriteItem& item) {
   int64_t bytes = 0;
@@ -25,10 +31,10 @@ int64_t bytes_of(const WriteItem& item) {
 // Calls use(first byte, bytes) on each piece, and returns the checksum of all.
 template <class Use>
 std::uint32_t stream(const StoredTensor& tensor, const Use& use) {
-  std::vector<std::byte> buffer(std::min(tensor.bytes, kChunkBytes));
+  const Buffer buffer = host_buffer(std::min(tensor.bytes, kChunkBytes));
   std::uint32_t checksum = 0;
   for (int64_t first = 0; first < tensor.bytes; first += kChunkBytes) {
-    const auto chunk = std::span(buffer).first(std::min(kChunkBytes, tensor.bytes - first));
+    const auto chunk = std::span(buffer.get(), std::min(kChunkBytes, tensor.bytes - first));
     tensor.read(first, chunk);
     checksum = crc32c(chunk, checksum);
     use(first, chunk);
@@ -41,6 +47,7 @@ class Shard {
   Shard(const Path& path, std::span<const WriteItem> items)
       : file_(std::make_shared<const File>(File::create(path))), items_(items) {
     for (const WriteItem& item : items) {
+      first_tensors_.push_back(tensors_.size());
       for (const TensorInfo& info : item.tensors) {
         StoredTensor& tensor = tensors_.emplace_back();
         static_cast<TensorInfo&>(tensor) = info;
@@ -60,24 +67,27 @@ class Shard {
     for (StoredTensor& tensor : tensors_) tensor.offset += start_;
   }
 
-  void write(const std::function<void(int64_t)>& advance) {
-    std::span<StoredTensor> remaining(tensors_);
-    for (const WriteItem& item : items_) {
-      const auto tensors = remaining.first(item.tensors.size());
-      remaining = remaining.subspan(tensors.size());
-      std::atomic<int64_t> written = 0;
-      item.produce([&](std::size_t index, int64_t first, std::span<const std::byte> bytes) {
-        file_->write(tensors[index].offset + first, bytes);
-        written += std::ssize(bytes);
-      });
-      if (written != bytes_of(item)) {
-        fail(tensors.front().where(), ": wrote ", written.load(), " bytes, expected ",
-             bytes_of(item));
+  // Items go in rounds, after each of which the calling thread reports. Where a round has work for
+  // all threads, each takes whole items, so that one reads or writes while the others compute.
+  // Otherwise they share each item. Either way no more than a round is in memory.
+  void write(bool in_order, const std::function<void(int64_t)>& advance) {
+    const int64_t threads = thread_count();
+    const int64_t limit = in_order ? 0 : std::min(threads * kRoundBytesPerThread, kMaxRoundBytes);
+    for (std::size_t first = 0, end = 0; first < items_.size(); first = end) {
+      int64_t bytes = 0;
+      int64_t largest = 0;
+      for (; end < items_.size(); ++end) {
+        const int64_t next = bytes_of(items_[end]);
+        if (end > first && bytes + next > limit) break;
+        bytes += next;
+        largest = std::max(largest, next);
       }
-      // Pieces arrive in any order, so the checksum is of what is read back, while it is in the
-      // cache.
-      for (StoredTensor& tensor : tensors) tensor.checksum = stream(tensor, [](auto...) {});
-      advance(written);
+      if (!in_order && bytes >= threads * largest) {
+        parallel_for(static_cast<int64_t>(end - first), [&](int64_t i) { write_item(first + i); });
+      } else {
+        for (std::size_t index = first; index < end; ++index) write_item(index);
+      }
+      advance(bytes);
     }
     const std::string text = header();
     file_->write(0, std::as_bytes(std::span(text)));
@@ -85,6 +95,28 @@ class Shard {
   }
 
  private:
+  void write_item(std::size_t index) {
+    const WriteItem& item = items_[index];
+    const auto tensors = std::span(tensors_).subspan(first_tensors_[index], item.tensors.size());
+    std::atomic<int64_t> written = 0;
+    item.produce([&](std::size_t place, int64_t first, std::span<const std::byte> bytes) {
+      StoredTensor& tensor = tensors[place];
+      file_->write(tensor.offset + first, bytes);
+      if (std::ssize(bytes) == tensor.bytes) tensor.checksum = crc32c(bytes);
+      written += std::ssize(bytes);
+    });
+    if (written != bytes_of(item)) {
+      fail(tensors.front().where(), ": wrote ", written.load(), " bytes, expected ",
+           bytes_of(item));
+    }
+    for (StoredTensor& tensor : tensors) {
+      // Pieces arrive in any order, so their checksum is of what is read back, while it is in the
+      // cache.
+      if (!tensor.checksum) tensor.checksum = stream(tensor, [](auto...) {});
+      if (tensor.bytes >= kLeastSyncBytes) file_->start_sync(tensor.offset, tensor.bytes);
+    }
+  }
+
   // Its length does not depend on the checksums.
   [[nodiscard]] std::string header() const {
     Json json = {{"__metadata__", {{"format", "pt"}}}};
@@ -105,6 +137,7 @@ class Shard {
   std::shared_ptr<const File> file_;
   std::span<const WriteItem> items_;
   std::vector<StoredTensor> tensors_;
+  std::vector<std::size_t> first_tensors_;  // Of each item.
   int64_t start_ = 0;
 };
 
@@ -150,7 +183,7 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
         weight_map[tensor.name] = name;
       }
     }
-    Shard(folder / name, shards[i]).write([&](int64_t bytes) {
+    Shard(folder / name, shards[i]).write(options.in_order, [&](int64_t bytes) {
       done += bytes;
       if (progress) progress(done, total);
     });

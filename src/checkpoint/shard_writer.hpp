@@ -15,7 +15,7 @@ using Progress = std::function<void(int64_t, int64_t)>;
 using TensorSink = std::function<void(std::size_t, int64_t, std::span<const std::byte>)>;
 
 // Tensors that are made together. All sizes are known before any is made, so that the headers can
-// go first and nothing has to be held.
+// go first and nothing has to be held. Several items may be made at once.
 struct WriteItem {
   std::vector<TensorInfo> tensors;
   std::function<void(const TensorSink&)> produce;
@@ -27,6 +27,7 @@ WriteItem copy_of(const StoredTensor& tensor);
 struct ShardOptions {
   int64_t shard_bytes = int64_t{4} << 30;
   bool always_index = false;
+  bool in_order = false;  // Makes the items one by one, on the calling thread.
 };
 
 // Every tensor starts at a multiple of its element size, and one whose size is a multiple of 512

@@ -1,6 +1,7 @@
 // Writing a model in some format. A new format is one Export.
 #pragma once
 
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,8 @@ struct Export {
   Json config;
   std::vector<WriteItem> items;
   ShardOptions shards;
-  std::set<std::string> warnings;  // Making the items may add some.
+  std::set<std::string> warnings;
+  std::mutex warnings_mutex;  // Making the items may add some.
 };
 
 // The first two plan what is quantized, and leave the other tensors to be copied.
