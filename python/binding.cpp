@@ -10,6 +10,7 @@
 
 #include "bind_parallel.hpp"
 #include "checkpoint/packed_format.hpp"
+#include "checkpoint/verification.hpp"
 #include "checkpoint/writer.hpp"
 #include "core/error.hpp"
 #include "core/parallel.hpp"
@@ -17,6 +18,8 @@
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
+#include "quant/activations.hpp"
+#include "quant/hadamard.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
@@ -71,18 +74,6 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
   }
   const nb::gil_scoped_release release;
   layer.run(call);
-}
-
-void observe(Calibration& calibration, int index, const Layer& layer, const Array& x,
-             const Array& ids, const Array& weights, const Array& y, const Array& blocks) {
-  std::vector<InputRange>& ranges = calibration.layers[index];
-  ranges.resize(layer.layout().experts());
-  layer.run({.x = view_of("x", x),
-             .topk_ids = view_of("topk_ids", ids),
-             .topk_weights = view_of("topk_weights", weights),
-             .y = view_of("y", y),
-             .blocks = view_of("blocks", blocks),
-             .ranges = ranges});
 }
 
 // (bytes, dtype, shape) of a float tensor.
@@ -143,6 +134,66 @@ void bind_layers(nb::module_& module) {
       });
 }
 
+using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+
+std::span<float> span_of(const Floats& array) { return {array.data(), array.size()}; }
+
+void for_each_row(const Floats& rows, int64_t columns,
+                  const std::function<void(std::span<float>)>& change) {
+  if (rows.ndim() != 2 || std::cmp_not_equal(rows.shape(1), columns))
+    fail("found an array of another shape, expected rows of ", columns, " values");
+  constexpr int64_t kRowsPerTask = 16;
+  const auto count = static_cast<int64_t>(rows.shape(0));
+  parallel_for(ceil_div(count, kRowsPerTask), [&](int64_t task) {
+    for (int64_t row = task * kRowsPerTask; row < std::min((task + 1) * kRowsPerTask, count); ++row)
+      change(span_of(rows).subspan(row * columns, columns));
+  });
+}
+
+// Single matrices, for evaluating and calibrating with PyTorch's BLAS.
+void bind_matrices(nb::module_& module) {
+  nb::class_<MatrixSource>(module, "Matrix")
+      .def_ro("rows", &MatrixSource::rows)
+      .def_ro("columns", &MatrixSource::columns)
+      .def_prop_ro("changes_inputs",
+                   [](const MatrixSource& self) {
+                     return self.scheme.activations != ActivationType::Unquantized ||
+                            self.scheme.hadamard_block > 1;
+                   })
+      .def("dequantize", [](const MatrixSource& self,
+                            const Floats& weights) { self.dequantize(span_of(weights)); })
+      .def("simulate_inputs", [](const MatrixSource& self, const Floats& rows) {
+        for_each_row(rows, self.columns, [&](std::span<float> row) {
+          simulate_input(row, self.scheme, static_cast<float>(self.input_scale));
+        });
+      });
+
+  nb::class_<StoredBlock>(module, "Block").def_ro("matrices", &StoredBlock::matrices);
+
+  using Compensated = CompensatedMatrix;
+  nb::class_<Compensated>(module, "CompensatedMatrix")
+      .def_prop_ro("hadamard_block",
+                   [](const Compensated& self) { return self.scheme().hadamard_block; })
+      .def_prop_ro("has_static_scale",
+                   [](const Compensated& self) {
+                     return self.scheme().scaling == ActivationScaling::Static;
+                   })
+      .def("rotate",
+           [](const Compensated& self, const Floats& rows) {
+             for_each_row(rows, self.columns(),
+                          [&](std::span<float> row) { rotate(row, self.scheme().hadamard_block); });
+           })
+      .def("blocks", [](const Compensated& self,
+                        const Floats& energy) { return self.blocks(span_of(energy)); })
+      .def("round_block",
+           [](Compensated& self, const Compensated::Block& block, const Floats& weights,
+              const Floats& feedback, const Floats& cost) {
+             self.round_block(block, span_of(weights), span_of(feedback), span_of(cost));
+           })
+      .def("cover_inputs",
+           [](Compensated& self, const Floats& rows) { self.cover_inputs(span_of(rows)); });
+}
+
 void bind_checkpoints(nb::module_& module) {
   nb::class_<Quantization>(module, "Quantization")
       .def(nb::init<>())
@@ -165,23 +216,36 @@ void bind_checkpoints(nb::module_& module) {
       .def("read_tensor", read_tensor)
       .def_prop_ro("config", [](const Model& self) { return json_text(self.folder().config); })
       .def_prop_ro("sparse_layers", [](const Model& self) { return self.shape().sparse_layers; })
+      .def_prop_ro("num_experts", [](const Model& self) { return self.shape().experts; })
       .def("inventory", &Model::inventory, WithoutGil())
       .def(
           "inspect", [](const Model& self) { return json_text(inspect(self)); }, WithoutGil())
+      .def("keep_as_stored", [](Model& self) { self.quantizer().reset(); })
+      .def(
+          "verify",
+          [](const Model& self, const Model* source, const Progress& progress) {
+            return json_text(verify(self, source, progress));
+          },
+          "source"_a.none(), "progress"_a, WithoutGil())
+      .def("expert_block", &Model::expert, nb::keep_alive<0, 1>())
+      .def("linear_block", &Model::linear, nb::keep_alive<0, 1>())
       .def("experts", &LayerSource::experts, nb::keep_alive<0, 1>())
       .def("linear", &LayerSource::linear, nb::keep_alive<0, 1>());
 
-  nb::class_<Calibration>(module, "Calibration").def(nb::init<>()).def("observe", observe);
+  nb::class_<Calibration>(module, "Calibration")
+      .def(nb::init<decltype(Calibration::round_expert), bool>(), "round_expert"_a,
+           "static_scales"_a);
 
+  module.def("common_name", common_name);
   module.def(
       "write_checkpoint",
       [](const Path& source, const Path& target, const std::optional<Quantization>& quantization,
          const std::string& format, const Progress& progress,
-         const std::function<Calibration()>& calibrate) {
-        return write_checkpoint({source, target, quantization, format, progress, calibrate});
+         const std::optional<Calibration>& calibration) {
+        return write_checkpoint({source, target, quantization, format, progress, calibration});
       },
       "source"_a, "target"_a, "quantization"_a.none(), "format"_a, "progress"_a,
-      "calibrate"_a.none(), WithoutGil());
+      "calibration"_a.none(), WithoutGil());
 }
 
 }  // namespace
@@ -192,6 +256,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   nanobind::set_leak_warnings(false);
   const nanobind::exception<moeq::Error> error(module, "Error", PyExc_ValueError);
   error.attr("__module__") = "moeq";
+  moeq::bind_matrices(module);
   moeq::bind_checkpoints(module);
   moeq::bind_layers(module);
   moeq::bind_parallel(module);

@@ -47,12 +47,12 @@ struct Quantization {
   // Of the attention, dense and shared-expert layers. By default they stay as they are.
   std::string dense{};
   // Of the rotation before the down projection: a power of two that divides the expert size, and 1
-  // for none. By default w4afp8 takes the largest up to 128, and the other schemes none.
+  // for none. By default w4afp8 and w8a8 take the largest up to 128, and the others none.
   std::optional<int> hadamard_block{};
   // Modules to leave unquantized: full names, or "re:" and a pattern that matches their start.
   std::vector<std::string> ignore{};
   // "search" for the scales with the least error (the default), "minmax" to round as LLM Compressor
-  // does, or "fastdeploy" (the default with a config, or for that format).
+  // does, or "fastdeploy" (the default with a config).
   std::string rounding{};
   // FastDeploy's mix_quant settings, as JSON.
   std::string config{};

@@ -1,55 +1,108 @@
-"""Runs a model on text, while the core records the ranges of its experts' inputs."""
+"""Calibrated rounding: the linear algebra around the core's sweep.
 
-from functools import partial
+src/quant/compensation.hpp has the method.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
-from moeq import _core, _ops
-from moeq._modules import Experts
-from moeq._transformers import find_experts, load_model, load_tokenizer
+from moeq import _core
+from moeq._expert_inputs import MIN_TOKENS, ExpertInputs
+from moeq._report import ranges_text
+from moeq._streamed import StreamedModel, dequantize, host_copy
 
-_WINDOW = 512
-
-
-def _observe(
-    calibration: _core.Calibration, layer: int, experts: Experts, *inputs: torch.Tensor
-) -> torch.Tensor:
-    y = inputs[0].new_empty(inputs[0].shape)
-    arrays = map(_ops.export, (*inputs, y, experts.blocks))
-    calibration.observe(layer, _ops.layer_of(experts._layout), *arrays)
-    return y
+WINDOW = 512
 
 
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise _core.Error(
-            f"{path}: found a bad byte at {error.start}, expected UTF-8 text"
-        ) from None
-    return text.replace("\r\n", "\n")
+@dataclass
+class _Factors:
+    """Moments as F' diag(cost) F, with the columns in the order of the blocks."""
+
+    blocks: list[list[int]]
+    order: torch.Tensor
+    feedback: torch.Tensor
+    cost: torch.Tensor
 
 
-@torch.inference_mode()
-def calibrate(folder: Path, text_file: Path, max_tokens: int) -> _core.Calibration:
-    """Takes windows from all over the file. The model is quantized, so that it fits in memory."""
-    text = _read_text(text_file)
-    tokens = load_tokenizer(folder)(text, return_tensors="pt", verbose=False)["input_ids"][0]
-    if not text.strip() or not len(tokens):
-        raise _core.Error(f"{text_file}: found no text, expected some to calibrate on")
+def _rotated(matrix: _core.CompensatedMatrix, rows: torch.Tensor) -> torch.Tensor:
+    if matrix.hadamard_block == 1:
+        return rows
+    copy = host_copy(rows)
+    matrix.rotate(copy)
+    return copy.to(rows.device)
 
-    model = load_model(folder, quantization="w4afp8", dtype=torch.float32)
-    calibration = _core.Calibration()
-    for layer, name in find_experts(model).items():
-        experts = model.get_submodule(name)
-        experts.forward = partial(_observe, calibration, layer, experts)
 
-    length = min(_WINDOW, model.config.max_position_embeddings, max_tokens)
-    windows = tokens.split(length)
-    count = min(len(windows), max_tokens // length)
-    for index in tqdm(range(count), "Calibrating", leave=False, disable=None):
-        model.base_model(windows[index * len(windows) // count][None], use_cache=False)
-    return calibration
+def _factor(matrix: _core.CompensatedMatrix, moments: torch.Tensor) -> _Factors:
+    moments = _rotated(matrix, _rotated(matrix, moments).T)
+    blocks = matrix.blocks(host_copy(moments.diagonal()))
+    order = torch.tensor(list(chain.from_iterable(blocks)), device=moments.device)
+    # Cholesky's factor of the reversed order, reversed again, is the upper one that F needs.
+    backwards = order.flip(0)
+    upper = torch.linalg.cholesky(moments[backwards][:, backwards]).flip(0, 1)
+    return _Factors(blocks, order, (upper / upper.diagonal()).T, upper.diagonal().square())
+
+
+def _round_matrix(
+    matrix: _core.CompensatedMatrix, weights: torch.Tensor, factors: _Factors
+) -> None:
+    # A column's weights become its errors once it is rounded.
+    columns = _rotated(matrix, weights).T[factors.order]
+    end = 0
+    for block in factors.blocks:
+        first, end = end, end + len(block)
+        feedback = factors.feedback[first:end, first:end]
+        carried = factors.feedback[first:end, :first] @ columns[:first]
+        change = torch.linalg.solve_triangular(feedback, carried, upper=False, unitriangular=True)
+        values = host_copy(columns[first:end] + change)
+        matrix.round_block(block, values, host_copy(feedback), host_copy(factors.cost[first:end]))
+        columns[first:end] -= values.to(columns.device)
+
+
+def read_inputs(folder: Path, text_file: Path, tokens: int, device: torch.device) -> ExpertInputs:
+    model = StreamedModel(folder, device, as_stored=True)
+    return ExpertInputs(model, model.windows(text_file, WINDOW, tokens))
+
+
+class Calibrator:
+    """What the core calls for each expert as it writes a checkpoint."""
+
+    def __init__(self, inputs: ExpertInputs) -> None:
+        self._inputs = inputs
+        self._rarely_reached: dict[int, list[int]] = defaultdict(list)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        layer: int,
+        expert: int,
+        sources: Sequence[_core.Matrix],
+        matrices: Sequence[_core.CompensatedMatrix | None],
+    ) -> None:
+        def observe(x: torch.Tensor, hidden: torch.Tensor) -> None:
+            for matrix, rows in zip(matrices, (x, x, hidden), strict=True):
+                if matrix and matrix.has_static_scale:
+                    matrix.cover_inputs(host_copy(rows))
+
+        weights = [dequantize(source, self._inputs.device) for source in sources]
+        moments = self._inputs.moments(layer, expert, weights, observe)
+        if moments.tokens < MIN_TOKENS and any(matrices):
+            self._rarely_reached[layer].append(expert)
+        # Gate and up have one input and one scheme, and so share the factors.
+        for indices, of_rows in (((0, 1), moments.of_input), ((2,), moments.of_hidden)):
+            factors = None
+            for index in indices:
+                if matrix := matrices[index]:
+                    factors = factors or _factor(matrix, of_rows)
+                    _round_matrix(matrix, weights[index], factors)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"layer {layer}: fewer than {MIN_TOKENS} tokens reached the experts "
+            f"{ranges_text(experts)}; they were calibrated on the whole layer's tokens too"
+            for layer, experts in self._rarely_reached.items()
+        ]

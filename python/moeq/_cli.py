@@ -5,48 +5,62 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import NoReturn
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING, NoReturn
 
 from moeq import __version__, _core
 from moeq._lazy import require_torch
-from moeq._report import format_report, size_text
+from moeq._progress import progress_bar
+from moeq._report import format_evaluation, format_report, printable, size_text
 from moeq._sources import find_checkpoint
+from moeq._verify import name_of, past_the_limit, report_lines, verify
+
+if TYPE_CHECKING:
+    import torch
+
+    from moeq._calibrate import Calibrator
 
 _SCHEMES = "w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block or fp8-channel"
 _SOURCE = "a checkpoint folder or a Hub name"
+_TOKENS = 16384
 
 
-def _calibrate(source: Path, options: argparse.Namespace) -> _core.Calibration:
-    with require_torch("--calibration"):
-        from moeq._calibrate import calibrate
-    return calibrate(source, Path(options.calibration), options.calibration_tokens)
+def _device(options: argparse.Namespace) -> "torch.device":
+    """Calibrating and evaluating need only PyTorch's BLAS, so any GPU will do."""
+    import torch
+
+    from moeq._modules import parse_device
+
+    return parse_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _write_calibrated(
+    source: Path, options: argparse.Namespace, write: Callable[[_core.Calibration], list[str]]
+) -> list[str]:
+    # Made for the first expert, so that what the core refuses is refused before PyTorch loads.
+    @cache
+    def calibrator() -> "Calibrator":
+        with require_torch("--calibration"):
+            from moeq._calibrate import Calibrator, read_inputs
+        text_file = Path(options.calibration).expanduser()
+        tokens = options.calibration_tokens or _TOKENS
+        return Calibrator(read_inputs(source, text_file, tokens, _device(options)))
+
+    warnings = write(_core.Calibration(lambda *turn: calibrator()(*turn), options.static))
+    return warnings + calibrator().warnings()
 
 
 def _write(options: argparse.Namespace, quantization: _core.Quantization | None) -> None:
     source, target = find_checkpoint(options.source), Path(options.target).expanduser()
-    bars: list[tqdm] = []
-
-    # The bar appears with the first work done, so that a refusal is the only line.
-    def advance(done: int, total: int) -> None:
-        if not bars:
-            style = {"mininterval": 0.1} if sys.stderr.isatty() else {"mininterval": 5, "delay": 5}
-            bars.append(tqdm(total=total, unit="B", unit_scale=True, leave=False, **style))
-        bars[0].update(done - bars[0].n)
-
-    is_calibrated = quantization and options.calibration is not None
-    calibrate = partial(_calibrate, source, options) if is_calibrated else None
-    try:
-        warnings = _core.write_checkpoint(
-            source, target, quantization, options.format, advance, calibrate
+    with progress_bar("Writing", of_bytes=True) as progress:
+        write = partial(
+            _core.write_checkpoint, source, target, quantization, options.format, progress
         )
-    finally:
-        for bar in bars:
-            bar.close()
+        is_calibrated = quantization and options.calibration is not None
+        warnings = _write_calibrated(source, options, write) if is_calibrated else write(None)
     for warning in warnings:
         print(f"moeq: warning: {warning}", file=sys.stderr)
     report = json.loads(_core.Model(target, None).inspect())
@@ -74,7 +88,15 @@ def _read_config(config: str) -> str:
     return text
 
 
+def _require(options: argparse.Namespace, needed: str, *dependents: str) -> None:
+    """Refuses options that would do nothing without another."""
+    for name in dependents:
+        if getattr(options, name) and getattr(options, needed) is None:
+            options.parser.error(f"--{name.replace('_', '-')} needs --{needed}")
+
+
 def _quantize(options: argparse.Namespace) -> None:
+    _require(options, "calibration", "static", "calibration_tokens", "device")
     quantization = _core.Quantization()
     if options.config is not None:
         quantization.config = _read_config(options.config)
@@ -91,6 +113,35 @@ def _convert(options: argparse.Namespace) -> None:
 def _inspect(options: argparse.Namespace) -> None:
     report = json.loads(_core.Model(find_checkpoint(options.source), None).inspect())
     print(json.dumps(report, indent=2) if options.json else format_report(report))
+
+
+def _verify(options: argparse.Namespace) -> None:
+    _require(options, "against", "threshold", "heat_map")
+    source = None if options.against is None else find_checkpoint(options.against)
+    folder = find_checkpoint(options.source)
+    report = verify(folder, source, options.threshold)
+    lines = report_lines(report, options.heat_map)
+    print(json.dumps(report, indent=2) if options.json else printable(lines), flush=True)
+    if failed := past_the_limit(report):
+        worst = failed[0]
+        raise _core.Error(
+            f"{folder}: {printable([name_of(worst)])}: found an error of {worst['error']:.2%}, "
+            f"expected at most {worst['limit']:.2%}; past their limits: {len(failed)}"
+        )
+
+
+def _eval(options: argparse.Namespace) -> None:
+    with require_torch("moeq eval"):
+        from moeq._evaluate import evaluate
+    figures = evaluate(
+        find_checkpoint(options.source),
+        find_checkpoint(options.against),
+        Path(options.text).expanduser(),
+        tokens=options.tokens,
+        window=options.window,
+        device=_device(options),
+    )
+    print(json.dumps(figures, indent=2) if options.json else format_evaluation(figures))
 
 
 def _generate(options: argparse.Namespace) -> None:
@@ -128,6 +179,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"found {text!r}, expected a share up to 1, such as 0.15")
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
@@ -143,7 +201,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
         child = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        child.set_defaults(run=run)
+        child.set_defaults(run=run, parser=child)
         return child
 
     quantize = command("quantize", _quantize, "quantize a float checkpoint")
@@ -182,16 +240,42 @@ def _parser() -> argparse.ArgumentParser:
         "--rounding", help="search (the default), minmax as in LLM Compressor, or fastdeploy"
     )
     quantize.add_argument(
-        "--calibration", metavar="TEXT_FILE", help="make static activation scales from this text"
+        "--calibration", metavar="TEXT_FILE", help="round the experts to lose least on this text"
     )
     quantize.add_argument(
-        "--calibration-tokens", metavar="N", type=_count, default=16384, help="(default: 16384)"
+        "--calibration-tokens", metavar="N", type=_count, help=f"(default: {_TOKENS})"
+    )
+    quantize.add_argument(
+        "--static", action="store_true", help="make static activation scales from that text too"
     )
 
     inspect = command(
         "inspect", _inspect, "show each layer's schemes, the sizes, and what runs them"
     )
     inspect.add_argument("source", metavar="DIR", help=_SOURCE)
+
+    check = command("verify", _verify, "check every tensor, and each expert's error")
+    evaluate = command("eval", _eval, "measure perplexity, KL divergence and top-1 agreement")
+    for child in (check, evaluate):
+        child.add_argument("source", metavar="DIR", help=_SOURCE)
+        child.add_argument(
+            "--against", metavar="SRC", required=child is evaluate, help="what DIR was made from"
+        )
+    check.add_argument(
+        "--threshold",
+        metavar="SHARE",
+        type=_share,
+        help="the relative error past which a quantized matrix fails (default: by its bits)",
+    )
+    evaluate.add_argument("--text", metavar="FILE", required=True, help="not the calibration text")
+    evaluate.add_argument(
+        "--tokens", metavar="N", type=_count, default=_TOKENS, help=f"at most (default: {_TOKENS})"
+    )
+    evaluate.add_argument(
+        "--window", metavar="N", type=_count, default=2048, help="tokens of context (default: 2048)"
+    )
+    layouts = check.add_mutually_exclusive_group()
+    layouts.add_argument("--heat-map", action="store_true", help="show layers by experts")
 
     generate = command("generate", _generate, "answer a prompt, greedily")
     generate.add_argument("source", metavar="DIR", help=_SOURCE)
@@ -224,10 +308,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--no-baseline", action="store_true", help="do not time PyTorch")
     bench.add_argument("--no-stages", action="store_true", help="do not time the stages")
 
-    for child in (generate, bench):
+    for child in (quantize, evaluate, generate, bench):
         child.add_argument("--device", help="cpu or cuda (default: the GPU if there is one)")
-    for child in (inspect, bench):
-        child.add_argument("--json", action="store_true", help="print JSON")
+    for options in (inspect, layouts, evaluate, bench):
+        options.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 

@@ -15,7 +15,7 @@ def require_torch(feature: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers"):
+        if error.name not in ("torch", "transformers", "accelerate"):
             raise
         message = f"{feature} needs {error.name}: pip install 'moeq[torch]'"
         raise ModuleNotFoundError(message, name=error.name) from None

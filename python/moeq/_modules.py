@@ -10,7 +10,7 @@ from moeq import _core, _ops
 Device = str | int | torch.device
 
 
-def check_device(device: Device) -> torch.device:
+def parse_device(device: Device) -> torch.device:
     try:
         device = torch.device(device)
     except RuntimeError:
@@ -22,8 +22,15 @@ def check_device(device: Device) -> torch.device:
     if not torch.cuda.is_available():
         raise _core.Error(f"device: found {device}, but PyTorch sees no GPU")
     index = torch.cuda.current_device() if device.index is None else device.index
-    _core.require_gpu(index)
     return torch.device("cuda", index)
+
+
+def check_device(device: Device) -> torch.device:
+    """Also refuses a GPU that the kernels cannot run on."""
+    device = parse_device(device)
+    if device.type == "cuda":
+        _core.require_gpu(device.index)
+    return device
 
 
 def default_device() -> torch.device:

@@ -1,4 +1,4 @@
-"""Lays out what the core's inspection found, for people."""
+"""Lays out what inspection and evaluation found, for people."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ def size_text(count: float) -> str:
     return f"{count:.4g} TiB"
 
 
-def _ranges(numbers: Iterable[int]) -> str:
+def ranges_text(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 5] as "0-2, 5"."""
     runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
@@ -41,10 +41,10 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
     for groups, layers in groupby(report["layers"], lambda layer: layer["groups"]):
         yield ""
-        yield f"Layers {_ranges(layer['layer'] for layer in layers)}"
+        yield f"Layers {ranges_text(layer['layer'] for layer in layers)}"
         for index, group in enumerate(groups):
             differs = "  (differs)" if index else ""
-            yield f"  experts {_ranges(group['experts'])}: {_schemes(group)}{differs}"
+            yield f"  experts {ranges_text(group['experts'])}: {_schemes(group)}{differs}"
 
     if report["linears"]:
         yield ""
@@ -66,8 +66,23 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {pattern}" for pattern in report["unmatched_patterns"])
 
 
-def format_report(report: dict[str, Any]) -> str:
+def printable(lines: Iterable[str]) -> str:
     # Names come from the checkpoint, and must not drive the terminal.
-    return "\n".join(
-        "".join(c if c.isprintable() else "?" for c in line) for line in _lines(report)
-    )
+    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+
+def format_report(report: dict[str, Any]) -> str:
+    return printable(_lines(report))
+
+
+def format_evaluation(figures: dict[str, float]) -> str:
+    change = figures["perplexity"] / figures["source_perplexity"] - 1
+    error = figures["ratio_error"]
+    rows = {
+        "Perplexity": f"{figures['perplexity']:.4f} ({change:+.2%} +- {error:.2%})",
+        "Source's perplexity": f"{figures['source_perplexity']:.4f}",
+        "KL divergence": f"{figures['kl']:.5f}",
+        "Top-1 agreement": f"{figures['top1_agreement']:.2%}",
+        "Predicted tokens": f"{figures['tokens']}",
+    }
+    return "\n".join(f"{name:<21}{value}" for name, value in rows.items())

@@ -53,7 +53,7 @@ def find_experts(model: Any) -> dict[int, str]:
     return {int(match[1]): match.string for match in matches if match}
 
 
-def _wrong_shape(folder: Path, name: str, found: Any, expected: Any) -> _core.Error:
+def wrong_shape(folder: Path, name: str, found: Any, expected: Any) -> _core.Error:
     return _core.Error(
         f"{folder}: {name}: found the shape {list(found)}, expected {list(expected)}"
     )
@@ -101,7 +101,7 @@ class MoeqQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for name, tensor in model.state_dict().items():
             if tensor.shape != self._shapes.get(name, tensor.shape):
-                raise _wrong_shape(self._folder, name, tensor.shape, self._shapes[name])
+                raise wrong_shape(self._folder, name, tensor.shape, self._shapes[name])
         while self._sources:
             name, source = self._sources.popitem()
             model.get_submodule(name)._read(source)
@@ -171,13 +171,20 @@ def load_tokenizer(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _float_tensors(checkpoint: _core.Model) -> dict[str, torch.Tensor]:
+def build_config(checkpoint: _core.Model, quantization: MoeqConfig | None) -> Any:
+    """transformers' config, with these quantization settings in place of the checkpoint's."""
+    settings = json.loads(checkpoint.config)
+    for key in ("quantization_config", "compression_config"):
+        settings.pop(key, None)
+    if quantization is not None:
+        settings["quantization_config"] = quantization.to_dict()
+    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+
+
+def read_tensor(checkpoint: _core.Model, name: str) -> torch.Tensor:
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-    tensors = {}
-    for name in checkpoint.inventory().tensors:
-        data, dtype, shape = checkpoint.read_tensor(name)
-        tensors[name] = torch.frombuffer(data, dtype=dtypes[dtype]).view(shape)
-    return tensors
+    data, dtype, shape = checkpoint.read_tensor(name)
+    return torch.frombuffer(data, dtype=dtypes[dtype]).view(shape)
 
 
 def _require_same_tokens(
@@ -239,14 +246,12 @@ def _load(
     is_reference(backend)
     folder = find_checkpoint(path)
     checkpoint = _core.Model(folder, parse_quantization(quantization))
-    settings = json.loads(checkpoint.config)
-    settings.pop("compression_config", None)
-    settings["quantization_config"] = MoeqConfig(quantization, backend, str(folder)).to_dict()
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    config = build_config(checkpoint, MoeqConfig(quantization, backend, str(folder)))
     source: Path | None = folder
     if checkpoint.renames_tensors:
         # transformers cannot read Paddle's fused, transposed tensors; the core can.
-        source, kwargs["state_dict"] = None, _float_tensors(checkpoint)
+        names = checkpoint.inventory().tensors
+        source, kwargs["state_dict"] = None, {name: read_tensor(checkpoint, name) for name in names}
         if (folder / "generation_config.json").exists():
             kwargs.setdefault(
                 "generation_config", transformers.GenerationConfig.from_pretrained(folder)
@@ -257,7 +262,7 @@ def _load(
         source, config=config, device_map={"": target}, output_loading_info=True, **kwargs
     )
     if report["mismatched_keys"]:
-        raise _wrong_shape(folder, *min(report["mismatched_keys"]))
+        raise wrong_shape(folder, *min(report["mismatched_keys"]))
     for name in sorted(report["missing_keys"]):
         # ERNIE's routing bias is optional.
         if not name.endswith("moe_statics.e_score_correction_bias"):

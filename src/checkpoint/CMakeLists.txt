@@ -22,5 +22,6 @@ target_sources(moeq_internal PRIVATE
   shard_writer.cpp
   stored_matrix.cpp
   tensor_store.cpp
+  verification.cpp
   writer.cpp
 )

@@ -155,7 +155,8 @@ void require_representable(const MatrixSource& matrix) {
   const Scheme& scheme = matrix.scheme;
   if (scheme.hadamard_block > 1) {
     fail(matrix.name, ": found a Hadamard block of ", scheme.hadamard_block,
-         ", expected 1: moeq writes no run-time transform into compressed-tensors");
+         ", expected 1, as --hadamard 1 makes: moeq writes no run-time transform into "
+         "compressed-tensors");
   }
   const int64_t length = scheme.group_rows == 1 ? scheme.group_length(matrix.columns) : 1;
   if (matrix.columns > length && matrix.columns % length != 0) {

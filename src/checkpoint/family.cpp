@@ -134,6 +134,18 @@ int layer_of(const std::string& name) {
   return layer;
 }
 
+std::string common_name(std::string name) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kSpellings = {
+      {{".block_sparse_moe.", ".mlp."},
+       {".router.layer.", ".router."},
+       {".gate.moe_statics.", ".moe_statics."}}};
+  for (const auto& [other, common] : kSpellings) {
+    if (const auto place = name.find(other); place != std::string::npos)
+      name.replace(place, other.size(), common);
+  }
+  return name;
+}
+
 bool is_linear_module(const std::string& module) {
   const std::string leaf = leaf_of(module);
   return leaf == "lm_head" || leaf.find("_proj") != std::string::npos ||

@@ -54,6 +54,9 @@ inline std::string leaf_of(const std::string& name) { return name.substr(name.rf
 // The number in "model.layers.N.", or -1.
 int layer_of(const std::string& name);
 
+// One name for a tensor that files and transformers' modules spell in several ways.
+std::string common_name(std::string name);
+
 // Whether a module with a matrix is an nn.Linear, and not an embedding or a router.
 bool is_linear_module(const std::string& module);
 

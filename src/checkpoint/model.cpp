@@ -81,7 +81,8 @@ void require_same_experts(const MixQuant& given, const MixQuant& declared) {
 
 }  // namespace
 
-Model::Model(const Path& path, const std::optional<Quantization>& request, bool is_calibrated)
+Model::Model(const Path& path, const std::optional<Quantization>& request,
+             const std::optional<Calibration>& calibration)
     : folder_(std::make_unique<const Folder>(path)),
       experts_are_stored_(has_fastdeploy_experts(*folder_)) {
   const std::optional<MixQuant>& declared = folder_->mix_quant;
@@ -89,7 +90,7 @@ Model::Model(const Path& path, const std::optional<Quantization>& request, bool 
 
   // Settings in a request describe experts that are stored already, and ask for nothing of them.
   const bool only_describes = experts_are_stored_ && request && !request->config.empty() &&
-                              request->scheme.empty() && !request->hadamard_block && !is_calibrated;
+                              request->scheme.empty() && !request->hadamard_block && !calibration;
   const MixQuant settings = quantizer_ ? quantizer_->settings.value_or(MixQuant{}) : MixQuant{};
   reader_ = only_describes ? open_fastdeploy(*folder_, settings) : open_reader(*folder_);
   in_context(folder_->config_path.string(), [&] {
@@ -100,8 +101,8 @@ Model::Model(const Path& path, const std::optional<Quantization>& request, bool 
            "and `moeq convert` changes its format");
     }
     if (!quantizer_ || experts_are_stored_) return;
-    if (is_calibrated) {
-      quantizer_->use_static_scales();
+    if (calibration) {
+      quantizer_->prepare_for(*calibration);
     } else {
       quantizer_->require_dynamic_scales();
     }
@@ -116,13 +117,39 @@ bool Model::is_ignored(int layer, int expert, Projection projection) const {
           quantizer_->ignore.find(prefix + shape().family->projections[projection]) != nullptr);
 }
 
+BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const {
+  if (!quantizer_ || !calibration_) return matrices;
+  const Recipe& recipe = quantizer_->experts;
+  std::array<std::unique_ptr<CompensatedMatrix>, kProjections.size()> rounded;
+  for (const Projection projection : kProjections) {
+    if (is_ignored(layer, expert, projection)) continue;
+    const MatrixSource& source = matrices[projection];
+    rounded[projection] = std::make_unique<CompensatedMatrix>(
+        source, recipe.scheme_for(source, projection == kDown), recipe.rounding);
+  }
+  calibration_->round_expert(layer, expert, matrices,
+                             {rounded[kGate].get(), rounded[kUp].get(), rounded[kDown].get()});
+  for (const Projection projection : kProjections) {
+    if (rounded[projection]) matrices[projection] = rounded[projection]->result();
+  }
+  return matrices;
+}
+
 StoredBlock Model::expert(int layer, int expert) const {
   in_context(folder_->config_path.string(), [&] { shape().require_sparse(layer); });
   StoredBlock block = reader_->expert(layer, expert);
+  if (calibration_) {
+    if (last_opened_ != std::pair(layer, expert)) {
+      last_calibrated_ = calibrated(layer, expert, block.matrices);
+      last_opened_ = {layer, expert};
+    }
+    block.matrices = last_calibrated_;
+    return block;
+  }
   for (const Projection projection : kProjections) {
     if (!quantizer_ || experts_are_stored_ || is_ignored(layer, expert, projection)) continue;
     MatrixSource& matrix = block.matrices[projection];
-    matrix = quantizer_->quantize_expert(std::move(matrix), layer, expert, projection == kDown);
+    matrix = quantizer_->quantize_expert(std::move(matrix), projection == kDown);
   }
   return block;
 }

@@ -19,9 +19,12 @@ struct Inventory {
 // go through here, which is why they give the same bytes.
 class Model {
  public:
-  // A calibrated model has static activation scales, which its caller puts into the quantizer.
+  // With `calibration` it has the schemes that calibrating gives, but not yet the numbers.
   explicit Model(const Path& path, const std::optional<Quantization>& request = std::nullopt,
-                 bool is_calibrated = false);
+                 const std::optional<Calibration>& calibration = std::nullopt);
+
+  // From now on, opening an expert calibrates it. So they must be opened in order, by one thread.
+  void start_calibrating(Calibration calibration) { calibration_ = std::move(calibration); }
 
   // What is quantized while it is read: on request, or because the checkpoint's settings say so.
   [[nodiscard]] std::optional<Quantizer>& quantizer() { return quantizer_; }
@@ -41,11 +44,16 @@ class Model {
 
  private:
   [[nodiscard]] bool is_ignored(int layer, int expert, Projection projection) const;
+  [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
   [[nodiscard]] std::set<std::string> module_names() const;
 
   std::unique_ptr<const Folder> folder_;
   std::unique_ptr<Reader> reader_;
   std::optional<Quantizer> quantizer_;
+  std::optional<Calibration> calibration_;
+  // A writer may open an expert once for each of its tensors.
+  mutable std::pair<int, int> last_opened_ = {-1, -1};
+  mutable BlockSource last_calibrated_;
   bool experts_are_stored_;  // In FastDeploy's form, beside dense layers that may still be float.
 };
 

@@ -1,10 +1,6 @@
 #include "checkpoint/quantizer.hpp"
 
-#include <algorithm>
-
 #include "core/error.hpp"
-#include "core/float_formats.hpp"
-#include "core/tensor.hpp"
 
 namespace moeq {
 namespace {
@@ -52,16 +48,21 @@ void Quantizer::set_rounding(Rounding rounding) {
   if (dense) dense->rounding = rounding;
 }
 
-void Quantizer::use_static_scales() {
-  if (settings && settings->is_dynamic) {
-    fail(
-        "found moe_dynamic_quant true, expected static activation scales, which are what "
-        "calibration makes");
-  }
+void Quantizer::narrow_search(Rounding rounding) {
+  if (experts.rounding == Rounding::Search) experts.rounding = rounding;
+  if (dense && dense->rounding == Rounding::Search) dense->rounding = rounding;
+}
+
+void Quantizer::prepare_for(const Calibration& calibration) {
+  // FastDeploy's rounding serves only to give its very bytes, which calibration changes anyway.
+  if (!rounding_is_given) experts.rounding = Rounding::Search;
+  if (!calibration.static_scales && !asks_for_static_scales(settings)) return;
+  if (settings && settings->is_dynamic)
+    fail("found moe_dynamic_quant true, expected false with static activation scales");
   if (experts.scheme.activations == ActivationType::Unquantized ||
       experts.scheme.scaling == ActivationScaling::PerGroup) {
     fail("found the scheme ", experts.scheme.describe(),
-         ", expected one with a scale per token for calibration to replace");
+         ", expected one with a scale per token for a static one to replace");
   }
   experts.scheme.scaling = ActivationScaling::Static;
 }
@@ -75,18 +76,9 @@ void Quantizer::require_dynamic_scales() const {
   }
 }
 
-MatrixSource Quantizer::quantize_expert(MatrixSource source, int layer, int expert,
-                                        bool is_down) const {
+MatrixSource Quantizer::quantize_expert(MatrixSource source, bool is_down) const {
   MatrixSource result = experts.apply(std::move(source), is_down);
-  const Scheme& scheme = result.scheme;
-  if (scheme.scaling != ActivationScaling::Static) return result;
-  result.input_scale = 1;
-  if (!calibration.layers.empty()) {
-    const float largest = calibration.range(layer, expert).largest(is_down, scheme.hadamard_block);
-    const float scale = largest / (scheme.activations == ActivationType::Fp8 ? kFp8Max : 127.5F);
-    // Inputs that were all zero still need a scale, and this is the least that fp16 has.
-    result.input_scale = round_to(scheme.scale_type, std::max(scale, 0x1p-24F));
-  }
+  if (result.scheme.scaling == ActivationScaling::Static) result.input_scale = 1;
   return result;
 }
 

@@ -4,10 +4,20 @@
 
 #include "checkpoint/mix_quant.hpp"
 #include "checkpoint/pattern.hpp"
-#include "quant/calibration.hpp"
+#include "quant/compensation.hpp"
 #include "quant/recipe.hpp"
 
 namespace moeq {
+
+// Rounding by the experts' inputs on some text. Whoever can run the model provides it.
+struct Calibration {
+  // (layer, expert, the float gate, up and down, what each becomes or null if it is ignored). It is
+  // called once for every expert, in order, and rounds every block of those matrices.
+  std::function<void(int, int, const std::vector<MatrixSource>&,
+                     const std::vector<CompensatedMatrix*>&)>
+      round_expert;
+  bool static_scales = false;  // mix_quant settings can ask for them too.
+};
 
 // A Quantization with its defaults filled in, and checked.
 struct Quantizer {
@@ -16,20 +26,20 @@ struct Quantizer {
   explicit Quantizer(const Quantization& request,
                      const std::optional<MixQuant>& declared = std::nullopt);
 
-  // Gives the experts static activation scales. They are 1 until `calibration` is filled.
-  void use_static_scales();
+  void prepare_for(const Calibration& calibration);
   void require_dynamic_scales() const;
 
-  [[nodiscard]] MatrixSource quantize_expert(MatrixSource source, int layer, int expert,
-                                             bool is_down) const;
+  // Static activation scales are 1 here, which is enough to plan with.
+  [[nodiscard]] MatrixSource quantize_expert(MatrixSource source, bool is_down) const;
 
   void set_rounding(Rounding rounding);
+  // Keeps a search to the scales and codes that a format holds.
+  void narrow_search(Rounding rounding);
 
   Recipe experts;
   std::optional<Recipe> dense;
   PatternSet ignore;
   std::optional<MixQuant> settings;
-  Calibration calibration;
   // What the user left to us may be chosen to fit the target format.
   bool hadamard_is_given;
   bool rounding_is_given;

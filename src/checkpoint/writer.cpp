@@ -35,8 +35,7 @@ void copy_side_files(const Path& source, const Path& target) {
 
 void fit_to_compressed_tensors(Quantizer& quantizer) {
   if (!quantizer.hadamard_is_given) quantizer.experts.hadamard_block = 1;
-  if (quantizer.experts.rounding == Rounding::Search)
-    quantizer.set_rounding(Rounding::SearchPositive);
+  quantizer.narrow_search(Rounding::SearchPositive);
 }
 
 // Returns the settings that the tensors will not tell.
@@ -56,12 +55,12 @@ MixQuant fit_to_fastdeploy(Model& model, const WriteRequest& request) {
       quantizer->dense.reset();
     }
   }
-  if (quantizer->rounding_is_given && quantizer->experts.rounding != Rounding::FastDeploy) {
+  if (quantizer->experts.rounding == Rounding::MinMax) {
     fail(
-        "found a rounding that uses the code -8, expected fastdeploy: the format holds only -7 to "
-        "7");
+        "found a rounding that uses the code -8, expected search or fastdeploy: the format holds "
+        "only -7 to 7");
   }
-  quantizer->set_rounding(Rounding::FastDeploy);
+  quantizer->narrow_search(Rounding::SearchSymmetric);
   Recipe& experts = quantizer->experts;
   const int64_t size = model.shape().intermediate;
   if (!quantizer->hadamard_is_given)
@@ -91,28 +90,12 @@ void plan(Model& model, const WriteRequest& request, Export& result) {
     result.items.push_back(copy_of(model.folder().store.at(name)));
 }
 
-void report_unreached_experts(const Calibration& calibration, const ModelShape& shape,
-                              Export& result) {
-  for (const int layer : shape.sparse_layers) {
-    if (!calibration.layers.contains(layer)) fail("calibration did not reach layer ", layer);
-    std::string unreached;
-    for (int expert = 0; expert < shape.experts; ++expert) {
-      if (!calibration.is_reached(layer, expert))
-        unreached += concat(unreached.empty() ? "" : ", ", expert);
-    }
-    if (unreached.empty()) continue;
-    result.warnings.insert(concat("layer ", layer, ": fewer than ", kMinCalibrationTokens,
-                                  " tokens reached the experts ", unreached,
-                                  "; they take the largest activation scales of their layer"));
-  }
-}
-
 }  // namespace
 
 std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
   choice_at({{"format", request.format}}, "format",
             {"moeq", "compressed-tensors", "fastdeploy", "fastdeploy-unpermuted"});
-  Model model(request.source, request.quantization, static_cast<bool>(request.calibrate));
+  Model model(request.source, request.quantization, request.calibration);
   if (!request.quantization && model.format() == "float") {
     fail(request.source.string(),
          ": found a float checkpoint, expected a quantized one; use `moeq quantize`");
@@ -121,14 +104,14 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
   plan(model, request, planned);
 
   StagedFolder staged(request.target);
-  if (auto& quantizer = model.quantizer()) {
+  if (model.quantizer()) {
     for (const std::string& pattern : model.unmatched_patterns()) {
       planned.warnings.insert(concat("the pattern ", excerpt(pattern), " matches no module"));
     }
-    if (request.calibrate) {
-      quantizer->calibration = request.calibrate();
-      report_unreached_experts(quantizer->calibration, model.shape(), planned);
-    }
+  }
+  if (request.calibration) {
+    model.start_calibrating(*request.calibration);
+    planned.shards.in_order = true;
   }
   copy_side_files(request.source, staged.path());
   write_shards(staged.path(), planned.items, request.progress, planned.shards);

@@ -33,9 +33,7 @@ struct WriteRequest {
   std::optional<Quantization> quantization;  // Without it, every number is kept.
   std::string format;
   Progress progress;
-  // If set, the experts get static activation scales from this, which is called once all is
-  // planned.
-  std::function<Calibration()> calibrate;
+  std::optional<Calibration> calibration;  // Starts once all is planned.
 };
 
 // Returns warnings.

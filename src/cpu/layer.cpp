@@ -61,7 +61,7 @@ class Pass {
         first_token_(first_token),
         tokens_(tokens) {}
 
-  void run(std::span<InputRange> ranges) {
+  void run() {
     sort_slots();
     const int64_t rows = std::ssize(token_of_row_);
     const int64_t width = layout_.is_dense() ? 0 : layout_.intermediate();
@@ -71,7 +71,6 @@ class Pass {
     if (!layout_.is_dense()) {
       multiply(kGate, hidden_);
       multiply(kUp, hidden_);
-      if (!ranges.empty()) observe(ranges);
     }
     multiply(kDown, outputs_);
     for_each_row(tokens_, layout_.outputs(), [&](int64_t token, auto sum) { combine(token, sum); });
@@ -183,19 +182,6 @@ class Pass {
     });
   }
 
-  void observe(std::span<InputRange> ranges) const {
-    const int64_t width = layout_.intermediate();
-    parallel_for(std::ssize(jobs_), [&](int64_t index) {
-      const Job& job = jobs_[index];
-      std::vector<float> x(layout_.inputs());
-      for (int64_t row = job.first_row; row < job.first_row + job.rows; ++row) {
-        read_x(token_of_row_[row], x);
-        ranges[job.expert].observe_input(x);
-        ranges[job.expert].observe_hidden(std::span(hidden_ + (row * width), width));
-      }
-    });
-  }
-
   void combine(int64_t token, std::span<float> sum) const {
     const int64_t width = layout_.outputs();
     std::ranges::fill(sum, 0.0F);
@@ -230,12 +216,12 @@ class Pass {
 }  // namespace
 
 void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
-               Kernels kernels, std::span<InputRange> ranges) {
+               Kernels kernels) {
   const int64_t floats_per_token =
       std::max(batch.top_k, 1) * (layout.inputs() + layout.intermediate() + layout.outputs());
   const int64_t step = std::max<int64_t>(1, kScratchFloats / floats_per_token);
   for (int64_t first = 0; first < batch.tokens; first += step) {
-    Pass(layout, blocks, batch, kernels, first, std::min(step, batch.tokens - first)).run(ranges);
+    Pass(layout, blocks, batch, kernels, first, std::min(step, batch.tokens - first)).run();
   }
 }
 

@@ -50,12 +50,11 @@ void Layer::run(const CallArguments& arguments) const {
   const auto* blocks = static_cast<const std::byte*>(arguments.blocks.data);
   const int device = arguments.blocks.device.cuda_index;
   if (!arguments.blocks.device.is_cuda()) {
-    cpu::run_layer(layout_, blocks, batch, arguments.cpu_kernels, arguments.ranges);
+    cpu::run_layer(layout_, blocks, batch, arguments.cpu_kernels);
     return;
   }
-  if (arguments.cpu_kernels == cpu::Kernels::Reference || !arguments.ranges.empty()) {
-    fail("found the weights on cuda:", device,
-         ", expected the CPU for the reference back end and for calibration");
+  if (arguments.cpu_kernels == cpu::Kernels::Reference) {
+    fail("found the weights on cuda:", device, ", expected the CPU for the reference back end");
   }
   if (const int64_t needed = workspace_bytes(batch.tokens, batch.top_k, batch.dtype);
       arguments.workspace_bytes < needed) {

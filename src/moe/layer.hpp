@@ -24,7 +24,6 @@ struct CallArguments {
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
   cpu::Kernels cpu_kernels = cpu::best_kernels();
-  std::span<InputRange> ranges;  // For calibration, on the CPU.
   int kernel_limit = std::numeric_limits<int>::max();
 };
 

@@ -1,8 +1,9 @@
 target_sources(moeq_internal PRIVATE
   activations.cpp
-  calibration.cpp
+  compensation.cpp
   hadamard.cpp
   quantized_matrix.cpp
   recipe.cpp
   rounding.cpp
+  scale_search.cpp
 )

@@ -6,6 +6,7 @@
 #include "core/cpu_features.hpp"
 #include "core/error.hpp"
 #include "core/float_formats.hpp"
+#include "core/parallel.hpp"
 #include "core/tensor.hpp"
 
 namespace moeq {
@@ -83,6 +84,18 @@ QuantizedRows MatrixSource::read_band(int64_t band) const {
     }
   }
   return result;
+}
+
+void MatrixSource::dequantize(std::span<float> weights) const {
+  if (std::ssize(weights) != rows * columns)
+    fail(name, ": found room for ", weights.size(), " weights, expected ", rows * columns);
+  parallel_for(bands(), [&](int64_t index) {
+    const QuantizedRows band = read_band(index);
+    for (int64_t row = 0; row < band.rows; ++row) {
+      band.dequantize(row, group_of_input,
+                      weights.subspan(((index * kBandRows) + row) * columns, columns));
+    }
+  });
 }
 
 MatrixSource float_matrix(std::string name, DType dtype, int64_t rows, int64_t columns,

@@ -57,6 +57,9 @@ struct MatrixSource {
 
   // Refuses NaN and infinite weights and scales.
   [[nodiscard]] QuantizedRows read_band(int64_t band) const;
+
+  // All weights, as [rows][columns], on all cores.
+  void dequantize(std::span<float> weights) const;
 };
 
 // (first byte, target)

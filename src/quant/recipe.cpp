@@ -19,7 +19,7 @@ constexpr auto kAFp8 = ActivationType::Fp8;
 constexpr std::array<std::pair<const char*, Recipe>, 7> kRecipes = {{
     {"w4afp8", {.scheme = {.weights = kInt4, .group_size = 128, .activations = kAFp8},
                 .hadamard_block = 0}},
-    {"w8a8", {{.weights = WeightType::Int8, .activations = kAInt8}}},
+    {"w8a8", {.scheme = {.weights = WeightType::Int8, .activations = kAInt8}, .hadamard_block = 0}},
     {"w4a16", {{.weights = kInt4, .group_size = 128}}},
     {"w4a16-asym", {{.weights = kInt4, .group_size = 128, .zero_points = true}}},
     {"w4a8", {{.weights = kInt4, .group_size = 128, .activations = kAInt8}}},
@@ -44,15 +44,22 @@ Recipe Recipe::named(const std::string& name) {
   fail("found the scheme '", name, "', expected one of ", names);
 }
 
-MatrixSource Recipe::apply(MatrixSource source, bool is_down) const {
+Scheme Recipe::scheme_for(const MatrixSource& source, bool is_down) const {
   Scheme target = scheme;
   if (is_down) {
     target.hadamard_block =
         hadamard_block == 0 ? default_hadamard_block(source.columns) : hadamard_block;
   }
-  // Our own scales are bf16, and LLM Compressor's have the dtype of the model.
+  // Our own scales are bf16, LLM Compressor's have the dtype of the model, and FastDeploy's are
+  // fp32.
   if (rounding != Rounding::Search) target.scale_type = source.scheme.unquantized_dtype();
-  if (rounding == Rounding::FastDeploy) target.scale_type = DType::Float32;
+  if (rounding == Rounding::FastDeploy || rounding == Rounding::SearchSymmetric)
+    target.scale_type = DType::Float32;
+  return target;
+}
+
+MatrixSource Recipe::apply(MatrixSource source, bool is_down) const {
+  const Scheme target = scheme_for(source, is_down);
   return quantized(std::move(source), target, rounding);
 }
 

@@ -12,6 +12,7 @@ struct Recipe {
   static Recipe named(const std::string& name);
 
   // Only an expert's down projection is ever rotated.
+  [[nodiscard]] Scheme scheme_for(const MatrixSource& source, bool is_down) const;
   [[nodiscard]] MatrixSource apply(MatrixSource source, bool is_down) const;
 
   Scheme scheme;

@@ -1,8 +1,6 @@
 #include "quant/rounding.hpp"
 
-#include <array>
 #include <cfloat>
-#include <cstring>
 
 #include "core/cpu_features.hpp"
 #include "core/error.hpp"
@@ -10,115 +8,28 @@
 #include "core/tensor.hpp"
 #include "quant/activations.hpp"
 #include "quant/hadamard.hpp"
+#include "quant/scale_search.hpp"
 
 namespace moeq {
 namespace {
 
-// Sums are kept in this many lanes and added in a fixed order, so every CPU finds the same scale.
-constexpr std::size_t kLanes = 8;
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
-
-struct Fit {
-  float weight_times_code = 0.0F;
-  float code_squared = 0.0F;
-};
-
-float sum_of(const Floats& lanes) {
-  return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
-         ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
-}
-
-// Rounds `weights * factor` to int4, and returns the sums that least squares needs.
-Fit fit_codes(std::span<const float> weights, float factor) {
-  // Adding this leaves the nearest integer in the last bits, where it is clamped as an integer.
-  constexpr float kAligner = 0x1.8p23F;
-  constexpr auto kZero = std::bit_cast<std::int32_t>(kAligner);
-  Floats cross{};
-  Floats squares{};
-  for (std::size_t first = 0; first < weights.size(); first += kLanes) {
-    Floats weight{};
-    std::memcpy(&weight, &weights[first], sizeof(weight));
-    auto bits = reinterpret_cast<Ints>((weight * factor) + kAligner);
-    bits = bits < kZero - 8 ? kZero - 8 : bits;
-    bits = bits > kZero + 7 ? kZero + 7 : bits;
-    const Floats code = reinterpret_cast<Floats>(bits) - kAligner;
-    cross += weight * code;
-    squares += code * code;
-  }
-  return {sum_of(cross), sum_of(squares)};
-}
-
-// Tries putting the largest weight at each of a few distances from zero, which clips it beyond the
-// last code, and refits the scale to the resulting codes. The group has at most 128 weights.
-MOEQ_VECTORIZED float search_int4_scale(std::span<const float> group, float largest,
-                                        bool may_be_negative) {
-  constexpr std::array kDistances = {7.0F, 7.5F, 8.0F, 8.4F, 8.8F, 9.2F, 9.7F, 10.3F};
-  std::array<float, 128> weights{};
-  int reaches_largest = 0;
-  for (std::size_t i = 0; i < group.size(); ++i) {
-    weights[i] = group[i] / largest;
-    reaches_largest |= static_cast<int>(group[i] == largest);
-  }
-  const float sign = may_be_negative && reaches_largest != 0 ? -1.0F : 1.0F;
-
-  float best_scale = 0.0F;
-  float best_gain = -1.0F;
-  for (const float distance : kDistances) {
-    const Fit fit = fit_codes(weights, sign * distance);
-    const float scale = fit.weight_times_code / fit.code_squared;
-    // The squared error is that of all-zero codes, less this.
-    const float gain = scale * fit.weight_times_code;
-    if (gain > best_gain) {
-      best_gain = gain;
-      best_scale = scale;
-    }
-  }
-  return best_scale * largest;
-}
-
-struct Step {
-  float scale = 0.0F;
-  float zero_point = 0.0F;
-};
-
-// Zero becomes the dtype's epsilon, as in compressed-tensors.
-float stored_scale(float scale, DType dtype) {
-  const float rounded = round_to(dtype, scale);
-  if (rounded != 0.0F) return rounded;
-  if (dtype == DType::Float32) return 0x1p-23F;
-  return dtype == DType::Float16 ? 0x1p-10F : 0x1p-7F;
-}
-
-float choose_scale(std::span<const float> group, float largest, const Scheme& scheme,
-                   Rounding rounding) {
-  float scale = 0.0F;
-  if (scheme.weights == WeightType::Fp8) {
-    scale = largest / kFp8Max;
-  } else if (scheme.weights == WeightType::Int8) {
-    scale = largest / 127.5F;
-  } else if (rounding == Rounding::MinMax || largest == 0.0F || !std::isfinite(largest)) {
-    scale = largest / 7.5F;
-  } else {
-    scale = search_int4_scale(group, largest, rounding == Rounding::Search);
-  }
-  return stored_scale(scale, scheme.scale_type);
-}
-
 // The int4 codes span the group's range, stretched to include zero.
-MOEQ_VECTORIZED Step choose_asymmetric_step(std::span<const float> group, DType scale_type,
-                                            DType quotient_type) {
-  float low = 0.0F;
-  float high = 0.0F;
-  const float* end = group.data() + group.size();
-#pragma omp simd reduction(min : low) reduction(max : high)
-  for (const float* weight = group.data(); weight < end; ++weight) {
-    low = *weight < low ? *weight : low;
-    high = *weight > high ? *weight : high;
-  }
+Step choose_asymmetric_step(std::span<const float> group, DType scale_type, DType quotient_type) {
+  const auto [low, high] = range_with_zero(group);
   const float scale = stored_scale(round_to(quotient_type, high - low) / 15.0F, scale_type);
   const float zero = round_to(quotient_type, -8.0F - round_to(quotient_type, low / scale));
   return {scale, round_to_even(clamp_float(zero, -8.0F, 7.0F))};
+}
+
+Step choose_step(std::span<const float> group, float largest, const Scheme& scheme,
+                 Rounding rounding, DType quotient_type) {
+  const bool is_int4 = scheme.weights == WeightType::Int4;
+  if (is_int4 && is_searched(rounding) && largest != 0.0F && std::isfinite(largest))
+    return search_int4_step(group, largest, scheme, rounding);
+  if (scheme.zero_points) return choose_asymmetric_step(group, scheme.scale_type, quotient_type);
+  const float integer_limit = is_int4 ? 7.5F : 127.5F;
+  const float limit = scheme.weights == WeightType::Fp8 ? kFp8Max : integer_limit;
+  return {stored_scale(largest / limit, scheme.scale_type)};
 }
 
 void round_each_to(DType dtype, std::span<float> values) {
@@ -131,7 +42,8 @@ void round_each_to(DType dtype, std::span<float> values) {
 
 // Overwrites `weights`.
 MOEQ_VECTORIZED void round_codes(std::span<float> weights, Step step, WeightType type,
-                                 DType quotient_type, std::uint8_t* __restrict codes) {
+                                 Rounding rounding, DType quotient_type,
+                                 std::uint8_t* __restrict codes) {
   for (float& weight : weights) weight /= step.scale;
   round_each_to(quotient_type, weights);
   if (step.zero_point != 0.0F) {
@@ -143,8 +55,9 @@ MOEQ_VECTORIZED void round_codes(std::span<float> weights, Step step, WeightType
     return;
   }
   const float top = type == WeightType::Int4 ? 7.0F : 127.0F;
+  const float bottom = type == WeightType::Int4 ? float(lowest_int4_code(rounding)) : -128.0F;
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    const float code = round_to_even(clamp_float(weights[i], -top - 1.0F, top));
+    const float code = round_to_even(clamp_float(weights[i], bottom, top));
     codes[i] = static_cast<std::uint8_t>(static_cast<int>(code));
   }
 }
@@ -194,19 +107,18 @@ void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding
       }
       continue;
     }
-    const Step step = scheme.zero_points
-                          ? choose_asymmetric_step(part(0), scheme.scale_type, quotient_type)
-                          : Step{choose_scale(part(0), largest, scheme, rounding)};
+    const Step step = choose_step(part(0), largest, scheme, rounding, quotient_type);
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t index = ((first + row) * target.groups) + group;
       target.scales[index] = step.scale;
       if (scheme.zero_points) target.zero_points[index] = static_cast<std::int8_t>(step.zero_point);
-      round_codes(part(row), step, scheme.weights, quotient_type, target.row(first + row) + begin);
+      round_codes(part(row), step, scheme.weights, rounding, quotient_type,
+                  target.row(first + row) + begin);
     }
   }
 }
 
-bool can_produce(const Scheme& scheme, int64_t columns, Rounding rounding) {
+bool can_produce(const Scheme& scheme, Rounding rounding) {
   if (!scheme.is_quantized() || scheme.reordered || scheme.group_rows == 0 ||
       kBandRows % scheme.group_rows != 0) {
     return false;
@@ -214,7 +126,7 @@ bool can_produce(const Scheme& scheme, int64_t columns, Rounding rounding) {
   if (rounding == Rounding::FastDeploy)
     return scheme.weights != WeightType::Int8 && !scheme.zero_points;
   if (scheme.weights != WeightType::Int4) return !scheme.zero_points;
-  return scheme.group_rows == 1 && scheme.group_length(columns) <= 128;
+  return scheme.group_rows == 1;
 }
 
 }  // namespace
@@ -225,7 +137,7 @@ MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding round
          ", expected float weights: quantizing twice would add the errors");
   }
   in_context(source.name, [&] { scheme.require_runnable(source.columns); });
-  if (!can_produce(scheme, source.columns, rounding)) {
+  if (!can_produce(scheme, rounding)) {
     fail(source.name, ": this rounding does not produce ", scheme.describe());
   }
   MatrixSource result{

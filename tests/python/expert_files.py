@@ -4,9 +4,7 @@ import json
 import random
 import struct
 
-import tokenizers
 import torch
-import transformers
 from helpers import cli, random_experts
 from safetensors.torch import save_file
 
@@ -42,14 +40,6 @@ def save_packed_layer(folder, experts, *flags, hidden=HIDDEN, size=SIZE, growth=
     down *= (growth ** torch.arange(experts))[:, None, None]
     cli("quantize", save_float_layer(folder / "float", gate_up, down), folder / "packed", *flags)
     return folder / "packed"
-
-
-def save_number_tokenizer(folder):
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0")
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
 def flip_a_bit(folder, experts):

@@ -72,15 +72,26 @@ def _experts(projections):
     return forward
 
 
-def library_model(folder, float_folder):
-    """The float model of `float_folder`, with every projection replaced by that of `folder`."""
+def _read(folder):
     config = QuantizationConfig.model_validate(read_config(folder)["quantization_config"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(float_folder, dtype=torch.float32)
     states = {}
     for name, tensor in read_tensors(folder).items():
         module, _, key = name.rpartition(".")
         states.setdefault(module, {})[key] = tensor
+    return config, states
 
+
+def library_weights(folder):
+    """What the codes of each expert's matrices stand for."""
+    config, states = _read(folder)
+    experts = {module: state for module, state in states.items() if ".experts." in module}
+    return {m: _weight(config, _scheme_of(config, m), state) for m, state in experts.items()}
+
+
+def library_model(folder, float_folder):
+    """The float model of `float_folder`, with every projection replaced by that of `folder`."""
+    config, states = _read(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(float_folder, dtype=torch.float32)
     layers = {}
     for module, state in states.items():
         if expert := re.fullmatch(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)", module):

@@ -65,6 +65,35 @@ def test_each_scheme_approximates_the_float_layer(scheme, bound, device):
     assert distance(y, oracle.layer(*weights, *inputs)) < bound
 
 
+def test_the_search_beats_fastdeploys_rounding_and_does_not_shrink_the_output():
+    weights, inputs = random_experts(2, 1024, 512), random_inputs(32, 1024, 2, dtype=torch.float32)
+    expected = oracle.layer(*weights, *inputs)
+    settings = {"quantization": "mix_quant", "moe_quant_type": "w4afp8"}
+    searched, plain = (
+        moeq.quantize_experts(*weights, scheme, backend="reference")(*inputs)
+        for scheme in ("w4afp8", settings)
+    )
+    assert distance(searched, expected) < 0.185 < 0.205 < distance(plain, expected)
+    assert (searched * expected).sum() / expected.square().sum() > 0.985
+
+
+def test_each_groups_scale_is_close_to_the_best_of_an_exhaustive_search():
+    gate_up = torch.distributions.StudentT(5).sample((1, 256, 256)).bfloat16()
+    experts = moeq.quantize_experts(gate_up, torch.zeros(1, 256, 128))
+    found, groups = stored_weights(experts, 1, 256, 128)[0].view(-1, 128), gate_up.view(-1, 128)
+    groups = groups.float()
+    importance = 1 + groups.square() / groups.square().mean(dim=1, keepdim=True) / 4
+
+    def loss(values):
+        return (importance * (values - groups).square()).sum(dim=-1)
+
+    steps = torch.linspace(5, 14, 100)
+    scales = groups.abs().amax(dim=1, keepdim=True) / torch.cat([steps, -steps])[:, None, None]
+    ratios = loss(found) / loss((groups / scales).round().clamp(-8, 7) * scales).amin(dim=0)
+    assert ratios.mean() < 1.03
+    assert ratios.max() < 1.3
+
+
 def test_the_rotation_tames_outliers():
     gate_up, down = random_experts(2, 256, 512)
     down[:, :, ::128] *= 12

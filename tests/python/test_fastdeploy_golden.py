@@ -127,7 +127,8 @@ def test_the_quantizers_edge_cases_and_the_rotation(golden, tmp_path):
         f"{EXPERT}.down_proj.weight": pad(data["rotate.W"], (0, 256 - 8)),
     }
     source = checkpoint(tmp_path / "bf16", tensors, size=768, experts=1)
-    cli("quantize", source, tmp_path / "out", "--format", "fastdeploy-unpermuted")
+    flags = ["--format", "fastdeploy-unpermuted", "--rounding", "fastdeploy"]
+    cli("quantize", source, tmp_path / "out", *flags)
     found = read_tensors(tmp_path / "out")
     assert torch.equal(
         codes_of(found[f"{EXPERT}.up_gate_proj.quant_weight"])[:32], data["quantize.q"]

@@ -1,13 +1,13 @@
 """A whole ERNIE-4.5 model in each of mix_quant's five modes, and calibration."""
 
 import json
+import statistics
 
 import moeq
 import oracle
 import pytest
 import torch
 import transformers
-from expert_files import save_number_tokenizer
 from helpers import (
     assert_equal_but_for_ties,
     assert_refused,
@@ -65,16 +65,14 @@ def work(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def source(tiny, work):
-    """Torch-style bf16, with a tokenizer whose words are the numbers below 96."""
-    folder = edited(tiny("ernie4_5_moe", **SIZES), work / "source")
-    save_number_tokenizer(folder)
-    return folder
+def source(tiny):
+    """Torch-style bf16."""
+    return tiny("ernie4_5_moe", tokenizer=True, **SIZES)
 
 
 @pytest.fixture(scope="module")
 def text(work):
-    (work / "text.txt").write_text(" ".join(str(i * (i + 5) // 7 % 96) for i in range(640)))
+    (work / "text.txt").write_text(" ".join(str(i * (i + 5) // 7 % 96) for i in range(1280)))
     return work / "text.txt"
 
 
@@ -196,34 +194,28 @@ def test_static_scales_are_the_largest_inputs_of_each_expert(source, text, modes
             assert 1 / stored[f"{prefix}.up_gate_proj.activation_scale"].item() == pytest.approx(
                 float(rows.abs().max()), rel=1e-4
             )
-            # Calibration runs on quantized experts.
             assert 1 / stored[f"{prefix}.down_proj.activation_scale"].item() == pytest.approx(
-                float(hidden.abs().max()), rel=0.15
+                float(hidden.abs().max()), rel=1e-4
             )
 
 
-def test_an_expert_that_no_token_reaches_takes_its_layers_scales(source, text, tmp_path):
-    def shun_expert_4(tensors):
-        tensors["model.layers.1.mlp.moe_statics.e_score_correction_bias"][0, 4] = -10
-
-    folder = edited(source, tmp_path / "source", tensors=shun_expert_4)
-    flags = ["--scheme", "w8a8", "--calibration", text, "--format", "compressed-tensors"]
-    result = run_cli("quantize", folder, tmp_path / "out", *flags)
-    assert "layer 1: fewer than 16 tokens reached the experts 4;" in result.err
-    tensors = read_tensors(tmp_path / "out")
-    for projection in ("up_proj", "down_proj"):
-        scales = [
-            float(tensors[f"model.layers.1.mlp.experts.{e}.{projection}.input_scale"])
-            for e in range(EXPERTS)
-        ]
-        assert scales[4] == max(scales[:4] + scales[5:]) > min(scales)
-
-
 def test_calibrating_into_the_packed_format_keeps_groups(source, text, tmp_path, device):
-    cli("quantize", source, tmp_path / "static", "--calibration", text)
+    cli("quantize", source, tmp_path / "static", "--calibration", text, "--static")
     assert inspect(tmp_path / "static")["layers"][0]["groups"][0]["up"] == "w4afp8 g128 static"
-    dynamic = logits(source, device, quantization="w4afp8")
+    cli("quantize", source, tmp_path / "dynamic", "--calibration", text)
+    dynamic = logits(tmp_path / "dynamic", device)
     assert distance(logits(tmp_path / "static", device), dynamic) < 0.05
+
+
+def test_an_export_without_settings_searches_within_the_formats_codes(source, modes, tmp_path):
+    def median_error(folder):
+        report = json.loads(cli("verify", folder, "--against", source, "--json"))
+        return statistics.median(expert["error"] for expert in report["experts"])
+
+    cli("quantize", source, tmp_path / "searched", "--format", "fastdeploy")
+    assert median_error(tmp_path / "searched") < 0.93 * median_error(modes[3])
+    scales = [t for name, t in read_tensors(tmp_path / "searched").items() if "_scale" in name]
+    assert min(scale.min() for scale in scales) > 0
 
 
 def test_what_fastdeploy_cannot_hold_is_refused(tiny, source, text, tmp_path):
@@ -234,13 +226,13 @@ def test_what_fastdeploy_cannot_hold_is_refused(tiny, source, text, tmp_path):
     assert_refused(refused(tmp_path / "packed", command="convert"), "code -8")
     assert_refused(refused(tiny()), "qwen3_moe", "ernie4_5_moe")
     assert_refused(refused(tiny("ernie4_5_moe")), "192 inputs")
-    assert_refused(refused(source, "--rounding", "search"), "-7 to 7")
+    assert_refused(refused(source, "--rounding", "minmax"), "-7 to 7")
     assert_refused(refused(source, "--scheme", "w4a16"), "w4a16", "expected w4afp8")
     assert_refused(refused(source, "--hadamard", "64"), "128 to 1024")
     assert_refused(refused(source, "--ignore", r"re:.*experts\.3"), "bf16")
     assert_refused(refused(source, "--config", json.dumps(MODES[4])), "--calibration")
     assert_refused(
-        refused(source, "--config", json.dumps(MODES[3]), "--calibration", text),
+        refused(source, "--config", json.dumps(MODES[3]), "--calibration", text, "--static"),
         "moe_dynamic_quant",
     )
     assert_refused(refused(source, "--calibration", tmp_path / "absent.txt"), "absent.txt")

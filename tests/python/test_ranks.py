@@ -16,11 +16,11 @@ from expert_files import (
     HIDDEN,
     flip_a_bit,
     random_placement,
-    save_number_tokenizer,
     save_packed_layer,
 )
 from helpers import cli, edited, random_inputs, worst_row
 from processes import outcomes_of_ranks, run_ranks
+from tiny_models import save_tokenizer
 
 EXCHANGES = ["all_reduce", "all_to_all"]
 EXPERTS = 7
@@ -295,7 +295,7 @@ def torchrun(*arguments):
 
 def test_generate_under_torchrun_prints_the_same_text_once(tiny, tmp_path):
     folder = edited(tiny(), tmp_path / "source")
-    save_number_tokenizer(folder)
+    save_tokenizer(folder)
     options = ("--prompt", "5 6 7", "--max-new-tokens", 6, "--device", "cpu")
     arguments = ("generate", folder, "--quantization", "w8a8", *options)
     lines, errors = torchrun("-m", "moeq", *arguments)

@@ -1,5 +1,6 @@
 """Small random models of every family, built and saved by transformers."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -82,7 +83,30 @@ def tiny_model(family, dtype=torch.bfloat16, hidden=192, size=160, **overrides):
     return model
 
 
-def save_tiny_model(folder, family, shard_size="1GB", original_names=True, **options):
+def save_tokenizer(folder, start=None, **settings):
+    """Its words are the numbers below 96. With `start`, it puts that one first."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(96)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    if start:
+        words.post_processor = tokenizers.processors.TemplateProcessing(
+            f"{start} $A", special_tokens=[(start, int(start))]
+        )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, bos_token=start, **settings
+    )
+    tokenizer.save_pretrained(folder)
+
+
+def write_text(path, tokens):
+    path.write_text(" ".join(map(str, tokens.flatten().tolist())))
+    return path
+
+
+def save_tiny_model(
+    folder, family, shard_size="1GB", original_names=True, tokenizer=False, **options
+):
+    if tokenizer:
+        save_tokenizer(folder)
     tiny_model(family, **options).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=original_names
     )

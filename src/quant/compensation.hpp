@@ -1,0 +1,56 @@
+// Rounding that makes up for each weight's error with the weights still to be rounded, as GPTQ
+// does (Frantar et al., 2022).
+//
+// Let H = F' diag(cost) F be the second moments of a matrix's inputs, with F unit lower triangular.
+// A row's errors e then add sum_j cost[j] (F e)[j]^2 to the squared error of its output. Term j
+// holds only e[0..j], so the columns are rounded in order, each to make its own term small.
+//
+// This is the part that goes weight by weight, within a block of columns. Factoring H and carrying
+// the errors from block to block are large products, for the caller's BLAS.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "quant/rounding.hpp"
+
+namespace moeq {
+
+class CompensatedMatrix {
+ public:
+  using Block = std::vector<int64_t>;  // Of columns.
+
+  CompensatedMatrix(const MatrixSource& source, const Scheme& scheme, Rounding rounding);
+
+  [[nodiscard]] const Scheme& scheme() const { return rounded_->scheme; }
+  [[nodiscard]] int64_t columns() const { return plain_.columns; }
+
+  // The order in which to round. Columns with large inputs go first, while many are left to make
+  // up for them. `input_energy` is the diagonal of H.
+  [[nodiscard]] std::vector<Block> blocks(std::span<const float> input_energy) const;
+
+  // `weights` is [block][rows]: rotated, and adjusted for the errors of the earlier blocks. It is
+  // replaced by what the codes stand for. `feedback` and `cost` are the block's part of F and cost.
+  void round_block(const Block& block, std::span<float> weights, std::span<const float> feedback,
+                   std::span<const float> cost);
+
+  // Widens the static activation scale to hold these rows of inputs, which are not rotated yet.
+  void cover_inputs(std::span<const float> inputs);
+
+  // Refuses a matrix with columns that were not rounded.
+  [[nodiscard]] MatrixSource result() const;
+
+ private:
+  // Otherwise the scales are chosen beforehand, as without compensation.
+  [[nodiscard]] bool searches_each_block() const;
+  [[nodiscard]] bool blocks_are_groups() const;
+
+  MatrixSource plain_;
+  Rounding rounding_;
+  std::shared_ptr<QuantizedRows> rounded_;
+  std::vector<bool> is_rounded_;
+  float largest_input_ = 0;
+};
+
+}  // namespace moeq
