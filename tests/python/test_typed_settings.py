@@ -27,7 +27,7 @@ def quantize(source, folder, data):
     ],
 )
 def test_other_spellings_give_the_same_checkpoint(tiny, tmp_path, data):
-    cli("quantize", tiny(), tmp_path / "clean", "--dense", "block_wise_fp8", "--hadamard", 16)
+    cli("quantize", tiny(), tmp_path / "clean", "--config", json.dumps(CLEAN))
     assert quantize(tiny(), tmp_path, data).code == 0
     assert_same_tensors(read_tensors(tmp_path / "out"), read_tensors(tmp_path / "clean"))
 
