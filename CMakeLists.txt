@@ -41,8 +41,8 @@ endif()
 if(MOEQ_DEVELOP)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Werror>")
-  # libstdc++ 12 uses a function that it deprecates, in std::stable_sort.
-  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations>")
+  # libstdc++ 12 uses a function that it deprecates, and sanitized loops do not vectorize.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations;-Wno-pass-failed>")
 endif()
 
 if(MOEQ_SANITIZE)
