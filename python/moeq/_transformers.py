@@ -174,8 +174,10 @@ def load_tokenizer(folder: Path) -> Any:
 def build_config(checkpoint: _core.Model, quantization: MoeqConfig | None) -> Any:
     """transformers' config, with these quantization settings in place of the checkpoint's."""
     settings = json.loads(checkpoint.config)
-    for key in ("quantization_config", "compression_config"):
-        settings.pop(key, None)
+    for key in [*settings]:
+        # An implementation can be the name of a kernel on the Hub, which transformers would run.
+        if key in ("quantization_config", "compression_config") or "_implementation" in key:
+            del settings[key]
     if quantization is not None:
         settings["quantization_config"] = quantization.to_dict()
     return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)

@@ -88,6 +88,11 @@ Folder::Folder(const Path& path)
       config(read_json_object(config_path)),
       shape(in_context(config_path.string(), [&] { return ModelShape(config); })),
       store(path) {
+  // transformers would load that file's tensors beside the experts of another.
+  in_context(config_path.string(), [&] {
+    const char* file = exists(path / kSingleFile) ? kSingleFile : kIndexFile;
+    choice_at(config, "transformers_weights", {file}, file);
+  });
   show_under_torch_names(store, config, shape);
   if (member(config, "quantization_config").contains("quantization")) {
     mix_quant = in_context(config_path.string(), [&] { return MixQuant::parse(config); });
