@@ -194,6 +194,21 @@ void bind_matrices(nb::module_& module) {
            [](Compensated& self, const Floats& rows) { self.cover_inputs(span_of(rows)); });
 }
 
+using RoundExpert = decltype(Calibration::round_expert);
+
+// The writer tells a refusal from an interruption, so one that Python raises must be its own kind.
+RoundExpert with_refusals(const RoundExpert& round_expert) {
+  return [round_expert](const auto&... arguments) {
+    try {
+      round_expert(arguments...);
+    } catch (const nb::python_error& error) {
+      const nb::gil_scoped_acquire gil;
+      if (!error.matches(nb::module_::import_("moeq._core").attr("Error"))) throw;
+      fail(nb::str(error.value()).c_str());
+    }
+  };
+}
+
 void bind_checkpoints(nb::module_& module) {
   nb::class_<Quantization>(module, "Quantization")
       .def(nb::init<>())
@@ -233,8 +248,13 @@ void bind_checkpoints(nb::module_& module) {
       .def("linear", &LayerSource::linear, nb::keep_alive<0, 1>());
 
   nb::class_<Calibration>(module, "Calibration")
-      .def(nb::init<decltype(Calibration::round_expert), bool>(), "round_expert"_a,
-           "static_scales"_a);
+      .def(
+          "__init__",
+          [](Calibration* self, const RoundExpert& round_expert, bool static_scales,
+             const std::string& inputs) {
+            new (self) Calibration{with_refusals(round_expert), static_scales, inputs};
+          },
+          "round_expert"_a, "static_scales"_a, "inputs"_a = "");
 
   module.def("common_name", common_name);
   module.def(

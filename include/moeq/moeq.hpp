@@ -13,7 +13,8 @@ namespace moeq {
 
 struct WriteOptions {
   std::string format = "moeq";  // Or compressed-tensors, fastdeploy, fastdeploy-unpermuted.
-  // (bytes done, bytes in all). If it throws, the work stops and nothing is left behind.
+  // (bytes done, bytes in all). If it throws, the work stops; the same call then goes on from
+  // there.
   std::function<void(std::int64_t, std::int64_t)> progress{};
 };
 

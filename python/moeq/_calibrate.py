@@ -84,14 +84,17 @@ class Calibrator:
         matrices: Sequence[_core.CompensatedMatrix | None],
     ) -> None:
         def observe(x: torch.Tensor, hidden: torch.Tensor) -> None:
-            for matrix, rows in zip(matrices, (x, x, hidden), strict=True):
+            for matrix, rows in zip(matrices, (x, x, hidden), strict=False):
                 if matrix and matrix.has_static_scale:
                     matrix.cover_inputs(host_copy(rows))
 
+        is_written = not matrices
         weights = [dequantize(source, self._inputs.device) for source in sources]
         moments = self._inputs.moments(layer, expert, weights, observe)
-        if moments.tokens < MIN_TOKENS and any(matrices):
+        if moments.tokens < MIN_TOKENS and (is_written or any(matrices)):
             self._rarely_reached[layer].append(expert)
+        if is_written:
+            return
         # Gate and up have one input and one scheme, and so share the factors.
         for indices, of_rows in (((0, 1), moments.of_input), ((2,), moments.of_hidden)):
             factors = None

@@ -40,16 +40,18 @@ def _device(options: argparse.Namespace) -> "torch.device":
 def _write_calibrated(
     source: Path, options: argparse.Namespace, write: Callable[[_core.Calibration], list[str]]
 ) -> list[str]:
+    text_file = Path(options.calibration).expanduser()
+    tokens, stat = options.calibration_tokens or _TOKENS, text_file.stat()
+    inputs = ascii((text_file.resolve(), stat.st_size, stat.st_mtime_ns, tokens))
+
     # Made for the first expert, so that what the core refuses is refused before PyTorch loads.
     @cache
     def calibrator() -> "Calibrator":
         with require_torch("--calibration"):
             from moeq._calibrate import Calibrator, read_inputs
-        text_file = Path(options.calibration).expanduser()
-        tokens = options.calibration_tokens or _TOKENS
         return Calibrator(read_inputs(source, text_file, tokens, _device(options)))
 
-    warnings = write(_core.Calibration(lambda *turn: calibrator()(*turn), options.static))
+    warnings = write(_core.Calibration(lambda *turn: calibrator()(*turn), options.static, inputs))
     return warnings + calibrator().warnings()
 
 
@@ -317,7 +319,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    # As an exception, a polite kill lets the half-written folder be removed.
+    # As an exception, a polite kill stops the work as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -332,6 +334,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"moeq: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("moeq: interrupted", file=sys.stderr)
+        resumes = "; the same command goes on from here" if "target" in options else ""
+        print(f"moeq: interrupted{resumes}", file=sys.stderr)
         return 130
     return 0

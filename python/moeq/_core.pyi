@@ -84,6 +84,7 @@ class Calibration:
         self,
         round_expert: Callable[[int, int, list[Matrix], list[CompensatedMatrix | None]], None],
         static_scales: bool,
+        inputs: str = "",
     ) -> None: ...
 
 def common_name(name: str, /) -> str: ...

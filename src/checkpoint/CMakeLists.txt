@@ -7,6 +7,7 @@ target_sources(moeq_internal PRIVATE
   fastdeploy_reader.cpp
   fastdeploy_writer.cpp
   file.cpp
+  journal.cpp
   json.cpp
   mix_quant.cpp
   model.cpp
@@ -25,3 +26,5 @@ target_sources(moeq_internal PRIVATE
   verification.cpp
   writer.cpp
 )
+set_source_files_properties(writer.cpp TARGET_DIRECTORY moeq_internal
+  PROPERTIES COMPILE_DEFINITIONS MOEQ_VERSION="${PROJECT_VERSION}")

@@ -36,6 +36,8 @@ File File::open(const Path& path) {
 
 File File::create(const Path& path) { return {path, O_RDWR | O_CREAT | O_EXCL}; }
 
+File File::reopen(const Path& path) { return {path, O_RDWR | O_CREAT | O_NOFOLLOW}; }
+
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 
@@ -109,26 +111,25 @@ StagedFolder::StagedFolder(const Path& target) {
   staging_ = target_.parent_path() / concat(".", target_.filename().string(), ".moeq-partial");
   if (::mkdir(staging_.c_str(), 0777) != 0 && errno != EEXIST) fail_with_errno(staging_, "create");
 
-  // The lock ends with its process, so a folder that nobody locks is what a killed run left.
+  // The lock ends with its process, so a folder that nobody locks is what an interrupted run left.
   lock_ = ::open(staging_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (lock_ < 0) fail_with_errno(staging_, "open");
   if (::flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     ::close(lock_);
     fail(target.string(), ": another moeq is writing this folder");
   }
-  for (const auto& leftover : std::filesystem::directory_iterator(staging_)) remove_all(leftover);
 }
 
 StagedFolder::~StagedFolder() {
   std::error_code ignored;
-  if (!committed_) remove_all(staging_, ignored);
+  if (!is_kept_) remove_all(staging_, ignored);
   ::close(lock_);
 }
 
 void StagedFolder::commit() {
   ::fsync(lock_);
   if (::rename(staging_.c_str(), target_.c_str()) != 0) fail_with_errno(target_, "create");
-  committed_ = true;
+  is_kept_ = true;
 }
 
 }  // namespace moeq

@@ -17,6 +17,8 @@ class File {
  public:
   static File open(const Path& path);
   static File create(const Path& path);
+  // For writing, with whatever it holds already.
+  static File reopen(const Path& path);
 
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
@@ -29,9 +31,9 @@ class File {
   void read(int64_t offset, std::span<std::byte> target) const;
   void write(int64_t offset, std::span<const std::byte> source) const;
 
-  // Returns once the contents are on the disk.
   // Lets the disk begin on these bytes, so that sync() has less to wait for.
   void start_sync(int64_t offset, int64_t bytes) const;
+  // Returns once the contents are on the disk.
   void sync() const;
 
  private:
@@ -45,7 +47,7 @@ std::string read_text(const Path& path, int64_t max_bytes);
 void write_text(const Path& path, const std::string& text);
 
 // A folder that gets its name only when it is complete. Until then it lies beside the target under
-// a hidden name, and it is removed if the work fails.
+// a hidden name, with whatever an earlier run left there.
 class StagedFolder {
  public:
   // Refuses a target that exists, unless it is an empty folder.
@@ -55,13 +57,15 @@ class StagedFolder {
   ~StagedFolder();
 
   [[nodiscard]] const Path& path() const { return staging_; }
+  // Otherwise it is removed, unless it is committed.
+  void keep() { is_kept_ = true; }
   void commit();
 
  private:
   Path target_;
   Path staging_;
   int lock_ = -1;
-  bool committed_ = false;
+  bool is_kept_ = false;
 };
 
 }  // namespace moeq

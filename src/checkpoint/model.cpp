@@ -135,11 +135,27 @@ BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const
   return matrices;
 }
 
+void Model::pass_over_until(std::pair<int, int> next) const {
+  if (!calibration_) return;
+  for (const int layer : shape().sparse_layers) {
+    if (layer < last_opened_.first || layer > next.first) continue;
+    for (int expert = 0; expert < shape().experts; ++expert) {
+      if (std::pair(layer, expert) <= last_opened_ || std::pair(layer, expert) >= next) continue;
+      const auto ignored = [&](Projection each) { return is_ignored(layer, expert, each); };
+      const std::size_t nulls =
+          std::ranges::all_of(kProjections, ignored) ? kProjections.size() : 0;
+      calibration_->round_expert(layer, expert, reader_->expert(layer, expert).matrices,
+                                 std::vector<CompensatedMatrix*>(nulls));
+    }
+  }
+}
+
 StoredBlock Model::expert(int layer, int expert) const {
   in_context(folder_->config_path.string(), [&] { shape().require_sparse(layer); });
   StoredBlock block = reader_->expert(layer, expert);
   if (calibration_) {
     if (last_opened_ != std::pair(layer, expert)) {
+      pass_over_until({layer, expert});
       last_calibrated_ = calibrated(layer, expert, block.matrices);
       last_opened_ = {layer, expert};
     }

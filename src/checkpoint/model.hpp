@@ -25,6 +25,8 @@ class Model {
 
   // From now on, opening an expert calibrates it. So they must be opened in order, by one thread.
   void start_calibrating(Calibration calibration) { calibration_ = std::move(calibration); }
+  // Calibration is still shown the experts that were not opened.
+  void finish_calibrating() const { pass_over_until({shape().layers, 0}); }
 
   // What is quantized while it is read: on request, or because the checkpoint's settings say so.
   [[nodiscard]] std::optional<Quantizer>& quantizer() { return quantizer_; }
@@ -45,6 +47,7 @@ class Model {
  private:
   [[nodiscard]] bool is_ignored(int layer, int expert, Projection projection) const;
   [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
+  void pass_over_until(std::pair<int, int> next) const;
   [[nodiscard]] std::set<std::string> module_names() const;
 
   std::unique_ptr<const Folder> folder_;

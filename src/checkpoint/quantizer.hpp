@@ -12,11 +12,13 @@ namespace moeq {
 // Rounding by the experts' inputs on some text. Whoever can run the model provides it.
 struct Calibration {
   // (layer, expert, the float gate, up and down, what each becomes or null if it is ignored). It is
-  // called once for every expert, in order, and rounds every block of those matrices.
+  // called once for every expert, in order, and rounds every block of those matrices. For an
+  // expert that an interrupted run has rounded, the last list is empty.
   std::function<void(int, int, const std::vector<MatrixSource>&,
                      const std::vector<CompensatedMatrix*>&)>
       round_expert;
   bool static_scales = false;  // mix_quant settings can ask for them too.
+  std::string inputs;  // Differs for another text, so that no run goes on from the wrong one.
 };
 
 // A Quantization with its defaults filled in, and checked.

@@ -44,8 +44,8 @@ std::uint32_t stream(const StoredTensor& tensor, const Use& use) {
 
 class Shard {
  public:
-  Shard(const Path& path, std::span<const WriteItem> items)
-      : file_(std::make_shared<const File>(File::create(path))), items_(items) {
+  Shard(const Path& path, std::span<const WriteItem> items, Journal* journal)
+      : file_(std::make_shared<const File>(File::reopen(path))), items_(items), journal_(journal) {
     for (const WriteItem& item : items) {
       first_tensors_.push_back(tensors_.size());
       for (const TensorInfo& info : item.tensors) {
@@ -87,6 +87,10 @@ class Shard {
       } else {
         for (std::size_t index = first; index < end; ++index) write_item(index);
       }
+      if (journal_ != nullptr) {
+        const std::size_t last = end < items_.size() ? first_tensors_[end] : tensors_.size();
+        journal_->add(std::span(tensors_).first(last).subspan(first_tensors_[first]));
+      }
       advance(bytes);
     }
     const std::string text = header();
@@ -95,9 +99,22 @@ class Shard {
   }
 
  private:
+  // Whether an earlier run has written them all, in which case they get their checksums.
+  [[nodiscard]] bool recover(std::span<StoredTensor> tensors) const {
+    const auto is_intact = [&](const StoredTensor& tensor) {
+      const auto checksum = journal_->earlier_checksum(tensor.name);
+      return checksum && tensor.offset + tensor.bytes <= file_->size() &&
+             stream(tensor, [](auto...) {}) == *checksum;
+    };
+    if (journal_ == nullptr || !std::ranges::all_of(tensors, is_intact)) return false;
+    for (StoredTensor& tensor : tensors) tensor.checksum = journal_->earlier_checksum(tensor.name);
+    return true;
+  }
+
   void write_item(std::size_t index) {
     const WriteItem& item = items_[index];
     const auto tensors = std::span(tensors_).subspan(first_tensors_[index], item.tensors.size());
+    if (recover(tensors)) return;
     std::atomic<int64_t> written = 0;
     item.produce([&](std::size_t place, int64_t first, std::span<const std::byte> bytes) {
       StoredTensor& tensor = tensors[place];
@@ -136,6 +153,7 @@ class Shard {
 
   std::shared_ptr<const File> file_;
   std::span<const WriteItem> items_;
+  Journal* journal_;
   std::vector<StoredTensor> tensors_;
   std::vector<std::size_t> first_tensors_;  // Of each item.
   int64_t start_ = 0;
@@ -155,6 +173,7 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
   std::vector<std::span<const WriteItem>> shards;
   int64_t total = 0;
   int64_t in_shard = 0;
+  int64_t needed = 0;
   for (const WriteItem& item : items) {
     if (shards.empty() || (in_shard > 0 && in_shard + bytes_of(item) > options.shard_bytes)) {
       shards.emplace_back(&item, 0);
@@ -163,10 +182,15 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
     shards.back() = {shards.back().data(), shards.back().size() + 1};
     in_shard += bytes_of(item);
     total += bytes_of(item);
+    for (const TensorInfo& tensor : item.tensors) {
+      if (options.journal == nullptr || !options.journal->earlier_checksum(tensor.name)) {
+        needed += tensor.bytes;
+      }
+    }
   }
-  if (const auto free = std::filesystem::space(folder).available; free < std::uintmax_t(total)) {
+  if (const auto free = std::filesystem::space(folder).available; free < std::uintmax_t(needed)) {
     fail(folder.parent_path().string(), ": found ", free, " bytes free on the disk, expected ",
-         total);
+         needed);
   }
 
   const bool has_index = shards.size() > 1 || options.always_index;
@@ -183,7 +207,7 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
         weight_map[tensor.name] = name;
       }
     }
-    Shard(folder / name, shards[i]).write(options.in_order, [&](int64_t bytes) {
+    Shard(folder / name, shards[i], options.journal).write(options.in_order, [&](int64_t bytes) {
       done += bytes;
       if (progress) progress(done, total);
     });

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "checkpoint/journal.hpp"
 #include "checkpoint/safetensors.hpp"
 
 namespace moeq {
@@ -27,7 +28,8 @@ WriteItem copy_of(const StoredTensor& tensor);
 struct ShardOptions {
   int64_t shard_bytes = int64_t{4} << 30;
   bool always_index = false;
-  bool in_order = false;  // Makes the items one by one, on the calling thread.
+  bool in_order = false;       // Makes the items one by one, on the calling thread.
+  Journal* journal = nullptr;  // Items that it has from an earlier run are not made again.
 };
 
 // Every tensor starts at a multiple of its element size, and one whose size is a multiple of 512

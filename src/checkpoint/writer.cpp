@@ -90,6 +90,26 @@ void plan(Model& model, const WriteRequest& request, Export& result) {
     result.items.push_back(copy_of(model.folder().store.at(name)));
 }
 
+// All that decides the bytes.
+Json job_of(const WriteRequest& request) {
+  Json job = {{"version", MOEQ_VERSION},
+              {"format", request.format},
+              {"source", canonical(request.source).string()}};
+  for (const auto& entry : std::filesystem::directory_iterator(request.source)) {
+    if (!entry.is_regular_file()) continue;
+    job["files"][entry.path().filename().string()] = {
+        entry.file_size(), entry.last_write_time().time_since_epoch().count()};
+  }
+  if (const std::optional<Quantization>& asked = request.quantization) {
+    const auto& [scheme, dense, hadamard_block, ignore, rounding, config] = *asked;
+    job["quantization"] = {scheme, dense, hadamard_block.value_or(0), ignore, rounding, config};
+  }
+  if (request.calibration) {
+    job["calibration"] = {request.calibration->inputs, request.calibration->static_scales};
+  }
+  return job;
+}
+
 }  // namespace
 
 std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
@@ -113,8 +133,21 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
     model.start_calibrating(*request.calibration);
     planned.shards.in_order = true;
   }
-  copy_side_files(request.source, staged.path());
-  write_shards(staged.path(), planned.items, request.progress, planned.shards);
+  Journal journal(staged.path(), job_of(request), planned.warnings);
+  planned.shards.journal = &journal;
+  try {
+    copy_side_files(request.source, staged.path());
+    write_shards(staged.path(), planned.items, request.progress, planned.shards);
+    model.finish_calibrating();
+  } catch (const Error&) {
+    // A refusal would only come again. But the work of earlier runs is not this run's to drop.
+    if (journal.resumes()) staged.keep();
+    throw;
+  } catch (...) {
+    if (journal.has_work()) staged.keep();
+    throw;
+  }
+  journal.remove();
   // Last, so that what a killed run leaves is no checkpoint to anyone.
   write_text(staged.path() / "config.json", json_text(planned.config));
   staged.commit();

@@ -155,11 +155,12 @@ def start_and_wait_for_output(source, target):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_nothing(large_source, tmp_path, stop):
+def test_an_interrupt_leaves_nothing_that_loads(large_source, tmp_path, stop):
     process = start_and_wait_for_output(large_source, tmp_path / "packed")
     process.send_signal(stop)
     assert process.wait() == 130
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] in ([], [".packed.moeq-partial"])
+    assert not list(tmp_path.glob("*/config.json"))
 
 
 def test_after_a_kill_4_gib_are_quantized_in_under_1_gib(large_source, tmp_path):
