@@ -21,10 +21,11 @@ const char* type_of(DType dtype) {
 
 int64_t bits_of(const std::string& type) {
   static const std::map<std::string, int> kBits = {
-      {"F4", 4},   {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
-      {"I8", 8},   {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"I16", 16},
-      {"U16", 16}, {"F16", 16},    {"BF16", 16},   {"I32", 32},    {"U32", 32},
-      {"F32", 32}, {"I64", 64},    {"U64", 64},    {"F64", 64},    {"C64", 64}};
+      {"F4", 4},          {"F6_E2M3", 6},    {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
+      {"I8", 8},          {"F8_E4M3", 8},    {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"I16", 16},
+      {"U16", 16},        {"F16", 16},       {"BF16", 16},   {"I32", 32},    {"U32", 32},
+      {"F32", 32},        {"I64", 64},       {"U64", 64},    {"F64", 64},    {"C64", 64},
+      {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}};
   const auto found = kBits.find(type);
   if (found == kBits.end())
     fail("found the dtype ", excerpt(type), ", expected one of safetensors'");
