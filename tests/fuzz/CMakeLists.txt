@@ -1,8 +1,10 @@
 add_library(moeq_fuzz_objects OBJECT json_mutator.cpp targets.cpp)
-target_compile_options(moeq_fuzz_objects PRIVATE -O0)
 target_link_libraries(moeq_fuzz_objects PUBLIC moeq_internal)
 if(MOEQ_SANITIZE MATCHES fuzzer)
   add_executable(moeq_fuzz)
   target_link_libraries(moeq_fuzz PRIVATE moeq_fuzz_objects)
   target_link_options(moeq_fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  # Only so that they keep compiling, and for the linter.
+  target_compile_options(moeq_fuzz_objects PRIVATE -O0)
 endif()

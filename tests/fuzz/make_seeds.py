@@ -4,6 +4,7 @@ python tests/fuzz/make_seeds.py FOLDER [MORE_CHECKPOINTS...]
 """
 
 import json
+import re
 import struct
 import sys
 import tempfile
@@ -26,7 +27,18 @@ def describe(checkpoint):
             pattern = data[first:end] if name.endswith(("_shape", "_g_idx")) else b"<"
             dtype = DTYPES.index(entry["dtype"])
             tensors[name] = {"dtype": dtype, "shape": entry["shape"], "bytes": [*pattern]}
-    return {"config": json.loads((checkpoint / "config.json").read_text()), "tensors": tensors}
+    config = json.loads((checkpoint / "config.json").read_text())
+    return {"config": config, "tensors": tensors}
+
+
+def shrink(description):
+    """A few experts and one linear layer, which run many times as often as the whole model."""
+    config, tensors = description["config"], description["tensors"]
+    if any(".experts.1." in name for name in tensors):
+        counts = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        config = config | {key: 2 for key in counts if key in config}
+    wanted = re.compile(r"\.experts\.([01]\.|\D)|put_linear|layers\.1\.self_attn\.o_proj")
+    return {"config": config, "tensors": {n: t for n, t in tensors.items() if wanted.search(n)}}
 
 
 def write_float_checkpoint(folder):
@@ -56,15 +68,19 @@ def seeds(scratch, checkpoints):
     source = write_float_checkpoint(scratch / "float")
     for name in ("moeq", "compressed-tensors", "fastdeploy", "fastdeploy-unpermuted"):
         assert not _cli.main(["quantize", str(source), str(scratch / name), "--format", name])
+    yield "config", describe(checkpoints[0])
     for checkpoint in [*scratch.iterdir(), *checkpoints]:
-        yield "config", describe(checkpoint)
+        yield "config", shrink(describe(checkpoint))
         model = _core.Model(checkpoint, None)
         layout = json.loads(model.experts(model.sparse_layers[-1]).layout)
         yield "block", {"layout": layout, "bytes": "<!>?", "order": 1}
 
 
 def main(target, *more):
-    checkpoints = [*(Path(__file__).parents[1] / "data" / "llm-compressor").iterdir(), *more]
+    checkpoints = [
+        *sorted((Path(__file__).parents[1] / "data" / "llm-compressor").iterdir()),
+        *more,
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         for number, (name, seed) in enumerate(seeds(Path(scratch), checkpoints)):
             (target / name).mkdir(parents=True, exist_ok=True)
