@@ -119,8 +119,14 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
                                                         {"config", moeq::fuzz_config},
                                                         {"block", moeq::fuzz_block}};
   static const char* name = std::getenv("MOEQ_FUZZ_TARGET");  // NOLINT(concurrency-mt-unsafe)
+  const std::string chosen = name == nullptr ? "" : name;
+  // One target is enough for the parser, whose quick refusals would crowd out all other inputs.
+  if (chosen != "safetensors") {
+    const auto json = moeq::Json::parse(data, data + size, nullptr, false);
+    if (!json.contains("tensors") && !json.contains("layout")) return -1;
+  }
   try {
-    targets.at(name == nullptr ? "" : name)({data, size});
+    targets.at(chosen)({data, size});
   } catch (const moeq::Error&) {  // NOLINT(bugprone-empty-catch)
   }
   return 0;
