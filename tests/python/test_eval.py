@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import accuracy
 import moeq
 import pytest
 import torch
@@ -142,3 +143,19 @@ def test_the_documented_harness_run_scores_the_quantized_model(tiny, tmp_path, m
     assert scores == pytest.approx(expected, abs=0.05)
     written = model.generate(prompt, max_new_tokens=3, do_sample=False)[0, 3:].tolist()
     assert samples["write"][0]["filtered_resps"][0].split() == [str(token) for token in written]
+
+
+def test_the_manuals_table_holds_the_figures_of_the_commands(tiny, tmp_path, capsys):
+    source, work = tiny(tokenizer=True, hidden=128, size=128), tmp_path / "work"
+    text = tmp_path / "lines.txt"
+    text.write_text("".join(" ".join(map(str, line)) + "\n" for line in TOKENS.tolist()))
+    rows = ["moeq-w4afp8-h128", "moeq-w4afp8-h128-calibrated", "moeq-w4afp8-h128-x"]
+    accuracy.main([str(text), str(work), "--model", str(source), "--only", *rows])
+    plain, calibrated, rotated = (
+        line.split("|")[-3].strip() for line in capsys.readouterr().out.splitlines()[-3:]
+    )
+    for found, flags in ((plain, []), (calibrated, ["--calibration", work / "first.txt"])):
+        cli("quantize", source, tmp_path / found, *flags)
+        assert found == f"{evaluate(tmp_path / found, source, work / 'second.txt')['kl']:.4f}"
+    # Rotating only x or only the weights would leave nothing of the experts' output.
+    assert float(rotated) < 2 * float(plain)
