@@ -36,6 +36,7 @@ CONTENDERS = {
 @dataclass
 class Cost:
     seconds: float
+    processor_seconds: float
     peak_bytes: int
 
 
@@ -69,12 +70,12 @@ def write_source(folder: Path, layers: int) -> None:
 
 
 def _cost_of(work: Callable[[], object]) -> Cost:
-    start = time.perf_counter()
+    start, processor_start = time.perf_counter(), time.process_time()
     work()
-    seconds = time.perf_counter() - start
+    seconds, processor = time.perf_counter() - start, time.process_time() - processor_start
     # Unlike rusage, this does not start from the size of the parent.
     (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return Cost(seconds, 1024 * int(peak))
+    return Cost(seconds, processor, 1024 * int(peak))
 
 
 def run_moeq(source: Path, target: Path, scheme: str, flags: list[str]) -> Cost:
@@ -134,13 +135,17 @@ def measure(
             prepare(source, source.parent / name)
             costs[name].append(in_a_process(partial(run, source, source.parent / name)))
     return {
-        name: Cost(median(c.seconds for c in each), max(c.peak_bytes for c in each))
+        name: Cost(
+            median(c.seconds for c in each),
+            median(c.processor_seconds for c in each),
+            max(c.peak_bytes for c in each),
+        )
         for name, each in costs.items()
     }
 
 
 def print_row(scheme: str, layers: int, name: str, cost: Cost, remark: str) -> None:
-    figures = f"{cost.seconds:.2f} | {cost.peak_bytes / 2**20:.0f}"
+    figures = f"{cost.seconds:.2f} | {cost.processor_seconds:.2f} | {cost.peak_bytes / 2**20:.0f}"
     print(f"| `{scheme}` | {layers} | {name} | {figures} | {remark} |", flush=True)
 
 
@@ -150,7 +155,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layers", type=int, default=10, help="of the larger model")
     options = parser.parse_args(arguments)
-    print("| Scheme | Layers | Quantizer | Seconds | Peak MiB | |\n|---|--:|---|--:|--:|---|")
+    # A thread that spins while it waits takes the core from the one that it waits for.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    print("| Scheme | Layers | Quantizer | Seconds | CPU seconds | Peak MiB | |")
+    print("|---|--:|---|--:|--:|--:|---|")
     with tempfile.TemporaryDirectory(dir=options.work) as name:
         work = Path(name)
         in_a_process(partial(write_source, work / "source", 1))
