@@ -49,7 +49,7 @@ def _steadied(sums: torch.Tensor, tokens: int) -> torch.Tensor:
 
     Rounding moves its errors to where the inputs seem small. In a sample many directions are small
     by chance, and trusting those loses more on other text than plain rounding does. The constants
-    gave the least error on held-out tokens; halving or doubling them changes it by about 2%.
+    lie in a flat minimum of the error on held-out tokens.
     """
     energy = sums.diagonal()
     if not energy.any():
