@@ -25,11 +25,11 @@ void copy(int device, void* target, const void* source, int64_t bytes);
 
 struct Call {
   const LayerLayout& layout;
-  const std::byte* blocks;
+  const std::byte* blocks = nullptr;
   Batch batch;
-  void* workspace;
-  int device;
-  void* stream;
+  void* workspace = nullptr;
+  int device = 0;
+  void* stream = nullptr;
   // Benchmarks time the stages by stopping after this many kernels.
   int kernel_limit = std::numeric_limits<int>::max();
 };

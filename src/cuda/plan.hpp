@@ -18,8 +18,8 @@ struct Gpu {
 
 struct Problem {
   const LayerLayout& layout;
-  int64_t tokens;
-  int top_k;
+  int64_t tokens = 0;
+  int top_k = 1;
   Gpu gpu;
 };
 

@@ -34,7 +34,7 @@ TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
   std::vector<int64_t> progress;
   write_shards(folder_, items,
                [&](int64_t done, int64_t total) { progress.push_back(total - done); },
-               {.shard_bytes = 2000});
+               {.shard_bytes = 2000, .in_order = true});
   EXPECT_EQ(progress, (std::vector<int64_t>{6542, 5518, 5512, 512, 0, 0}));
 
   const TensorStore store(folder_);
@@ -46,6 +46,19 @@ TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
   EXPECT_EQ(store.at("t5000").file->path().filename(), "model-00002-of-00003.safetensors");
   EXPECT_EQ(store.at("t1024").offset % 512, 0);
   EXPECT_EQ(store.at("t6").offset % 2, 0);
+}
+
+TEST_F(ShardTest, ItemsThatAreMadeAtOnceAreCountedTogether) {
+  std::vector<WriteItem> items;
+  for (int size = 100; size < 200; ++size) items.push_back(filled(concat("t", size), size, size));
+  std::vector<int64_t> progress;
+  write_shards(folder_, items, [&](int64_t done, int64_t /*total*/) { progress.push_back(done); });
+  EXPECT_EQ(progress, std::vector<int64_t>{14950});
+  const TensorStore store(folder_);
+  for (int size = 100; size < 200; ++size) {
+    EXPECT_EQ(store.at(concat("t", size)).read_elements<std::byte>(0, size),
+              std::vector(size, static_cast<std::byte>(size)));
+  }
 }
 
 TEST_F(ShardTest, ATensorThatIsNotWrittenInFullIsRefused) {

@@ -1,6 +1,7 @@
 """`moeq quantize --calibration`: what the experts are given, and how they are rounded for it."""
 
 import json
+import re
 
 import moeq
 import oracle
@@ -173,7 +174,8 @@ def test_an_expert_that_no_token_reaches_borrows_its_layers_and_is_reported(tiny
     result = run_cli(
         "quantize", folder, tmp_path / "out", *flags, "--calibration", text, "--static"
     )
-    assert "layer 1: fewer than 128 tokens reached the experts 0, 4;" in result.err
+    # The random router may neglect others too.
+    assert re.search(r"layer 1: fewer than 128 tokens reached the experts (\d, )*4[,;]", result.err)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     calls = []

@@ -18,9 +18,8 @@ from expert_files import (
     random_placement,
     save_packed_layer,
 )
-from helpers import cli, edited, random_inputs, worst_row
+from helpers import cli, random_inputs, worst_row
 from processes import outcomes_of_ranks, run_ranks
-from tiny_models import save_tokenizer
 
 EXCHANGES = ["all_reduce", "all_to_all"]
 EXPERTS = 7
@@ -293,9 +292,9 @@ def torchrun(*arguments):
     return lines, result.stderr
 
 
-def test_generate_under_torchrun_prints_the_same_text_once(tiny, tmp_path):
-    folder = edited(tiny(), tmp_path / "source")
-    save_tokenizer(folder)
+def test_generate_under_torchrun_prints_the_same_text_once(tiny):
+    # A random model's logits are so close that rounding the ranks' shares to bf16 can reorder them.
+    folder = tiny(dtype=torch.float32, tokenizer=True)
     options = ("--prompt", "5 6 7", "--max-new-tokens", 6, "--device", "cpu")
     arguments = ("generate", folder, "--quantization", "w8a8", *options)
     lines, errors = torchrun("-m", "moeq", *arguments)

@@ -147,7 +147,11 @@ def large_source(tmp_path_factory):
 
 
 def start_and_wait_for_output(source, target):
-    process = subprocess.Popen([*COMMAND, "quantize", source, target])
+    # A shell's background job inherits Ctrl-C as ignored.
+    process = subprocess.Popen(
+        [*COMMAND, "quantize", source, target],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while not list(target.parent.glob(".*/model.safetensors")):
         assert process.poll() is None
         time.sleep(0.01)
