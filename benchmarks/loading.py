@@ -20,6 +20,7 @@ from pathlib import Path
 import moeq
 import torch
 from moeq import _cli
+from moeq._bench.timing import empty_bytes
 from moeq._bench.workloads import Workload
 from moeq._modules import check_device, default_device
 from safetensors.torch import save_file
@@ -70,7 +71,7 @@ class PlainReader:
         self._pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
     def read(self, path: Path) -> torch.Tensor:
-        target = torch.empty(path.stat().st_size, dtype=torch.uint8, device=self._device)
+        target = empty_bytes(path.stat().st_size, self._device)
         pieces = list(enumerate(torch.split(target, _PIECE_BYTES)))
 
         def read_share(descriptor: int, thread: int) -> None:

@@ -52,14 +52,20 @@ def time_calls(calls: Sequence[Call], device: torch.device) -> Timing:
     return Timing(1e3 * milliseconds / len(calls), output)
 
 
-def as_loaded(tensor: torch.Tensor) -> torch.Tensor:
-    """On the CPU, a copy in huge pages, which the loader asks for too."""
-    if tensor.device.type != "cpu":
-        return tensor
-    memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+def empty_bytes(count: int, device: torch.device) -> torch.Tensor:
+    """On the CPU in huge pages, which the loader asks for too."""
+    if device.type != "cpu":
+        return torch.empty(count, dtype=torch.uint8, device=device)
+    memory = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def as_loaded(vector: torch.Tensor) -> torch.Tensor:
+    if vector.device.type != "cpu":
+        return vector
+    return empty_bytes(vector.nbytes, vector.device).view(vector.dtype).copy_(vector)
 
 
 def read_call(device: torch.device) -> tuple[Call, int]:
