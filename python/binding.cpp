@@ -144,8 +144,8 @@ void for_each_row(const Floats& rows, int64_t columns,
     fail("found an array of another shape, expected rows of ", columns, " values");
   constexpr int64_t kRowsPerTask = 16;
   const auto count = static_cast<int64_t>(rows.shape(0));
-  parallel_for(ceil_div(count, kRowsPerTask), [&](int64_t task) {
-    for (int64_t row = task * kRowsPerTask; row < std::min((task + 1) * kRowsPerTask, count); ++row)
+  parallel_for_ranges(count, kRowsPerTask, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row)
       change(span_of(rows).subspan(row * columns, columns));
   });
 }

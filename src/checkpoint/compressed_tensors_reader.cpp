@@ -21,16 +21,12 @@ struct Group {
   std::string format;
 };
 
-void replace(std::string& text, std::string_view from, std::string_view to) {
-  if (const auto at = text.find(from); at != std::string::npos) text.replace(at, from.size(), to);
-}
-
 // `targets` keeps the names that Mixtral's modules have in transformers' memory.
 std::string name_in_memory(std::string name) {
-  replace(name, ".block_sparse_moe.", ".mlp.");
+  replace_first(name, ".block_sparse_moe.", ".mlp.");
   for (const Projection projection : kProjections) {
-    replace(name, concat(".", kMixtralProjections[projection]),
-            concat(".", kPlainProjections[projection]));
+    replace_first(name, concat(".", kMixtralProjections[projection]),
+                  concat(".", kPlainProjections[projection]));
   }
   return name;
 }

@@ -134,15 +134,16 @@ int layer_of(const std::string& name) {
   return layer;
 }
 
+void replace_first(std::string& name, std::string_view from, std::string_view to) {
+  if (const auto at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
+}
+
 std::string common_name(std::string name) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kSpellings = {
       {{".block_sparse_moe.", ".mlp."},
        {".router.layer.", ".router."},
        {".gate.moe_statics.", ".moe_statics."}}};
-  for (const auto& [other, common] : kSpellings) {
-    if (const auto place = name.find(other); place != std::string::npos)
-      name.replace(place, other.size(), common);
-  }
+  for (const auto& [other, common] : kSpellings) replace_first(name, other, common);
   return name;
 }
 

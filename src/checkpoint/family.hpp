@@ -54,6 +54,8 @@ inline std::string leaf_of(const std::string& name) { return name.substr(name.rf
 // The number in "model.layers.N.", or -1.
 int layer_of(const std::string& name);
 
+void replace_first(std::string& name, std::string_view from, std::string_view to);
+
 // One name for a tensor that files and transformers' modules spell in several ways.
 std::string common_name(std::string name);
 

@@ -1,5 +1,6 @@
 #include "core/parallel.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <mutex>
@@ -35,6 +36,12 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
     }
   }
   if (error) std::rethrow_exception(error);
+}
+
+void parallel_for_ranges(int64_t count, int64_t step,
+                         const std::function<void(int64_t, int64_t)>& body) {
+  parallel_for(ceil_div(count, step),
+               [&](int64_t index) { body(index * step, std::min(count, (index + 1) * step)); });
 }
 
 }  // namespace moeq

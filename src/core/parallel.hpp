@@ -14,4 +14,8 @@ int thread_count();
 // that a bad file gives the same message every time.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
 
+// The same with body(first, end), for ranges of `step` and a shorter last one.
+void parallel_for_ranges(int64_t count, int64_t step,
+                         const std::function<void(int64_t, int64_t)>& body);
+
 }  // namespace moeq

@@ -23,9 +23,8 @@ struct Thread {
 
 template <class Step>
 void run_rows(const Step& step) {
-  parallel_for(ceil_div(step.rows(), kRowsAtOnce), [&](int64_t index) {
-    const int64_t end = std::min(step.rows(), (index + 1) * kRowsAtOnce);
-    for (int64_t row = index * kRowsAtOnce; row < end; ++row) step(row, Thread{});
+  parallel_for_ranges(step.rows(), kRowsAtOnce, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) step(row, Thread{});
   });
 }
 

@@ -54,18 +54,14 @@ class FloatKernel {
 
   template <class Work>
   void for_each_slab(const Work& work) {
-    const MatrixLayout& matrix = strip_.matrix;
-    for (int64_t column_tile = 0; column_tile < matrix.column_tiles; ++column_tile) {
-      const std::byte* tile = strip_.tile(column_tile);
-      Prefetcher prefetcher(tile, matrix.tile_bytes);
-      scales_.read(matrix, tile);
+    const auto in_slabs = [&](const std::byte* tile, int64_t column_tile, Prefetcher& prefetcher) {
 #pragma GCC unroll 1
       for (int slab = 0; slab < kBits / 2; ++slab) {
         work(tile + (slab * kSlabBytes), (column_tile * kTileColumns) + (slab * kSlabColumns),
              prefetcher);
       }
-      prefetcher.advance<kBits == 16 ? 0 : 4>();
-    }
+    };
+    for_each_tile<kBits == 16 ? 0 : 4>(strip_, scales_, in_slabs);
   }
 
   static Floats to_floats(Ints codes) { return __builtin_convertvector(codes, Floats); }

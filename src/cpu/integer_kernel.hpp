@@ -89,16 +89,12 @@ class IntegerKernel {
  private:
   template <class Work>
   void for_each_part(const Work& work) {
-    const MatrixLayout& matrix = strip_.matrix;
-    for (int64_t column_tile = 0; column_tile < matrix.column_tiles; ++column_tile) {
-      const std::byte* tile = strip_.tile(column_tile);
-      Prefetcher prefetcher(tile, matrix.tile_bytes);
-      scales_.read(matrix, tile);
+    const auto in_parts = [&](const std::byte* tile, int64_t column_tile, Prefetcher& prefetcher) {
       for (int pair = 0; pair < kTilePairs; pair += Isa::kLanes) {
         work(tile, column_tile, pair, prefetcher);
       }
-      prefetcher.advance<2>();
-    }
+    };
+    for_each_tile<2>(strip_, scales_, in_parts);
   }
 
   // Calls use(step, upper, lower) for what one thread has of a slab.

@@ -39,12 +39,9 @@ MOEQ_VECTORIZED void add_scaled(std::span<float> sum, float weight, const float*
 // Calls work(row, values) for every row, with `width` floats to work in.
 template <class Work>
 void for_each_row(int64_t rows, int64_t width, const Work& work) {
-  const int64_t step = ceil_div(kValuesPerThread, width);
-  parallel_for(ceil_div(rows, step), [&](int64_t index) {
+  parallel_for_ranges(rows, ceil_div(kValuesPerThread, width), [&](int64_t first, int64_t end) {
     std::vector<float> values(width);
-    for (int64_t row = index * step; row < std::min(rows, (index + 1) * step); ++row) {
-      work(row, std::span(values));
-    }
+    for (int64_t row = first; row < end; ++row) work(row, std::span(values));
   });
 }
 

@@ -1,10 +1,10 @@
 // What the fast kernels share, for vectors of any width. The file of an instruction set includes
 // simd_prelude.hpp, switches the compiler's target, and then includes the kernels.
 //
-// A lane is a row of weights, and an input's values are broadcast. So no sum crosses lanes, and
-// neither the width nor the number of inputs changes a result. Tiles are laid out for the GPU, so a
-// part of one is first transposed and decoded into the L1 cache. That costs as much as multiplying
-// it with two or three inputs, and less than its trip from memory.
+// A lane is a row of weights, and an input's values are broadcast. So no float sum crosses lanes,
+// and neither the width nor the number of inputs changes a result. Tiles are laid out for the GPU,
+// so a part of one is first transposed and decoded into the L1 cache. That costs as much as
+// multiplying it with two or three inputs, and less than its trip from memory.
 //
 // `Isa` has the vector types Ints and Floats of kLanes lanes, Shorts of twice as many, the number
 // kRegisters, and:
@@ -140,6 +140,20 @@ struct TileScales {
   std::array<StripSums, kMaxGroups> scales;
   std::array<StripSums, kMaxGroups> zero_points;
 };
+
+// Calls work(tile, column_tile, prefetcher) once each tile's scales are read. The work prefetches
+// as many bytes as it has codes, and kOtherLines more stand for the scales.
+template <int kOtherLines, class Scales, class Work>
+void for_each_tile(const Strip& strip, Scales& scales, const Work& work) {
+  const MatrixLayout& matrix = strip.matrix;
+  for (int64_t column_tile = 0; column_tile < matrix.column_tiles; ++column_tile) {
+    const std::byte* tile = strip.tile(column_tile);
+    Prefetcher prefetcher(tile, matrix.tile_bytes);
+    scales.read(matrix, tile);
+    work(tile, column_tile, prefetcher);
+    prefetcher.advance<kOtherLines>();
+  }
+}
 
 }  // namespace
 }  // namespace moeq::cpu

@@ -13,6 +13,7 @@
 
 #include "core/float_formats.hpp"
 #include "core/scheme.hpp"
+#include "quant/activations.hpp"
 
 namespace moeq::exchange {
 
@@ -51,13 +52,12 @@ struct MessageFormat {
   // These three follow quantize_activations.
   [[nodiscard]] constexpr float scale_of(float peak) const {
     const float largest = std::bit_cast<float>(magnitude_bits(peak));
-    const float scale = largest / (codes == ActivationType::Fp8 ? kFp8Max : 127.5F);
+    const float scale = largest / full_scale(codes);
     return scale < FLT_MIN ? FLT_MIN : scale;
   }
   [[nodiscard]] constexpr std::uint8_t encode(float quotient) const {
     if (codes == ActivationType::Fp8) return float_to_fp8(quotient);
-    return static_cast<std::uint8_t>(
-        static_cast<int>(round_to_even(clamp_float(quotient, -128.0F, 127.0F))));
+    return static_cast<std::uint8_t>(static_cast<int>(int8_code(quotient)));
   }
   [[nodiscard]] constexpr float decode(std::uint8_t code) const {
     if (codes == ActivationType::Fp8) return fp8_to_float(code);

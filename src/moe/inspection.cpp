@@ -4,7 +4,6 @@
 
 #include "core/error.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/layer.hpp"
 #include "cuda/kernel_shapes.hpp"
 
 namespace moeq {

@@ -9,10 +9,9 @@
 namespace moeq {
 
 MOEQ_VECTORIZED float largest_magnitude(std::span<const float> values) {
-  // As integers, magnitudes keep their order and NaN is the largest.
   std::int32_t largest = 0;
   for (const float value : values) {
-    largest = std::max(largest, std::bit_cast<std::int32_t>(value) & 0x7FFFFFFF);
+    largest = std::max(largest, magnitude_bits(value));
   }
   return std::bit_cast<float>(largest);
 }
@@ -25,13 +24,13 @@ MOEQ_VECTORIZED float quantize_activations(std::span<float> values, const Scheme
     return std::numeric_limits<float>::quiet_NaN();
   }
   const bool fp8 = scheme.activations == ActivationType::Fp8;
-  const float dynamic_scale = largest / (fp8 ? kFp8Max : 127.5F);
+  const float dynamic_scale = largest / full_scale(scheme.activations);
   const float scale =
       std::max(scheme.scaling == ActivationScaling::Static ? static_scale : dynamic_scale, FLT_MIN);
   if (fp8) {
     for (float& value : values) value = fp8_to_float(float_to_fp8(value / scale));
   } else {
-    for (float& value : values) value = round_to_even(clamp_float(value / scale, -128.0F, 127.0F));
+    for (float& value : values) value = int8_code(value / scale);
   }
   return scale;
 }

@@ -3,9 +3,19 @@
 
 #include <span>
 
+#include "core/float_formats.hpp"
 #include "core/scheme.hpp"
 
 namespace moeq {
+
+// The quotient that a scale gives the largest magnitude.
+constexpr float full_scale(ActivationType type) {
+  return type == ActivationType::Fp8 ? kFp8Max : 127.5F;
+}
+
+constexpr float int8_code(float quotient) {
+  return round_to_even(clamp_float(quotient, -128.0F, 127.0F));
+}
 
 // NaN if any value is NaN.
 float largest_magnitude(std::span<const float> values);

@@ -209,9 +209,8 @@ void CompensatedMatrix::round_block(const Block& block, std::span<float> weights
                         .highest_code = is_int4 ? 7.0F : 127.0F};
   const bool searches = searches_each_block();
 
-  parallel_for(ceil_div(target.rows, kLanes), [&](int64_t index) {
-    const int64_t first = index * kLanes;
-    const int64_t lanes = std::min<int64_t>(kLanes, target.rows - first);
+  parallel_for_ranges(target.rows, kLanes, [&](int64_t first, int64_t end) {
+    const int64_t lanes = end - first;
     const auto place_of_step = [&](int64_t lane) {
       return ((first + lane) * target.groups) + (block[0] / length);
     };
@@ -265,7 +264,7 @@ MatrixSource CompensatedMatrix::result() const {
     fail(plain_.name, ": found ", left, " columns that calibration did not round, expected none");
   MatrixSource matrix = plain_;
   if (scheme().scaling == ActivationScaling::Static) {
-    const float limit = scheme().activations == ActivationType::Fp8 ? kFp8Max : 127.5F;
+    const float limit = full_scale(scheme().activations);
     // Inputs that were all zero still need a scale, and this is the least that fp16 has.
     matrix.input_scale = round_to(scheme().scale_type, std::max(largest_input_ / limit, 0x1p-24F));
   }

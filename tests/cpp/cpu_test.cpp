@@ -112,17 +112,7 @@ TEST_P(CpuTest, RandomShapesAreMultipliedExactly) {
 INSTANTIATE_TEST_SUITE_P(, CpuTest, ::testing::ValuesIn(all_schemes()), test_name);
 
 TEST(Cpu, Int4ExtremesSumExactly) {
-  Scheme scheme = scheme_named("w4a8");
-  scheme.scaling = ActivationScaling::Static;
-  MatrixSource matrix{.scheme = scheme, .rows = 2, .columns = 256, .input_scale = 1};
-  matrix.read = [&](int64_t /*first*/, int64_t /*count*/) {
-    QuantizedRows rows(scheme, 2, 256);
-    std::memset(rows.row(0), -8, 256);
-    std::memset(rows.row(1), 7, 256);
-    rows.scales = {1, 1};
-    return rows;
-  };
-  const Layer layer({{matrix}});
+  const Layer layer = Layer::of_two_codes(scheme_named("w4a8"), -8, 7);
   for (const Kernels kernels : fast_kernels()) {
     for (const int tokens : {1, 2, 9}) {
       const auto y = multiply(layer, std::vector<float>(256 * tokens, -128), kernels);

@@ -237,17 +237,7 @@ TEST_P(BackendTest, AMixedLayerRunsEachExpertAsDeclared) {
 }
 
 TEST_P(BackendTest, Int8ExtremesSumExactly) {
-  Scheme scheme = scheme_named("w8a8");
-  scheme.scaling = ActivationScaling::Static;
-  MatrixSource matrix{.scheme = scheme, .rows = 2, .columns = 256, .input_scale = 1};
-  matrix.read = [&](int64_t /*first*/, int64_t /*count*/) {
-    QuantizedRows rows(scheme, 2, 256);
-    std::memset(rows.row(0), -128, 256);
-    std::memset(rows.row(1), 127, 256);
-    rows.scales = {1, 1};
-    return rows;
-  };
-  const Layer layer({{matrix}});
+  const Layer layer = Layer::of_two_codes(scheme_named("w8a8"), -128, 127);
   Inputs inputs(layer.layout, 1, 1, random_);
   for (int k = 0; k < 256; ++k) inputs.set(0, k, -128);
   EXPECT_EQ(GetParam().run(layer, inputs).row(0),

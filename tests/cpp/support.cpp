@@ -126,6 +126,19 @@ Layer::Layer(std::vector<BlockSource> blocks)
               layout.bytes() - layout.table_offset());
 }
 
+Layer Layer::of_two_codes(Scheme scheme, int first, int second) {
+  scheme.scaling = ActivationScaling::Static;
+  MatrixSource matrix{.scheme = scheme, .rows = 2, .columns = 256, .input_scale = 1};
+  matrix.read = [=](int64_t /*first_row*/, int64_t /*count*/) {
+    QuantizedRows rows(scheme, 2, 256);
+    std::memset(rows.row(0), first, 256);
+    std::memset(rows.row(1), second, 256);
+    rows.scales = {1, 1};
+    return rows;
+  };
+  return Layer({{matrix}});
+}
+
 BlockSource Layer::expert(const Scheme& scheme, int64_t hidden, int64_t intermediate,
                           Random& random) {
   Scheme down = scheme;

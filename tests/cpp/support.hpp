@@ -47,6 +47,8 @@ struct Layer {
   // One expert of each scheme, and two whose gate and up differ. Their down takes 16 bits, so that
   // no rounding boundary blurs a comparison.
   static Layer mixed(int64_t hidden, int64_t intermediate, Random& random);
+  // A dense matrix with a row of 256 of each code. Its scales, and that of its input, are 1.
+  static Layer of_two_codes(Scheme scheme, int first, int second);
 
   std::vector<BlockSource> sources;
   LayerLayout layout;
