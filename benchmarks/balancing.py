@@ -13,7 +13,8 @@ from pathlib import Path
 
 import moeq
 import torch
-from loading import quantize, write_float_checkpoint
+from float_checkpoint import write_float_checkpoint
+from loading import quantize
 from moeq._bench.timing import time_calls
 from moeq._bench.workloads import Batch, Workload
 from moeq._devices import check_device, default_device

@@ -4,7 +4,6 @@ Each run is a process of its own. Its imports are not timed, and its source is i
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import re
@@ -23,7 +22,6 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-HIDDEN, SIZE, EXPERTS = 2048, 768, 128  # Of Qwen3-30B-A3B.
 PEER = "LLM Compressor"
 SAME_BYTES = "moeq, the same bytes"
 CONTENDERS = {
@@ -41,32 +39,11 @@ class Cost:
 
 
 def write_source(folder: Path, layers: int) -> None:
-    """Random bf16 experts, a shard to a layer."""
-    import torch
-    from safetensors.torch import save_file
+    # They import PyTorch, which would count in the peak of every run.
+    from float_checkpoint import write_float_checkpoint
+    from moeq._bench.workloads import Workload
 
-    folder.mkdir()
-    shapes = {"gate": (SIZE, HIDDEN), "up": (SIZE, HIDDEN), "down": (HIDDEN, SIZE)}
-    weights = {
-        f"mlp.experts.{expert}.{name}_proj.weight": torch.randn(shape).mul_(0.02).bfloat16()
-        for expert in range(EXPERTS)
-        for name, shape in shapes.items()
-    }
-    index: dict[str, str] = {}
-    for layer in range(layers):
-        shard = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
-        tensors = {f"model.layers.{layer}.{name}": tensor for name, tensor in weights.items()}
-        save_file(tensors, folder / shard, {"format": "pt"})
-        index |= dict.fromkeys(tensors, shard)
-    config = {
-        "model_type": "qwen3_moe",
-        "num_hidden_layers": layers,
-        "hidden_size": HIDDEN,
-        "moe_intermediate_size": SIZE,
-        "num_experts": EXPERTS,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    write_float_checkpoint(folder, Workload.parse("qwen3-30b"), layers)
 
 
 def _cost_of(work: Callable[[], object]) -> Cost:
