@@ -1,4 +1,4 @@
-"""Runs a function as several ranks on this machine, joined by Gloo over loopback."""
+"""Runs a function as several ranks on this machine, joined over loopback."""
 
 import multiprocessing
 import os
@@ -20,27 +20,42 @@ _context.set_forkserver_preload(
 )
 
 
-def _rank_main(folder, rank, ranks, function, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _loopback_settings(rank):
+    """NCCL wants a GPU for each rank of a host, so each rank is a host of its own."""
+    return {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
+        "NCCL_HOSTID": f"rank-{rank}",
+        "NCCL_RAS_ENABLE": "0",  # It listens on a fixed port.
+    }
+
+
+def _rank_main(folder, transport, rank, ranks, function, arguments):
+    os.environ.update(_loopback_settings(rank))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
         dist.init_process_group(
-            "gloo", f"file://{folder}/store", timedelta(hours=1), world_size=ranks, rank=rank
+            transport, f"file://{folder}/store", timedelta(hours=1), world_size=ranks, rank=rank
         )
         function(rank, ranks, *arguments)
         dist.barrier()
+        # NCCL takes a rank that just exits for one that died.
+        dist.destroy_process_group()
     except BaseException:
         (folder / str(rank)).write_text(traceback.format_exc())
         os._exit(1)
 
 
-def outcomes_of_ranks(ranks, function, *arguments):
+def outcomes_of_ranks(ranks, function, *arguments, transport="gloo"):
     """The exit code and the traceback of each."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _context.Process(target=_rank_main, args=(folder, rank, ranks, function, arguments))
+            _context.Process(
+                target=_rank_main, args=(folder, transport, rank, ranks, function, arguments)
+            )
             for rank in range(ranks)
         ]
         try:
@@ -60,7 +75,8 @@ def outcomes_of_ranks(ranks, function, *arguments):
         ]
 
 
-def run_ranks(ranks, function, *arguments):
+def run_ranks(ranks, function, *arguments, transport="gloo"):
     """Calls function(rank, ranks, *arguments) in each, and fails if any does."""
-    outcomes = outcomes_of_ranks(ranks, function, *arguments)
-    assert not any(code for code, _ in outcomes), "\n".join(log for _, log in outcomes)
+    outcomes = outcomes_of_ranks(ranks, function, *arguments, transport=transport)
+    report = "\n".join(f"exit code {code}\n{log}" for code, log in outcomes)
+    assert not any(code for code, _ in outcomes), report

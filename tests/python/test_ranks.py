@@ -32,6 +32,16 @@ FLAGS = {
 }
 
 
+on_every_link = pytest.mark.parametrize(
+    ("device", "transport"),
+    [
+        ("cpu", "gloo"),
+        pytest.param("cuda", "gloo", marks=pytest.mark.gpu),
+        pytest.param("cuda", "nccl", marks=pytest.mark.gpu),
+    ],
+)
+
+
 @pytest.fixture(scope="module")
 def layers(tmp_path_factory):
     return {
@@ -84,8 +94,29 @@ def serve_and_rebalance(rank, ranks, layers, exchange, device):
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_match_one_process_around_rebalances(layers, ranks, exchange, device):
-    run_ranks(ranks, serve_and_rebalance, layers, exchange, device)
+@on_every_link
+def test_ranks_match_one_process_around_rebalances(layers, ranks, exchange, device, transport):
+    run_ranks(ranks, serve_and_rebalance, layers, exchange, device, transport=transport)
+
+
+def replay_around_rebalances(rank, ranks, folder):
+    whole, experts = moeq.load_experts(folder, device="cuda"), load(folder, "cuda")
+    x, ids, weights = random_inputs(30, HIDDEN, EXPERTS, 3, torch.float32, "cuda")
+    experts(x, ids, weights)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = experts(x, ids, weights)
+    for step in range(4):
+        x.normal_()
+        graph.replay()
+        assert_matches(y, whole, x, ids, weights)
+        placement = random_placement(step, EXPERTS, ranks, 4)
+        assert moeq.rebalance(experts, placement, from_file=step % 2).moved > 0
+
+
+@pytest.mark.gpu
+def test_a_graph_with_the_sum_stays_valid_while_experts_move(layers):
+    run_ranks(2, replay_around_rebalances, layers["w4afp8"], transport="nccl")
 
 
 def send_quantized(rank, ranks, layers, device):
@@ -110,22 +141,25 @@ def send_quantized(rank, ranks, layers, device):
                 assert len(messages) == 60
 
 
-def test_tokens_travel_quantized_and_lose_nothing(layers, device):
-    run_ranks(2, send_quantized, layers, device)
+@on_every_link
+def test_tokens_travel_quantized_and_lose_nothing(layers, device, transport):
+    run_ranks(2, send_quantized, layers, device, transport=transport)
 
 
-def hold_different_numbers(rank, ranks, folder, exchange):
+def hold_different_numbers(rank, ranks, folder, exchange, device):
     placement = [[0, 1, 2, 3, 4], [5, -1, -1, -1, -1], [-1] * 5, [-1, 6, -1, 0, -1]]
-    experts = load(folder, exchange=exchange, placement=placement)
-    whole, inputs = moeq.load_experts(folder), random_inputs(30, HIDDEN, EXPERTS, 3, torch.float32)
+    experts = load(folder, device, exchange=exchange, placement=placement)
+    whole = moeq.load_experts(folder, device=device)
+    inputs = random_inputs(30, HIDDEN, EXPERTS, 3, torch.float32, device)
     assert_matches(experts(*inputs), whole, *inputs)
     assert (moeq.rebalance(experts).placement >= 0).all()
     assert_matches(experts(*inputs), whole, *inputs)
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
-def test_ranks_may_hold_few_experts_or_none(layers, exchange):
-    run_ranks(4, hold_different_numbers, layers["w4afp8"], exchange)
+@on_every_link
+def test_ranks_may_hold_few_experts_or_none(layers, exchange, device, transport):
+    run_ranks(4, hold_different_numbers, layers["w4afp8"], exchange, device, transport=transport)
 
 
 def negate_lazily(rank, ranks, folder):
@@ -188,12 +222,13 @@ def fail_on_one_rank(rank, ranks, folders, device):
         load(folders[rank], device, placement=new)
 
 
-def test_a_failure_on_one_rank_leaves_all_serving(tmp_path, device):
+@on_every_link
+def test_a_failure_on_one_rank_leaves_all_serving(tmp_path, device, transport):
     folders = []
     for name in "ab":
         torch.manual_seed(0)
         folders.append(save_packed_layer(tmp_path / name, EXPERTS))
-    run_ranks(2, fail_on_one_rank, folders, device)
+    run_ranks(2, fail_on_one_rank, folders, device, transport=transport)
 
 
 def disagree(rank, ranks, layers):
@@ -231,8 +266,9 @@ def test_both_exchanges_compile_and_have_no_gradient(layers):
     run_ranks(2, compile_and_refuse_gradients, layers["w4afp8"])
 
 
-def lose_a_rank(rank, ranks, folder, exchange, during):
-    experts, inputs = load(folder, exchange=exchange), random_inputs(9, HIDDEN, EXPERTS)
+def lose_a_rank(rank, ranks, folder, exchange, during, device="cpu"):
+    experts = load(folder, device, exchange=exchange)
+    inputs = random_inputs(9, HIDDEN, EXPERTS, device=device)
     experts(*inputs)
     dist.barrier()
 
@@ -262,6 +298,15 @@ def test_a_killed_rank_ends_the_others_with_an_error(layers, exchange, during):
         assert ("_rebalance.py" if during == "rebalance" else "_parallel_experts.py") in log
 
 
+@pytest.mark.gpu
+def test_a_killed_rank_ends_the_others_with_nccl_too(layers):
+    arguments = layers["w4afp8"], "all_reduce", "call", "cuda"
+    outcomes = outcomes_of_ranks(3, lose_a_rank, *arguments, transport="nccl")
+    assert outcomes.pop(2)[0] == -signal.SIGKILL
+    # By an exception, or by PyTorch's watchdog.
+    assert {code for code, _ in outcomes} <= {1, -signal.SIGABRT}
+
+
 def run_a_model(rank, ranks, folder, exchange, device):
     torch.manual_seed(rank if exchange == "all_to_all" else 0)
     parallel = moeq.ExpertParallel(exchange=exchange, slots_per_rank=4)
@@ -284,10 +329,11 @@ def run_a_model(rank, ranks, folder, exchange, device):
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
-def test_a_model_matches_one_process(tiny, tmp_path, exchange, device):
+@on_every_link
+def test_a_model_matches_one_process(tiny, tmp_path, exchange, device, transport):
     # Experts in 16 bits: one step of quantized activations would hide any smaller fault.
     cli("quantize", tiny(), tmp_path / "packed", "--ignore", r"re:.*experts\.")
-    run_ranks(2, run_a_model, tmp_path / "packed", exchange, device)
+    run_ranks(2, run_a_model, tmp_path / "packed", exchange, device, transport=transport)
 
 
 def python_on_loopback(*arguments):
