@@ -27,7 +27,7 @@ from moeq import _core, _ops
 from moeq._bench.cell import has_8_bit_products
 from moeq._bench.experts import QuantizedLayer, time_pytorch
 from moeq._bench.table import describe_machine
-from moeq._bench.timing import Ceilings
+from moeq._bench.timing import Ceilings, release_cached_memory
 from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
 from moeq._sources import parse_quantization
 from peer_report import HUMMING, MOEQ, PYTORCH, TARGETS, failures, report
@@ -47,8 +47,7 @@ def _layer(kind: Callable[..., Any], workload: Workload, scheme: str) -> Any:
 
 
 def _batch(workload: Workload, tokens: int) -> Batch:
-    # A capture cannot take back what earlier graphs have left in the allocator's cache.
-    torch.cuda.empty_cache()
+    release_cached_memory()
     return Batch.random(workload, tokens, "uniform", _GPU)
 
 

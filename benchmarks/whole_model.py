@@ -21,7 +21,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from moeq._bench.timing import time_calls
+from moeq._bench.timing import release_cached_memory, time_calls
 from moeq._devices import check_device
 from moeq._experts import quantize_experts
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -183,7 +183,7 @@ def _measure(model: Any, task: _Task, experts: str) -> dict[str, Any]:
     on_gpu = model.device.type == "cuda"
     gc.collect()
     if on_gpu:
-        torch.cuda.empty_cache()
+        release_cached_memory()
         torch.cuda.reset_peak_memory_stats()
     try:
         run["tokens_per_second"] = task.tokens_per_second(model, task.prompts, experts)

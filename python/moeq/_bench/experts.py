@@ -9,7 +9,7 @@ import torch
 
 from moeq import _ops
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
-from moeq._bench.timing import Ceilings, as_loaded, time_calls
+from moeq._bench.timing import Ceilings, as_loaded, release_cached_memory, time_calls
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
 from moeq._experts import quantize_experts
 from moeq._modules import Experts
@@ -94,8 +94,7 @@ def expert_cells(
     batches = [Batch.random(workload, n, name, device) for name in routings for n in token_counts]
     plain_times = time_pytorch(batches) if baseline else [None] * len(batches)
     for scheme in schemes:
-        # A capture cannot take back what earlier graphs have left in the allocator's cache.
-        torch.cuda.empty_cache()
+        release_cached_memory()
         layer = QuantizedLayer(workload, scheme, device)
         for batch, plain in zip(batches, plain_times, strict=True):
             yield replace(layer.measure(batch, ceilings, stages=stages), pytorch_microseconds=plain)

@@ -52,6 +52,13 @@ def time_calls(calls: Sequence[Call], device: torch.device) -> Timing:
     return Timing(1e3 * milliseconds / len(calls), output)
 
 
+def release_cached_memory() -> None:
+    """A capture cannot take back what earlier graphs have left in the allocator's cache."""
+    torch.cuda.empty_cache()
+    # After memory is freed, an H200 reads a tenth slower for 2.4 ms per GB.
+    time.sleep(0.1)
+
+
 def empty_bytes(count: int, device: torch.device) -> torch.Tensor:
     """On the CPU in huge pages, which the loader asks for too."""
     if device.type != "cpu":
