@@ -74,12 +74,10 @@ nb::tuple read_tensor(const Model& model, const std::string& name) {
   const DType dtype = tensor.require_dtype(kFloatTypes);
   nb::bytearray bytes;
   bytes.resize(tensor.bytes);
-  constexpr int64_t kPieceBytes = int64_t{32} << 20;
-  auto* target = static_cast<std::byte*>(bytes.data());
-  parallel_for(ceil_div(tensor.bytes, kPieceBytes), [&](int64_t piece) {
-    const int64_t first = piece * kPieceBytes;
-    tensor.read(first, std::span(target + first, std::min(kPieceBytes, tensor.bytes - first)));
-  });
+  {
+    const nb::gil_scoped_release release;
+    tensor.read_whole({static_cast<std::byte*>(bytes.data()), bytes.size()});
+  }
   return nb::make_tuple(bytes, dtype_name(dtype), tensor.shape);
 }
 
@@ -228,7 +226,8 @@ void bind_checkpoints(nb::module_& module) {
 
   nb::class_<Inventory>(module, "Inventory")
       .def_ro("linears", &Inventory::linears)
-      .def_ro("tensors", &Inventory::tensors);
+      .def_ro("tensors", &Inventory::tensors)
+      .def_ro("unused", &Inventory::unused);
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Path&, const std::optional<Quantization>&>(), "path"_a,
@@ -268,11 +267,12 @@ void bind_checkpoints(nb::module_& module) {
       "write_checkpoint",
       [](const Path& source, const Path& target, const std::optional<Quantization>& quantization,
          const std::string& format, const Progress& progress,
-         const std::optional<Calibration>& calibration) {
-        return write_checkpoint({source, target, quantization, format, progress, calibration});
+         const std::optional<Calibration>& calibration, const decltype(WriteRequest::warn)& warn) {
+        return write_checkpoint(
+            {source, target, quantization, format, progress, calibration, warn});
       },
       "source"_a, "target"_a, "quantization"_a.none(), "format"_a, "progress"_a,
-      "calibration"_a.none(), WithoutGil());
+      "calibration"_a.none(), "warn"_a = nb::none(), WithoutGil());
 }
 
 }  // namespace

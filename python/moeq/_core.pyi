@@ -14,6 +14,7 @@ class Quantization:
 class Inventory:
     linears: list[str]
     tensors: list[str]
+    unused: list[str]
 
 class Layer:
     experts: int
@@ -95,6 +96,7 @@ def write_checkpoint(
     format: str,
     progress: Callable[[int, int], None],
     calibration: Calibration | None,
+    warn: Callable[[str], None] | None = None,
 ) -> list[str]: ...
 def plan_placement(
     loads: list[list[float]],

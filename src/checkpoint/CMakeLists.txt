@@ -21,6 +21,9 @@ target_sources(moeq_internal PRIVATE
   reader.cpp
   safetensors.cpp
   shard_writer.cpp
+  side_files.cpp
+  source_file.cpp
+  staged_folder.cpp
   stored_matrix.cpp
   tensor_store.cpp
   verification.cpp

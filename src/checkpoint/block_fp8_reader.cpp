@@ -13,7 +13,10 @@ namespace {
 // Despite its name, weight_scale_inv multiplies.
 class BlockFp8Reader : public ModuleReader {
  public:
-  using ModuleReader::ModuleReader;
+  BlockFp8Reader(const Folder& folder, const Json& settings) : ModuleReader(folder) {
+    scheme_.power_of_two_scales =
+        choice_at(settings, "scale_fmt", {"float", "ue8m0"}, "float") == 1;
+  }
 
   [[nodiscard]] std::string format() const override { return "fp8"; }
 
@@ -22,10 +25,11 @@ class BlockFp8Reader : public ModuleReader {
     const std::string weight = module.weight(store());
     if (!store().at(weight).is(DType::Float8)) return open_unquantized(store(), module);
     return open_quantized(store(), module,
-                          {.scheme = Recipe::named("fp8-block").scheme,
-                           .codes = weight,
-                           .scales = weight + "_scale_inv"});
+                          {.scheme = scheme_, .codes = weight, .scales = weight + "_scale_inv"});
   }
+
+ private:
+  Scheme scheme_ = Recipe::named("fp8-block").scheme;
 };
 
 class TensorRtReader final : public BlockFp8Reader {
@@ -59,20 +63,25 @@ class TensorRtReader final : public BlockFp8Reader {
 }  // namespace
 
 std::unique_ptr<Reader> open_block_fp8(const Folder& folder, const Json& settings) {
+  // The scripts that cast such a model to bf16 leave its config as it was.
+  const auto is_quantized = [](const StoredTensor& tensor) {
+    return tensor.type.starts_with("F8") || leaf_of(tensor.name).starts_with("weight_");
+  };
+  if (!folder.store.has_any(is_quantized)) return std::make_unique<ModuleReader>(folder);
   choice_at(settings, "fmt", {"e4m3"}, "e4m3");
   choice_at(settings, "activation_scheme", {"dynamic"}, "dynamic");
   if (member(settings, "weight_block_size") != Json{128, 128}) {
     fail("weight_block_size: found ", excerpt(member(settings, "weight_block_size")),
          ", expected [128, 128]");
   }
-  return std::make_unique<BlockFp8Reader>(folder);
+  return std::make_unique<BlockFp8Reader>(folder, settings);
 }
 
 std::unique_ptr<Reader> open_tensorrt_w4afp8(const Folder& folder, const Json& settings) {
   choice_at(settings, "moe_activation_scheme", {"static"}, "static");
   choice_at(settings, "linear_activation_scheme", {"dynamic"}, "dynamic");
   integer_at(settings, "group_size", 128, 128, 128);
-  return std::make_unique<TensorRtReader>(folder);
+  return std::make_unique<TensorRtReader>(folder, settings);
 }
 
 }  // namespace moeq

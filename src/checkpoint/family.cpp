@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 
 #include "core/error.hpp"
 #include "layout/layout.hpp"
@@ -145,6 +146,33 @@ std::string common_name(std::string name) {
        {".gate.moe_statics.", ".moe_statics."}}};
   for (const auto& [other, common] : kSpellings) replace_first(name, other, common);
   return name;
+}
+
+bool is_draft(const std::string& name, const ModelShape& shape) {
+  if (const int layer = layer_of(name); layer >= 0) return layer >= shape.layers;
+  return std::ranges::none_of(std::array{"lm_head.", "model.embed_tokens.", "model.norm."},
+                              [&](const char* module) { return (name + ".").starts_with(module); });
+}
+
+bool is_named_as_draft(const std::string& name, const ModelShape& shape) {
+  return layer_of(name) >= shape.layers ||
+         std::ranges::any_of(std::array{"mtp", "nextn", "draft"}, [&](const char* word) {
+           return name.starts_with(word) || name.starts_with(concat("model.", word)) ||
+                  name.starts_with(concat("ernie.", word));
+         });
+}
+
+bool declares_draft_layers(const Json& config) {
+  return std::ranges::any_of(
+      std::array{"num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"},
+      [&](const char* key) { return member(config, key).is_number() && member(config, key) > 0; });
+}
+
+bool is_cache_scale(const std::string& name) {
+  static const std::set<std::string> kLeaves = {"k_scale",      "v_scale",      "q_scale",
+                                                "k_zero_point", "v_zero_point", "q_zero_point",
+                                                "kv_scale",     "prob_scale"};
+  return name.find(".self_attn.") != std::string::npos && kLeaves.contains(leaf_of(name));
 }
 
 bool is_linear_module(const std::string& module) {

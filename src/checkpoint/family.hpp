@@ -59,6 +59,16 @@ void replace_first(std::string& name, std::string_view from, std::string_view to
 // One name for a tensor that files and transformers' modules spell in several ways.
 std::string common_name(std::string name);
 
+// Whether a tensor or module lies outside the model that runs, as the draft layers for multi-token
+// prediction do under any name.
+bool is_draft(const std::string& name, const ModelShape& shape);
+// The same, but only if its name says so.
+bool is_named_as_draft(const std::string& name, const ModelShape& shape);
+bool declares_draft_layers(const Json& config);
+
+// Whether a tensor serves a quantized KV cache. With a float cache it plays no part.
+bool is_cache_scale(const std::string& name);
+
 // Whether a module with a matrix is an nn.Linear, and not an embedding or a router.
 bool is_linear_module(const std::string& module);
 

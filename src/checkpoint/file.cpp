@@ -1,7 +1,6 @@
 #include "checkpoint/file.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,12 +13,26 @@
 namespace moeq {
 namespace {
 
-[[noreturn]] void fail_with_errno(const Path& path, const char* action) {
-  const std::string reason = std::generic_category().message(errno);
-  fail(path.string(), ": cannot ", action, ": ", reason);
+FileStamp stamp_of(const struct stat& status) {
+  const auto nanoseconds = [](const timespec& time) {
+    // Unsigned, since a file may claim a date past 2262.
+    return static_cast<int64_t>((std::uint64_t(time.tv_sec) * 1'000'000'000) + time.tv_nsec);
+  };
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
 }
 
 }  // namespace
+
+void fail_with_errno(const Path& path, const char* action) {
+  const std::string reason = std::generic_category().message(errno);
+  throw FileError(printable(concat(path.string(), ": cannot ", action, ": ", reason)));
+}
+
+FileStamp FileStamp::of(const Path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) fail_with_errno(path, "read");
+  return stamp_of(status);
+}
 
 // O_NONBLOCK keeps a named pipe from hanging the open. It means nothing for a regular file.
 File::File(Path path, int flags)
@@ -45,10 +58,10 @@ File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);
 }
 
-int64_t File::size() const {
+FileStamp File::stamp() const {
   struct stat status{};
   if (::fstat(descriptor_, &status) != 0) fail_with_errno(path_, "read");
-  return status.st_size;
+  return stamp_of(status);
 }
 
 void File::read(int64_t offset, std::span<std::byte> target) const {
@@ -98,38 +111,6 @@ void write_text(const Path& path, const std::string& text) {
   const File file = File::create(path);
   file.write(0, std::as_bytes(std::span(text)));
   file.sync();
-}
-
-StagedFolder::StagedFolder(const Path& target) {
-  if (target.empty()) fail("found an empty path, expected the folder to write");
-  target_ = weakly_canonical(absolute(target));
-  if (!target_.has_filename()) target_ = target_.parent_path();
-  if (exists(target_) && !(is_directory(target_) && is_empty(target_))) {
-    fail(target.string(), ": already exists; expected a new or empty folder");
-  }
-  create_directories(target_.parent_path());
-  staging_ = target_.parent_path() / concat(".", target_.filename().string(), ".moeq-partial");
-  if (::mkdir(staging_.c_str(), 0777) != 0 && errno != EEXIST) fail_with_errno(staging_, "create");
-
-  // The lock ends with its process, so a folder that nobody locks is what an interrupted run left.
-  lock_ = ::open(staging_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-  if (lock_ < 0) fail_with_errno(staging_, "open");
-  if (::flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    ::close(lock_);
-    fail(target.string(), ": another moeq is writing this folder");
-  }
-}
-
-StagedFolder::~StagedFolder() {
-  std::error_code ignored;
-  if (!is_kept_) remove_all(staging_, ignored);
-  ::close(lock_);
-}
-
-void StagedFolder::commit() {
-  ::fsync(lock_);
-  if (::rename(staging_.c_str(), target_.c_str()) != 0) fail_with_errno(target_, "create");
-  is_kept_ = true;
 }
 
 }  // namespace moeq

@@ -8,10 +8,30 @@
 #include <string>
 
 #include "core/integer.hpp"
+#include "moeq/types.hpp"
 
 namespace moeq {
 
 using Path = std::filesystem::path;
+
+// The system refused, as with a full disk. Unlike a bad input, that may be over at the next try.
+class FileError : public Error {
+ public:
+  using Error::Error;
+};
+
+[[noreturn]] void fail_with_errno(const Path& path, const char* action);
+
+// Differs once a file has been written to or replaced. The time of the last change of status is the
+// one that `cp -p` and `rsync -t` cannot set back.
+struct FileStamp {
+  static FileStamp of(const Path& path);
+  bool operator==(const FileStamp&) const = default;
+
+  int64_t size = 0;
+  int64_t modified = 0;  // Nanoseconds.
+  int64_t changed = 0;
+};
 
 class File {
  public:
@@ -25,7 +45,8 @@ class File {
   ~File();
 
   [[nodiscard]] const Path& path() const { return path_; }
-  [[nodiscard]] int64_t size() const;
+  [[nodiscard]] FileStamp stamp() const;
+  [[nodiscard]] int64_t size() const { return stamp().size; }
 
   // Both are safe to call from many threads.
   void read(int64_t offset, std::span<std::byte> target) const;
@@ -46,26 +67,7 @@ class File {
 std::string read_text(const Path& path, int64_t max_bytes);
 void write_text(const Path& path, const std::string& text);
 
-// A folder that gets its name only when it is complete. Until then it lies beside the target under
-// a hidden name, with whatever an earlier run left there.
-class StagedFolder {
- public:
-  // Refuses a target that exists, unless it is an empty folder.
-  explicit StagedFolder(const Path& target);
-  StagedFolder(const StagedFolder&) = delete;
-  StagedFolder& operator=(const StagedFolder&) = delete;
-  ~StagedFolder();
-
-  [[nodiscard]] const Path& path() const { return staging_; }
-  // Otherwise it is removed, unless it is committed.
-  void keep() { is_kept_ = true; }
-  void commit();
-
- private:
-  Path target_;
-  Path staging_;
-  int lock_ = -1;
-  bool is_kept_ = false;
-};
+// A broken link counts, so that the error of opening it names it.
+inline bool is_present(const Path& path) { return exists(symlink_status(path)); }
 
 }  // namespace moeq

@@ -21,9 +21,8 @@ Journal::Journal(const Path& folder, const Json& job, std::set<std::string>& war
   if (text.starts_with(first_line)) {
     end_ = std::ssize(first_line);
     read_rounds(text);
-  } else if (!text.empty()) {
-    warnings.insert(
-        "started afresh, since the interrupted run had another source or other options");
+  } else {
+    replaces_another_job_ = !text.empty();
   }
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const bool is_useful = entry.path() == path || entry.path().extension() == ".safetensors";
@@ -56,14 +55,11 @@ std::optional<std::uint32_t> Journal::earlier_checksum(const std::string& tensor
   return found == earlier_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void Journal::add(std::span<const StoredTensor> tensors) {
-  Json checksums = Json::object();
-  for (const StoredTensor& tensor : tensors) checksums[tensor.name] = tensor.checksum.value_or(0);
+void Journal::add(const std::map<std::string, std::uint32_t>& checksums) {
+  if (checksums.empty()) return;
   append(line_of({{"checksums", checksums}, {"warnings", warnings_}}));
   has_added_ = true;
 }
-
-void Journal::remove() const { std::filesystem::remove(file_->path()); }
 
 void Journal::append(const std::string& line) {
   file_->write(end_, std::as_bytes(std::span(line)));

@@ -4,30 +4,28 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 
 #include "checkpoint/json.hpp"
-#include "checkpoint/safetensors.hpp"
 
 namespace moeq {
 
 class Journal {
  public:
   // `job` is all that decides the bytes. The shards of the same job stay in the folder, and all
-  // else is removed. `warnings` gets those of earlier runs, and is recorded with every round.
+  // else is removed. `warnings` gets those that earlier runs met on their way, and is recorded with
+  // every round.
   Journal(const Path& folder, const Json& job, std::set<std::string>& warnings);
 
+  [[nodiscard]] bool replaces_another_job() const { return replaces_another_job_; }
   [[nodiscard]] bool resumes() const { return !earlier_.empty(); }
   [[nodiscard]] bool has_work() const { return resumes() || has_added_; }
   [[nodiscard]] std::optional<std::uint32_t> earlier_checksum(const std::string& tensor) const;
 
-  void add(std::span<const StoredTensor> tensors);
-
-  // Once all is written.
-  void remove() const;
+  void add(const std::map<std::string, std::uint32_t>& checksums);
 
  private:
   void read_rounds(std::string_view text);
@@ -38,6 +36,7 @@ class Journal {
   std::unique_ptr<File> file_;
   int64_t end_ = 0;
   bool has_added_ = false;
+  bool replaces_another_job_ = false;
 };
 
 }  // namespace moeq

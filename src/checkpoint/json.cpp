@@ -71,14 +71,16 @@ std::string prepare(std::string_view text) {
 // The library's own builder keeps the last of two equal keys without a word.
 class TreeBuilder final : public Json::json_sax_t {
  public:
-  explicit TreeBuilder(Json& root) : next_(&root) {}
+  TreeBuilder(Json& root, RepeatedKeys repeated) : next_(&root), repeated_(repeated) {}
 
   bool key(std::string& name) override {
     auto& members = open_.back()->get_ref<Json::object_t&>();
     const std::size_t count = members.size();
     // Most writers sort their keys.
     next_ = &members.try_emplace(members.end(), name)->second;
-    if (members.size() == count) fail("found the key ", excerpt(name), " twice, expected it once");
+    if (members.size() == count && repeated_ == RepeatedKeys::Refuse) {
+      fail("found the key ", excerpt(name), " twice, expected it once");
+    }
     return true;
   }
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
@@ -118,6 +120,7 @@ class TreeBuilder final : public Json::json_sax_t {
   // An array grows only while it is the last of these, so that none of them moves.
   std::vector<Json*> open_;
   Json* next_;  // Where a value goes, unless that is an array's end.
+  RepeatedKeys repeated_;
 };
 
 template <class... Expected>
@@ -138,12 +141,12 @@ std::string listed(const std::vector<std::string>& words) {
 
 }  // namespace
 
-Json parse_json_object(const std::string& text) {
+Json parse_json_object(const std::string& text, RepeatedKeys repeated) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     fail("found UTF-16 text, expected UTF-8");
   }
   Json json;
-  TreeBuilder builder(json);
+  TreeBuilder builder(json, repeated);
   Json::sax_parse(prepare(text), &builder);
   if (!json.is_object()) fail("found ", excerpt(json), ", expected a JSON object");
   return json;

@@ -17,9 +17,11 @@ inline constexpr int kMaxJsonDepth = 64;
 inline constexpr int kMaxJsonValues = 2'000'000;  // Each takes up to 200 bytes once it is parsed.
 inline constexpr std::size_t kMaxListOfIntegers = 4096;
 
-// Takes a byte-order mark, and Infinity and NaN as Python writes them. Refuses a repeated key,
-// which readers would settle differently.
-Json parse_json_object(const std::string& text);
+// Readers settle a repeated key differently, so it is refused unless it is known how.
+enum class RepeatedKeys : std::uint8_t { Refuse, KeepLast };
+
+// Takes a byte-order mark, and Infinity and NaN as Python writes them.
+Json parse_json_object(const std::string& text, RepeatedKeys repeated = RepeatedKeys::Refuse);
 Json read_json_object(const Path& path);
 
 // Indented, with Infinity and NaN written back as they were read.

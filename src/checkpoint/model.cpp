@@ -14,6 +14,22 @@ bool holds_matrix(const StoredTensor& tensor) {
          (leaf == "weight" && tensor.shape.size() == 2);
 }
 
+// Without it the model would choose other experts.
+void require_routing_bias(const Folder& folder, int layer) {
+  const char* key = folder.shape.is_ernie() ? "moe_use_aux_free" : "topk_method";
+  const Json& value = member(folder.config, key);
+  if (value != true && value != "noaux_tc") return;
+  const std::string block = folder.shape.block_name(layer);
+  const std::array owners = {".gate", ".moe_statics", ".gate.moe_statics"};
+  const auto name = [&](const char* owner) { return block + owner + ".e_score_correction_bias"; };
+  if (std::ranges::none_of(owners,
+                           [&](auto* owner) { return folder.store.contains(name(owner)); })) {
+    fail(folder.store.folder().string(), ": the tensor ",
+         name(owners[folder.shape.is_ernie() ? 1 : 0]), " is missing, though ", key, " is ",
+         excerpt(value), " in config.json");
+  }
+}
+
 // A checkpoint may hold experts alone. But one with attention is a whole model, and where that
 // lacks a module, transformers would fill it with random numbers.
 void require_usual_modules(const Folder& folder) {
@@ -50,6 +66,7 @@ void require_usual_modules(const Folder& folder) {
       const std::string router =
           concat(folder.shape.family->block, ".", folder.shape.family->router);
       require(prefix, {router, router + ".layer", "mlp.gate"});
+      require_routing_bias(folder, layer);
       for (const char* projection : kPlainProjections) {
         if (has_shared_experts) require(prefix + "mlp.shared_experts.", {projection});
       }
@@ -67,11 +84,15 @@ void refuse_stray_quantization(const StoredTensor& tensor, const ModelShape& sha
          ": found this tensor, which belongs to none of the experts that config.json declares");
   }
   if (leaf.starts_with("weight_") || leaf == "packed" || leaf == "input_scale" ||
-      leaf == "k_scale" || leaf == "v_scale") {
-    fail(tensor.where(),
-         ": moeq does not apply this tensor; expected quantization in linear layers ",
-         "only, and not in routers, embeddings or the KV cache");
+      leaf.ends_with("_scale_inv")) {
+    fail(tensor.where(), ": moeq does not apply this tensor; expected quantization in linear ",
+         "layers only, and not in routers or embeddings");
   }
+}
+
+bool is_plain_float(const StoredTensor& tensor) {
+  return leaf_of(tensor.name) == "weight" &&
+         std::ranges::any_of(kFloatTypes, [&](DType dtype) { return tensor.is(dtype); });
 }
 
 void require_same_experts(const MixQuant& given, const MixQuant& declared) {
@@ -114,14 +135,24 @@ Model::Model(const Path& path, const std::optional<Quantization>& request,
       quantizer_->require_dynamic_scales();
     }
   });
+  if (request && !request->ignore.empty()) require_useful_patterns();
+}
+
+// A slip in one would otherwise cost the whole run.
+void Model::require_useful_patterns() const {
+  const std::vector<std::string> useless = unmatched_patterns();
+  if (useless.empty()) return;
+  fail(folder_->store.folder().string(), ": found no module that ", excerpt(useless[0]),
+       " matches, expected the full name of one to ignore or of its parent, such as ",
+       shape().expert_name(shape().sparse_layers[0], 0),
+       ", or re: and a pattern that matches a module's name from its start");
 }
 
 // Experts go by their own names even where the checkpoint fuses them, and Mixtral's by either.
 bool Model::is_ignored(int layer, int expert, Projection projection) const {
   const std::string prefix = shape().expert_name(layer, expert) + ".";
-  return quantizer_ &&
-         (quantizer_->ignore.find(prefix + kPlainProjections[projection]) != nullptr ||
-          quantizer_->ignore.find(prefix + shape().family->projections[projection]) != nullptr);
+  return quantizer_ && (quantizer_->ignores(prefix + kPlainProjections[projection]) ||
+                        quantizer_->ignores(prefix + shape().family->projections[projection]));
 }
 
 BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const {
@@ -182,7 +213,7 @@ StoredBlock Model::linear(const std::string& module) const {
   const int layer = layer_of(module);
   if (quantizer_ && quantizer_->dense && !block.matrices[0].scheme.is_quantized() &&
       is_linear_module(module) && layer >= 0 && layer < shape().layers &&
-      quantizer_->ignore.find(module) == nullptr) {
+      !quantizer_->ignores(module)) {
     block.matrices[0] = quantizer_->dense->apply(std::move(block.matrices[0]), false);
   }
   return block;
@@ -190,7 +221,7 @@ StoredBlock Model::linear(const std::string& module) const {
 
 Inventory Model::inventory() const {
   const TensorStore& store = folder_->store;
-  store.require_complete_index();
+  store.require_all_tensors();
   reader_->require_whole_model();
 
   const std::vector<std::string> own = reader_->own_tensors();
@@ -202,24 +233,38 @@ Inventory Model::inventory() const {
     }
   }
   Inventory inventory;
+  // A draft layer is never run, so only a writer has to understand it.
+  const auto check = [&](const std::string& name, const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      if (!is_draft(name, shape())) throw;
+      if (inventory.draft_refusal.empty()) inventory.draft_refusal = error.what();
+    }
+  };
   const std::vector<std::string> names = store.names_starting_with("");
   for (const std::string& name : names) {
+    if (taken.contains(name) || !holds_matrix(store.at(name))) continue;
     const std::string module = parent_of(name);
-    if (taken.contains(name) || !is_linear_module(module) || !holds_matrix(store.at(name)))
-      continue;
-    // Layers past the last are for multi-token prediction. Their experts are kept as plain
+    // Configs seldom tell of draft layers, so their tensors decide. Their experts are plain
     // matrices.
-    const bool is_expert = module.find(".experts.") != std::string::npos;
-    if (is_expert && layer_of(module) < shape().layers) continue;
-    const StoredBlock block = linear(module);
-    if (!block.matrices[0].scheme.is_quantized()) continue;
-    inventory.linears.push_back(module);
-    taken.insert(block.tensors.begin(), block.tensors.end());
+    const bool of_draft = is_draft(name, shape());
+    if (of_draft ? is_plain_float(store.at(name))
+                 : !is_linear_module(module) || module.find(".experts.") != std::string::npos) {
+      continue;
+    }
+    check(name, [&] {
+      const StoredBlock block = linear(module);
+      if (!block.matrices[0].scheme.is_quantized()) return;
+      (of_draft ? inventory.draft_linears : inventory.linears).push_back(module);
+      taken.insert(block.tensors.begin(), block.tensors.end());
+    });
   }
   for (const std::string& name : names) {
     if (taken.contains(name)) continue;
-    refuse_stray_quantization(store.at(name), shape());
+    check(name, [&] { refuse_stray_quantization(store.at(name), shape()); });
     inventory.tensors.push_back(name);
+    if (is_draft(name, shape()) || is_cache_scale(name)) inventory.unused.push_back(name);
   }
   require_usual_modules(*folder_);
   return inventory;
@@ -232,7 +277,7 @@ std::set<std::string> Model::module_names() const {
     const std::string module = parent_of(name);
     const bool is_fused =
         module.ends_with("put_linear") || module.find(".experts") != std::string::npos;
-    if (quantizer_ && is_fused) continue;
+    if (quantizer_ && is_fused && !is_draft(name, shape())) continue;
     modules.insert(module);
     if (module.ends_with(".router.layer")) modules.insert(parent_of(module));
   }
@@ -249,7 +294,7 @@ std::set<std::string> Model::module_names() const {
 }
 
 std::vector<std::string> Model::unmatched_patterns() const {
-  return quantizer_ ? quantizer_->ignore.unmatched(module_names())
+  return quantizer_ ? quantizer_->unmatched_patterns(module_names())
                     : reader_->unmatched_patterns(module_names());
 }
 

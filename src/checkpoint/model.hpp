@@ -11,8 +11,12 @@ namespace moeq {
 
 // The whole model but for its experts.
 struct Inventory {
-  std::vector<std::string> linears;  // The quantized ones.
+  std::vector<std::string> linears;        // The quantized ones.
+  std::vector<std::string> draft_linears;  // The quantized ones of draft layers, which are not run.
   std::vector<std::string> tensors;  // All that no expert or quantized linear layer is made from.
+  std::vector<std::string> unused;   // Those of them that serve draft layers or a quantized cache.
+  // Why a draft layer cannot be written in another format, if so. The model runs all the same.
+  std::string draft_refusal;
 };
 
 // With a quantizer, the blocks of a float checkpoint come out quantized. Loading and writing both
@@ -50,6 +54,7 @@ class Model {
   [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
   void pass_over_until(std::pair<int, int> next) const;
   [[nodiscard]] std::set<std::string> module_names() const;
+  void require_useful_patterns() const;
 
   std::unique_ptr<const Folder> folder_;
   std::unique_ptr<Reader> reader_;

@@ -12,6 +12,8 @@ const std::vector<std::string> kWeightNames = {"int4", "int8", "fp8", "bf16", "f
 const std::vector<std::string> kScaleNames = {"bf16", "fp16", "fp32"};
 const std::vector<std::string> kActivationNames = {"unquantized", "int8", "fp8"};
 const std::vector<std::string> kScalingNames = {"token", "group", "static"};
+// In the place of "group".
+constexpr const char* kPowerOfTwoScaling = "group-ue8m0";
 
 Json scheme_to_json(const Scheme& scheme) {
   const auto name = [](const auto& names, auto value) {
@@ -24,7 +26,8 @@ Json scheme_to_json(const Scheme& scheme) {
           {"zero_points", scheme.zero_points},
           {"reordered", scheme.reordered},
           {"activations", name(kActivationNames, scheme.activations)},
-          {"activation_scaling", name(kScalingNames, scheme.scaling)},
+          {"activation_scaling",
+           scheme.power_of_two_scales ? kPowerOfTwoScaling : name(kScalingNames, scheme.scaling)},
           {"hadamard_block", scheme.hadamard_block}};
 }
 
@@ -34,6 +37,7 @@ Scheme parse_scheme(const Json& parent, const std::string& key) {
   return in_context(key, [&] {
     require_known_keys(json, {"weights", "group_size", "group_rows", "scale_type", "zero_points",
                               "reordered", "activations", "activation_scaling", "hadamard_block"});
+    const bool power_of_two = member(json, "activation_scaling") == kPowerOfTwoScaling;
     return Scheme{.weights = static_cast<WeightType>(choice_at(json, "weights", kWeightNames)),
                   .group_size = static_cast<int>(integer_at(json, "group_size", 0, kMaxColumns)),
                   .group_rows = static_cast<int>(integer_at(json, "group_rows", 0, kMaxRows)),
@@ -42,10 +46,12 @@ Scheme parse_scheme(const Json& parent, const std::string& key) {
                   .reordered = boolean_at(json, "reordered"),
                   .activations =
                       static_cast<ActivationType>(choice_at(json, "activations", kActivationNames)),
-                  .scaling = static_cast<ActivationScaling>(
-                      choice_at(json, "activation_scaling", kScalingNames)),
+                  .scaling = power_of_two ? ActivationScaling::PerGroup
+                                          : static_cast<ActivationScaling>(choice_at(
+                                                json, "activation_scaling", kScalingNames)),
                   .hadamard_block =
-                      static_cast<int>(integer_at(json, "hadamard_block", 1, kMaxHadamardBlock))};
+                      static_cast<int>(integer_at(json, "hadamard_block", 1, kMaxHadamardBlock)),
+                  .power_of_two_scales = power_of_two};
   });
 }
 

@@ -9,6 +9,10 @@
 
 namespace moeq {
 
+// The key of a shard's metadata under which it repeats the quantization_config that it was written
+// with. Blocks of two schemes can have the same size, and config.json can be another run's.
+inline constexpr const char* kSettingsKey = "moeq:quantization_config";
+
 inline std::string packed_tensor_name(const std::string& module) { return module + ".packed"; }
 
 // Without moeq, transformers only warns of a method that it does not know, and makes up random

@@ -18,7 +18,7 @@ BlockSource plain_view(const StoredBlock& stored) {
   for (const MatrixLayout& matrix : layout.matrices) {
     if (!matrix.scheme.has_own_input()) continue;
     if (own_inputs == nullptr) own_inputs = host_buffer(layout.bytes);
-    stored.packed->read(matrix.input_scale_offset, {own_inputs.get() + matrix.input_scale_offset,
+    stored.packed->peek(matrix.input_scale_offset, {own_inputs.get() + matrix.input_scale_offset,
                                                     own_inputs.get() + matrix.end});
   }
   in_context(stored.packed->where(), [&] { check_block(layout, own_inputs.get()); });
@@ -46,6 +46,15 @@ BlockSource plain_view(const StoredBlock& stored) {
   return matrices;
 }
 
+std::string describe(const BlockLayout& layout) {
+  std::string text;
+  for (const MatrixLayout& matrix : layout.matrices) {
+    text += concat(text.empty() ? "" : ", then ", matrix.scheme.describe(), " ",
+                   shape_text({matrix.rows, matrix.columns}));
+  }
+  return text;
+}
+
 class PackedReader final : public Reader {
  public:
   PackedReader(const Folder& folder, const Json& settings) : folder_(folder) {
@@ -54,7 +63,8 @@ class PackedReader final : public Reader {
       fail("format_version: found ", version, ", expected ", kFormatVersion,
            ": a newer moeq wrote this checkpoint");
     }
-    require_known_keys(settings, {"quant_method", "format_version", "kinds", "experts", "linears"});
+    require_known_keys(settings, {"quant_method", "format_version", "kinds", "experts", "linears",
+                                  "kv_cache_scheme"});
     const KindTable kinds(settings);
     const ModelShape& shape = folder.shape;
     const Json& experts = object_at(settings, "experts");
@@ -75,16 +85,27 @@ class PackedReader final : public Reader {
       if (!layout.is_dense()) fail("linears: ", item.key(), ": found an expert, expected a matrix");
       linears_.emplace(item.key(), layout);
     }
+    Json of_blocks = settings;
+    of_blocks.erase("kv_cache_scheme");
+    settings_text_ = of_blocks.dump();
   }
 
   [[nodiscard]] std::string format() const override { return "moeq"; }
 
   [[nodiscard]] StoredBlock expert(int layer, int expert) const override {
-    return open(folder_.shape.expert_name(layer, expert), layers_.at(layer).block(expert));
+    return open(folder_.shape.expert_name(layer, expert), layers_.at(layer).block(expert),
+                [&](const Json& written) {
+                  return KindTable(written).at(object_at(written, "experts"), std::to_string(layer),
+                                               folder_.shape.experts)[expert];
+                });
   }
 
   [[nodiscard]] StoredBlock linear(const std::string& module) const override {
-    if (linears_.contains(module)) return open(module, linears_.at(module));
+    if (linears_.contains(module)) {
+      return open(module, linears_.at(module), [&](const Json& written) {
+        return KindTable(written).at(object_at(written, "linears"), module, 1).front();
+      });
+    }
     StoredMatrix matrix = open_unquantized(folder_.store, {module});
     return {{std::move(matrix.source)}, std::move(matrix.tensors)};
   }
@@ -94,15 +115,36 @@ class PackedReader final : public Reader {
   }
 
  private:
-  [[nodiscard]] StoredBlock open(const std::string& module, const BlockLayout& layout) const {
+  // Finds one block's layout in the settings that its shard was written with.
+  using FindLayout = std::function<BlockLayout(const Json&)>;
+
+  // Settings that differ elsewhere do no harm, as when a model's last layers are cut off.
+  void require_as_written(const StoredTensor& tensor, const BlockLayout& layout,
+                          const FindLayout& find) const {
+    const auto text = tensor.metadata->find(kSettingsKey);
+    if (text == tensor.metadata->end() || text->second == settings_text_) return;
+    const BlockLayout written = in_context(concat(tensor.where(), ": ", kSettingsKey),
+                                           [&] { return find(parse_json_object(text->second)); });
+    if (written != layout) {
+      fail(tensor.where(), ": found a block that was written as ", describe(written), "; expected ",
+           describe(layout), " as in ", folder_.config_path.string(),
+           ", which is not the one that was written with it");
+    }
+  }
+
+  [[nodiscard]] StoredBlock open(const std::string& module, const BlockLayout& layout,
+                                 const FindLayout& find) const {
     const StoredTensor& tensor = folder_.store.at(packed_tensor_name(module));
     tensor.require_dtype({DType::UInt8});
     tensor.require_shape({layout.bytes});
+    require_as_written(tensor, layout, find);
     if (!tensor.checksum)
       fail(tensor.where(), ": found no checksum in the file's metadata, expected one");
     for (const std::string& name : folder_.store.names_starting_with(module + ".")) {
       // A dense layer's bias is added by its caller.
-      if (name == tensor.name || (layout.is_dense() && name == module + ".bias")) continue;
+      if (name == tensor.name || is_cache_scale(name) ||
+          (layout.is_dense() && name == module + ".bias"))
+        continue;
       fail(folder_.store.at(name).where(), ": moeq does not apply this tensor; expected only ",
            tensor.name);
     }
@@ -114,6 +156,7 @@ class PackedReader final : public Reader {
   const Folder& folder_;
   std::map<int, LayerLayout> layers_;
   std::map<std::string, BlockLayout> linears_;
+  std::string settings_text_;
 };
 
 }  // namespace

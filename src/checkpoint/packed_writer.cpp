@@ -29,16 +29,23 @@ void plan_packed(const Model& model, const Inventory& inventory, Export& result)
     experts[std::to_string(layer)] = compact(indices);
   }
   Json linears = Json::object();
-  for (const std::string& module : inventory.linears) {
-    linears[module] = add(module, [&model, module] { return model.linear(module); });
+  for (const auto* modules : {&inventory.linears, &inventory.draft_linears}) {
+    for (const std::string& module : *modules) {
+      linears[module] = add(module, [&model, module] { return model.linear(module); });
+    }
   }
   result.items.push_back(
       {{{guard_tensor_name(shape), DType::BFloat16, {0}}}, [](const TensorSink&) {}});
-  result.config["quantization_config"] = {{"quant_method", "moeq"},
-                                          {"format_version", kFormatVersion},
-                                          {"kinds", kinds.to_json()},
-                                          {"experts", experts},
-                                          {"linears", linears}};
+  Json settings = {{"quant_method", "moeq"},
+                   {"format_version", kFormatVersion},
+                   {"kinds", kinds.to_json()},
+                   {"experts", experts},
+                   {"linears", linears}};
+  result.shards.metadata[kSettingsKey] = settings.dump();
+  if (const Json& cache = model.folder().kv_cache_scheme; !cache.is_null()) {
+    settings["kv_cache_scheme"] = cache;
+  }
+  result.config["quantization_config"] = settings;
 }
 
 }  // namespace moeq

@@ -43,6 +43,22 @@ Quantizer::Quantizer(const Quantization& request, const std::optional<MixQuant>&
   }
 }
 
+bool Quantizer::ignores(const std::string& module) const {
+  for (auto dot = module.find('.'); dot != module.npos; dot = module.find('.', dot + 1)) {
+    if (ignore.has_name(module.substr(0, dot))) return true;
+  }
+  return ignore.find(module) != nullptr;
+}
+
+std::vector<std::string> Quantizer::unmatched_patterns(const std::set<std::string>& modules) const {
+  std::vector<std::string> unmatched = ignore.unmatched(modules);
+  std::erase_if(unmatched, [&](const std::string& text) {
+    const auto child = modules.lower_bound(text + ".");
+    return child != modules.end() && child->starts_with(text + ".");
+  });
+  return unmatched;
+}
+
 void Quantizer::set_rounding(Rounding rounding) {
   experts.rounding = rounding;
   if (dense) dense->rounding = rounding;

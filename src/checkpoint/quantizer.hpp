@@ -31,6 +31,12 @@ struct Quantizer {
   void prepare_for(const Calibration& calibration);
   void require_dynamic_scales() const;
 
+  // A full name also stands for all modules within it. A pattern is tried on modules alone, or else
+  // one such as "re:(?!.*experts)" would match every module's root.
+  [[nodiscard]] bool ignores(const std::string& module) const;
+  [[nodiscard]] std::vector<std::string> unmatched_patterns(
+      const std::set<std::string>& modules) const;
+
   // Static activation scales are 1 here, which is enough to plan with.
   [[nodiscard]] MatrixSource quantize_expert(MatrixSource source, bool is_down) const;
 

@@ -8,7 +8,6 @@
 #include "checkpoint/module_reader.hpp"
 #include "checkpoint/packed_reader.hpp"
 #include "checkpoint/paddle_names.hpp"
-#include "core/crc32c.hpp"
 #include "core/error.hpp"
 
 namespace moeq {
@@ -19,7 +18,23 @@ Path config_in(const Path& folder) {
     fail(folder.string(), ": found ", exists(folder) ? "a file" : "nothing",
          ", expected a folder with config.json and safetensors files");
   }
-  return folder / "config.json";
+  // transformers would apply it. Settings without weights are what merging one leaves behind.
+  const Path config = folder / "config.json";
+  for (const std::string name :
+       {"adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"}) {
+    if (!is_present(folder / name) || (name.ends_with(".json") && is_present(config))) continue;
+    fail((folder / name).string(), ": found an adapter, which moeq does not apply; expected it ",
+         "merged into the weights, as by PEFT's merge_and_unload, or moved out of the folder");
+  }
+  return config;
+}
+
+// The object that holds the quantization settings, and their key in it.
+std::pair<const Json*, const char*> find_settings(const Json& config) {
+  for (const Json* parent : {&config, &member(config, "text_config")}) {
+    if (!member(*parent, "quantization_config").is_null()) return {parent, "quantization_config"};
+  }
+  return {&config, "compression_config"};
 }
 
 // TensorRT-LLM keeps its settings in a file of their own.
@@ -38,22 +53,6 @@ std::unique_ptr<Reader> open_without_settings(const Folder& folder) {
   });
 }
 
-// Goes on from the checksum of the bytes before `first`, and returns the new one.
-std::uint32_t read_checked(const StoredTensor& tensor, int64_t first, std::span<std::byte> target,
-                           std::uint32_t checksum) {
-  // In parts, so that each is still in the cache when its checksum is taken.
-  constexpr std::size_t kPartBytes = 240 << 10;
-  while (!target.empty()) {
-    const std::span part = target.first(std::min(kPartBytes, target.size()));
-    tensor.read(first, part);
-    checksum = crc32c(part, checksum);
-    first += std::ssize(part);
-    target = target.subspan(part.size());
-  }
-  if (first == tensor.bytes) tensor.require_checksum(checksum);
-  return checksum;
-}
-
 }  // namespace
 
 void StoredBlock::read_packed(std::byte* block) const {
@@ -61,31 +60,35 @@ void StoredBlock::read_packed(std::byte* block) const {
     pack_block(matrices, layout(), block);
     return;
   }
-  read_checked(*packed, 0, {block, block + packed->bytes}, 0);
+  packed->read(0, {block, block + packed->bytes});
   in_context(packed->where(), [&] { check_block(packed_layout, block); });
 }
 
-BlockStream::BlockStream(const StoredBlock& block) : block_(block) {
+BlockStream::BlockStream(const StoredBlock& block) {
   const BlockLayout layout = block.layout();
   const auto has_order = [](const MatrixLayout& matrix) { return matrix.scheme.reordered; };
   if (block.packed == nullptr || std::ranges::any_of(layout.matrices, has_order)) {
     whole_ = host_buffer(layout.bytes);
     block.read_packed(whole_.get());
+  } else {
+    stored_.emplace(*block.packed);
   }
 }
 
 void BlockStream::read(std::span<std::byte> piece) {
-  if (whole_ != nullptr) {
-    std::copy_n(whole_.get() + position_, piece.size(), piece.begin());
+  if (stored_) {
+    stored_->read(piece);
   } else {
-    checksum_ = read_checked(*block_.packed, position_, piece, checksum_);
+    std::copy_n(whole_.get() + position_, piece.size(), piece.begin());
   }
   position_ += std::ssize(piece);
 }
 
 Folder::Folder(const Path& path)
     : config_path(config_in(path)),
-      config(read_json_object(config_path)),
+      config_file(config_path),
+      config_text(read_text(config_path, kMaxJsonBytes)),
+      config(in_context(config_path.string(), [&] { return parse_json_object(config_text); })),
       shape(in_context(config_path.string(), [&] { return ModelShape(config); })),
       store(path) {
   // transformers would load that file's tensors beside the experts of another.
@@ -93,21 +96,30 @@ Folder::Folder(const Path& path)
     const char* file = exists(path / kSingleFile) ? kSingleFile : kIndexFile;
     choice_at(config, "transformers_weights", {file}, file);
   });
+  const auto is_of_draft = [&](const std::string& name) { return is_named_as_draft(name, shape); };
+  store.forget_absent_shards(is_of_draft);
+  if (declares_draft_layers(config)) store.adopt_other_files(is_of_draft);
+  // These were read before the shards were opened.
+  config_file.require_unchanged();
+  store.files().front()->require_unchanged();
+
+  const auto [parent, key] = find_settings(config);
+  kv_cache_scheme = member(member(*parent, key), "kv_cache_scheme");
   show_under_torch_names(store, config, shape);
   if (member(config, "quantization_config").contains("quantization")) {
     mix_quant = in_context(config_path.string(), [&] { return MixQuant::parse(config); });
   }
 }
 
+std::vector<const SourceFile*> Folder::files() const {
+  std::vector<const SourceFile*> all = {&config_file};
+  for (const auto& file : store.files()) all.push_back(file.get());
+  return all;
+}
+
 std::unique_ptr<Reader> open_reader(const Folder& folder) {
   if (folder.mix_quant) return open_fastdeploy(folder, *folder.mix_quant);
-  const Json* parent = &folder.config;
-  std::string key = "quantization_config";
-  if (member(*parent, key).is_null()) parent = &member(folder.config, "text_config");
-  if (member(*parent, key).is_null()) {
-    parent = &folder.config;
-    key = "compression_config";
-  }
+  const auto [parent, key] = find_settings(folder.config);
   if (member(*parent, key).is_null()) return open_without_settings(folder);
 
   const std::string where = folder.config_path.string();

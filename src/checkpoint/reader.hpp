@@ -38,20 +38,25 @@ class BlockStream {
   void read(std::span<std::byte> piece);
 
  private:
-  const StoredBlock& block_;
-  Buffer whole_;  // Of a block that must be packed, or checked as a whole.
+  std::optional<TensorStream> stored_;
+  Buffer whole_;  // In its place, for a block that must be packed, or checked as a whole.
   int64_t position_ = 0;
-  std::uint32_t checksum_ = 0;
 };
 
 struct Folder {
   explicit Folder(const Path& path);
 
+  // The config, the index and the shards.
+  [[nodiscard]] std::vector<const SourceFile*> files() const;
+
   Path config_path;
+  SourceFile config_file;
+  std::string config_text;
   Json config;
   ModelShape shape;
   TensorStore store;
   std::optional<MixQuant> mix_quant;  // If the config has such settings.
+  Json kv_cache_scheme;  // What the cache's scales mean, as compressed-tensors says it; or null.
 };
 
 class Reader {

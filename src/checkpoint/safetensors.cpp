@@ -5,10 +5,13 @@
 #include <bit>
 #include <charconv>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 
 #include "checkpoint/json.hpp"
+#include "core/crc32c.hpp"
 #include "core/error.hpp"
+#include "core/parallel.hpp"
 
 namespace moeq {
 namespace {
@@ -17,6 +20,8 @@ static_assert(std::endian::native == std::endian::little, "the files' bytes are 
 
 constexpr int64_t kMaxTensorBits = int64_t{1} << 50;
 constexpr const char* kMetadata = "__metadata__";
+// A part this large is still in the cache when its checksum is taken.
+constexpr int64_t kPartBytes = 240 << 10;
 
 const char* type_of(DType dtype) {
   constexpr std::array kNames = {"BF16", "F16", "F32", "F8_E4M3", "I8", "U8", "I32", "I64"};
@@ -71,7 +76,7 @@ std::optional<std::uint32_t> parse_checksum(const Json& metadata, const std::str
   return value;
 }
 
-int64_t header_bytes(const File& file) {
+int64_t header_bytes(const SourceFile& file) {
   std::array<char, 8> start{};
   file.read(0, std::as_writable_bytes(std::span(start)));
   const std::string where = file.path().string();
@@ -107,7 +112,7 @@ Json parse_header(const std::string& text) {
 }
 
 void require_exact_cover(const std::map<std::string, StoredTensor>& tensors, int64_t start,
-                         const File& file) {
+                         const SourceFile& file) {
   std::vector<const StoredTensor*> by_offset;
   by_offset.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) by_offset.push_back(&tensor);
@@ -128,7 +133,50 @@ void require_exact_cover(const std::map<std::string, StoredTensor>& tensors, int
   }
 }
 
+std::map<std::string, std::string> without_checksums(const Json& metadata) {
+  std::map<std::string, std::string> result;
+  for (const auto& item : metadata.items()) {
+    if (!item.key().starts_with(kChecksumPrefix)) result.emplace(item.key(), item.value());
+  }
+  return result;
+}
+
 }  // namespace
+
+// Where a tensor with a checksum lies, and whether that has been found right.
+class ChecksumGuard {
+ public:
+  ChecksumGuard(int64_t offset, int64_t bytes, std::uint32_t expected)
+      : offset_(offset), bytes_(bytes), expected_(expected) {}
+
+  void require(const StoredTensor& view, std::uint32_t found) const {
+    if (found != expected_) {
+      fail(view.where(), ": damaged: found the checksum ", checksum_text(found), ", expected ",
+           checksum_text(expected_));
+    }
+  }
+
+  void check_once(const StoredTensor& view) {
+    const std::scoped_lock lock(mutex_);
+    if (is_checked_) return;
+    std::vector<std::byte> room(std::min(kPartBytes, bytes_));
+    std::uint32_t checksum = 0;
+    for (int64_t first = 0; first < bytes_; first += kPartBytes) {
+      const std::span part = std::span(room).first(std::min(kPartBytes, bytes_ - first));
+      view.file->read(offset_ + first, part);
+      checksum = crc32c(part, checksum);
+    }
+    require(view, checksum);
+    is_checked_ = true;
+  }
+
+ private:
+  int64_t offset_;
+  int64_t bytes_;
+  std::uint32_t expected_;
+  std::mutex mutex_;
+  bool is_checked_ = false;
+};
 
 std::string checksum_text(std::uint32_t checksum) { return padded(checksum, 8, 16); }
 
@@ -168,14 +216,41 @@ void StoredTensor::require_shape(const Shape& expected) const {
   }
 }
 
-void StoredTensor::require_checksum(std::uint32_t found) const {
-  if (checksum && found != *checksum) {
-    fail(where(), ": damaged: found the checksum ", checksum_text(found), ", expected ",
-         checksum_text(*checksum));
-  }
+void StoredTensor::require_intact() const {
+  if (guard != nullptr) guard->check_once(*this);
 }
 
 void StoredTensor::read(int64_t first_byte, std::span<std::byte> target) const {
+  if (checksum && first_byte == 0 && std::ssize(target) == bytes) {
+    TensorStream(*this).read(target);
+    return;
+  }
+  require_intact();
+  peek(first_byte, target);
+}
+
+void StoredTensor::read_whole(std::span<std::byte> target) const {
+  if (!checksum) require_intact();
+  // Large enough for a transpose's strips to be long.
+  const int64_t piece_bytes = stored_columns == 0 ? 16 * kPartBytes : int64_t{32} << 20;
+  std::vector<std::uint32_t> checksums(ceil_div(bytes, piece_bytes));
+  const auto piece = [&](int64_t index) {
+    return target.subspan(index * piece_bytes,
+                          std::min(piece_bytes, bytes - (index * piece_bytes)));
+  };
+  parallel_for(std::ssize(checksums), [&](int64_t index) {
+    peek(index * piece_bytes, piece(index));
+    if (checksum) checksums[index] = crc32c(piece(index));
+  });
+  if (!checksum) return;
+  std::uint32_t found = 0;
+  for (int64_t index = 0; index < std::ssize(checksums); ++index) {
+    found = crc32c_of_both(found, checksums[index], std::ssize(piece(index)));
+  }
+  guard->require(*this, found);
+}
+
+void StoredTensor::peek(int64_t first_byte, std::span<std::byte> target) const {
   if (first_byte + std::ssize(target) > bytes) {
     fail(where(), ": found ", bytes, " bytes, expected at least ", first_byte + std::ssize(target));
   }
@@ -189,10 +264,7 @@ void StoredTensor::read(int64_t first_byte, std::span<std::byte> target) const {
   const int64_t first_row = first_byte / row_bytes;
   const int64_t rows = ceil_div(first_byte + std::ssize(target), row_bytes) - first_row;
   std::vector<std::byte> strip(rows * row_bytes);
-  for (int64_t line = 0; line < shape[1]; ++line) {
-    file->read(offset + (((line * stored_columns) + first_row) * size),
-               std::span(strip).subspan(line * rows * size, rows * size));
-  }
+  file->read(offset + (first_row * size), strip, shape[1], stored_columns * size);
   std::vector<std::byte> whole_rows(strip.size());
   transpose(strip.data(), shape[1], rows, size, whole_rows.data(), shape[1]);
   std::copy_n(whole_rows.begin() + (first_byte % row_bytes), target.size(), target.begin());
@@ -219,12 +291,40 @@ std::vector<float> StoredTensor::read_floats(int64_t first, int64_t count) const
   return values;
 }
 
-std::map<std::string, StoredTensor> read_safetensors(const Path& path) {
-  const auto file = std::make_shared<const File>(File::open(path));
+void TensorStream::read(std::span<std::byte> piece) {
+  if (!tensor_.checksum) {
+    tensor_.read(std::exchange(position_, position_ + std::ssize(piece)), piece);
+    return;
+  }
+  while (!piece.empty()) {
+    const std::span part = piece.first(std::min(kPartBytes, std::ssize(piece)));
+    tensor_.peek(position_, part);
+    checksum_ = crc32c(part, checksum_);
+    position_ += std::ssize(part);
+    piece = piece.subspan(part.size());
+  }
+  if (position_ == tensor_.bytes) tensor_.guard->require(tensor_, checksum_);
+}
+
+bool are_equal(const StoredTensor& first, const StoredTensor& second) {
+  if (first.type != second.type || first.shape != second.shape) return false;
+  for (int64_t start = 0; start < first.bytes; start += kPartBytes) {
+    const int64_t count = std::min(kPartBytes, first.bytes - start);
+    if (first.read_elements<char>(start, count) != second.read_elements<char>(start, count)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+SafetensorsFile read_safetensors(const Path& path) {
+  const auto file = std::make_shared<const SourceFile>(path);
   std::string text(header_bytes(*file), '\0');
   file->read(8, std::as_writable_bytes(std::span(text)));
   const int64_t start = 8 + std::ssize(text);
   const Json header = in_context(path.string(), [&] { return parse_header(text); });
+  const auto metadata = std::make_shared<const std::map<std::string, std::string>>(
+      without_checksums(member(header, kMetadata)));
 
   std::map<std::string, StoredTensor> tensors;
   for (const auto& item : header.items()) {
@@ -233,14 +333,18 @@ std::map<std::string, StoredTensor> read_safetensors(const Path& path) {
     StoredTensor& tensor = tensors[item.key()];
     tensor.name = item.key();
     tensor.file = file;
+    tensor.metadata = metadata;
     tensor.offset = start;
     in_context(tensor.where(), [&] {
       parse_entry(item.value(), tensor);
       tensor.checksum = parse_checksum(member(header, kMetadata), tensor.name);
     });
+    if (tensor.checksum) {
+      tensor.guard = std::make_shared<ChecksumGuard>(tensor.offset, tensor.bytes, *tensor.checksum);
+    }
   }
   require_exact_cover(tensors, start, *file);
-  return tensors;
+  return {file, std::move(tensors)};
 }
 
 }  // namespace moeq

@@ -29,18 +29,13 @@ int64_t bytes_of(const WriteItem& item) {
   return bytes;
 }
 
-// Calls use(first byte, bytes) on each piece, and returns the checksum of all.
+// Calls use(first byte, room) for each piece of so many bytes.
 template <class Use>
-std::uint32_t stream(const StoredTensor& tensor, const Use& use) {
-  const Buffer buffer = host_buffer(std::min(tensor.bytes, kChunkBytes));
-  std::uint32_t checksum = 0;
-  for (int64_t first = 0; first < tensor.bytes; first += kChunkBytes) {
-    const auto chunk = std::span(buffer.get(), std::min(kChunkBytes, tensor.bytes - first));
-    tensor.read(first, chunk);
-    checksum = crc32c(chunk, checksum);
-    use(first, chunk);
+void in_chunks(int64_t bytes, const Use& use) {
+  const Buffer buffer = host_buffer(std::min(bytes, kChunkBytes));
+  for (int64_t first = 0; first < bytes; first += kChunkBytes) {
+    use(first, std::span(buffer.get(), std::min(kChunkBytes, bytes - first)));
   }
-  return checksum;
 }
 
 // Only the types of a model's float weights are looked into.
@@ -58,35 +53,38 @@ bool all_finite(const StoredTensor& tensor, std::span<const std::byte> bytes) {
   return true;
 }
 
+struct PlacedTensor : TensorInfo {
+  int64_t offset = 0;
+  std::optional<std::uint32_t> checksum;  // Once all its bytes are written.
+};
+
 class Shard {
  public:
-  Shard(const Path& path, std::span<const WriteItem> items, Journal* journal)
-      : file_(std::make_shared<const File>(File::reopen(path))), items_(items), journal_(journal) {
+  Shard(const Path& path, std::span<const WriteItem> items, const ShardOptions& options)
+      : file_(File::reopen(path)), items_(items), options_(options) {
     for (const WriteItem& item : items) {
       first_tensors_.push_back(tensors_.size());
-      for (const TensorInfo& info : item.tensors) {
-        StoredTensor& tensor = tensors_.emplace_back();
-        static_cast<TensorInfo&>(tensor) = info;
-        tensor.file = file_;
-      }
+      for (const TensorInfo& info : item.tensors) tensors_.push_back({info});
     }
+    first_tensors_.push_back(tensors_.size());
     // The format allows no padding between tensors. Those whose sizes have the most factors of two
     // go first, which aligns each as well as its own size is.
-    std::vector<StoredTensor*> order(tensors_.size());
+    std::vector<PlacedTensor*> order(tensors_.size());
     std::iota(order.begin(), order.end(), tensors_.data());
-    std::ranges::stable_sort(order, std::greater{}, [](const StoredTensor* tensor) {
+    std::ranges::stable_sort(order, std::greater{}, [](const PlacedTensor* tensor) {
       return std::countr_zero(static_cast<std::uint64_t>(tensor->bytes) | 512);
     });
     int64_t end = 0;
-    for (StoredTensor* tensor : order) tensor->offset = std::exchange(end, end + tensor->bytes);
+    for (PlacedTensor* tensor : order) tensor->offset = std::exchange(end, end + tensor->bytes);
     start_ = std::ssize(header());
-    for (StoredTensor& tensor : tensors_) tensor.offset += start_;
+    for (PlacedTensor& tensor : tensors_) tensor.offset += start_;
   }
 
   // Items go in rounds, after each of which the calling thread reports. Where a round has work for
   // all threads, each takes whole items, so that one reads or writes while the others compute.
   // Otherwise they share each item. Either way no more than a round is in memory.
-  void write(bool in_order, const std::function<void(int64_t)>& advance) {
+  void write(const std::function<void(int64_t)>& advance) {
+    const bool in_order = options_.in_order;
     const int64_t threads = thread_count();
     const int64_t limit = in_order ? 0 : std::min(threads * kRoundBytesPerThread, kMaxRoundBytes);
     for (std::size_t first = 0, end = 0; first < items_.size(); first = end) {
@@ -98,62 +96,93 @@ class Shard {
         bytes += next;
         largest = std::max(largest, next);
       }
-      if (!in_order && bytes >= threads * largest) {
-        parallel_for(static_cast<int64_t>(end - first), [&](int64_t i) { write_item(first + i); });
-      } else {
-        for (std::size_t index = first; index < end; ++index) write_item(index);
+      try {
+        if (!in_order && bytes >= threads * largest) {
+          parallel_for(static_cast<int64_t>(end - first),
+                       [&](int64_t i) { write_item(first + i); });
+        } else {
+          for (std::size_t index = first; index < end; ++index) write_item(index);
+        }
+      } catch (const FileError&) {
+        record(first, end);
+        throw;
       }
-      if (journal_ != nullptr) {
-        const std::size_t last = end < items_.size() ? first_tensors_[end] : tensors_.size();
-        journal_->add(std::span(tensors_).first(last).subspan(first_tensors_[first]));
-      }
+      record(first, end);
       advance(bytes);
     }
     const std::string text = header();
-    file_->write(0, std::as_bytes(std::span(text)));
-    file_->sync();
+    file_.write(0, std::as_bytes(std::span(text)));
+    file_.sync();
   }
 
  private:
+  std::span<PlacedTensor> tensors_of(std::size_t first_item, std::size_t end_item) {
+    return std::span(tensors_).first(first_tensors_[end_item]).subspan(first_tensors_[first_item]);
+  }
+
+  // Those of these items' tensors that are written.
+  void record(std::size_t first_item, std::size_t end_item) {
+    if (options_.journal == nullptr) return;
+    std::map<std::string, std::uint32_t> checksums;
+    for (const PlacedTensor& tensor : tensors_of(first_item, end_item)) {
+      if (tensor.checksum) checksums.emplace(tensor.name, *tensor.checksum);
+    }
+    options_.journal->add(checksums);
+  }
+
+  [[nodiscard]] std::uint32_t checksum_in_file(const PlacedTensor& tensor) const {
+    std::uint32_t checksum = 0;
+    in_chunks(tensor.bytes, [&](int64_t first, std::span<std::byte> chunk) {
+      file_.read(tensor.offset + first, chunk);
+      checksum = crc32c(chunk, checksum);
+    });
+    return checksum;
+  }
+
   // Whether an earlier run has written them all, in which case they get their checksums.
-  [[nodiscard]] bool recover(std::span<StoredTensor> tensors) const {
-    const auto is_intact = [&](const StoredTensor& tensor) {
-      const auto checksum = journal_->earlier_checksum(tensor.name);
-      return checksum && tensor.offset + tensor.bytes <= file_->size() &&
-             stream(tensor, [](auto...) {}) == *checksum;
+  [[nodiscard]] bool recover(std::span<PlacedTensor> tensors) const {
+    const auto is_intact = [&](const PlacedTensor& tensor) {
+      const auto checksum = options_.journal->earlier_checksum(tensor.name);
+      return checksum && tensor.offset + tensor.bytes <= file_.size() &&
+             checksum_in_file(tensor) == *checksum;
     };
-    if (journal_ == nullptr || !std::ranges::all_of(tensors, is_intact)) return false;
-    for (StoredTensor& tensor : tensors) tensor.checksum = journal_->earlier_checksum(tensor.name);
+    if (options_.journal == nullptr || !std::ranges::all_of(tensors, is_intact)) return false;
+    for (PlacedTensor& tensor : tensors)
+      tensor.checksum = options_.journal->earlier_checksum(tensor.name);
     return true;
   }
 
   void write_item(std::size_t index) {
     const WriteItem& item = items_[index];
-    const auto tensors = std::span(tensors_).subspan(first_tensors_[index], item.tensors.size());
+    const auto tensors = tensors_of(index, index + 1);
     if (recover(tensors)) return;
     std::atomic<int64_t> written = 0;
+    // They count only once the item is made, since its source's checksum comes last.
+    std::vector<std::optional<std::uint32_t>> checksums(tensors.size());
     item.produce([&](std::size_t place, int64_t first, std::span<const std::byte> bytes) {
-      StoredTensor& tensor = tensors[place];
-      file_->write(tensor.offset + first, bytes);
-      if (std::ssize(bytes) == tensor.bytes) tensor.checksum = crc32c(bytes);
+      const PlacedTensor& tensor = tensors[place];
+      file_.write(tensor.offset + first, bytes);
+      if (std::ssize(bytes) == tensor.bytes) checksums[place] = crc32c(bytes);
       written += std::ssize(bytes);
     });
     if (written != bytes_of(item)) {
-      fail(tensors.front().where(), ": wrote ", written.load(), " bytes, expected ",
-           bytes_of(item));
+      fail(file_.path().string(), ": ", tensors.front().name, ": wrote ", written.load(),
+           " bytes, expected ", bytes_of(item));
     }
-    for (StoredTensor& tensor : tensors) {
+    for (std::size_t place = 0; place < tensors.size(); ++place) {
+      PlacedTensor& tensor = tensors[place];
       // Pieces arrive in any order, so their checksum is of what is read back, while it is in the
       // cache.
-      if (!tensor.checksum) tensor.checksum = stream(tensor, [](auto...) {});
-      if (tensor.bytes >= kLeastSyncBytes) file_->start_sync(tensor.offset, tensor.bytes);
+      tensor.checksum = checksums[place] ? checksums[place] : checksum_in_file(tensor);
+      if (tensor.bytes >= kLeastSyncBytes) file_.start_sync(tensor.offset, tensor.bytes);
     }
   }
 
   // Its length does not depend on the checksums.
   [[nodiscard]] std::string header() const {
-    Json json = {{"__metadata__", {{"format", "pt"}}}};
-    for (const StoredTensor& tensor : tensors_) {
+    Json json = {{"__metadata__", options_.metadata}};
+    json["__metadata__"]["format"] = "pt";
+    for (const PlacedTensor& tensor : tensors_) {
       const int64_t begin = tensor.offset - start_;
       json[tensor.name] = {{"dtype", tensor.type},
                            {"shape", tensor.shape},
@@ -167,11 +196,11 @@ class Shard {
     return std::string(length.begin(), length.end()) + text;
   }
 
-  std::shared_ptr<const File> file_;
+  File file_;
   std::span<const WriteItem> items_;
-  Journal* journal_;
-  std::vector<StoredTensor> tensors_;
-  std::vector<std::size_t> first_tensors_;  // Of each item.
+  const ShardOptions& options_;
+  std::vector<PlacedTensor> tensors_;
+  std::vector<std::size_t> first_tensors_;  // Of each item, and the end.
   int64_t start_ = 0;
 };
 
@@ -180,10 +209,12 @@ class Shard {
 WriteItem copy_of(const StoredTensor& tensor) {
   return {{static_cast<const TensorInfo&>(tensor)}, [tensor](const TensorSink& sink) {
             bool finite = true;
-            tensor.require_checksum(stream(tensor, [&](int64_t first, auto bytes) {
-              finite = finite && all_finite(tensor, bytes);
-              sink(0, first, bytes);
-            }));
+            TensorStream stream(tensor);
+            in_chunks(tensor.bytes, [&](int64_t first, std::span<std::byte> chunk) {
+              stream.read(chunk);
+              finite = finite && all_finite(tensor, chunk);
+              sink(0, first, chunk);
+            });
             if (!finite) fail(tensor.where(), ": found NaN or Inf, expected finite values");
           }};
 }
@@ -226,7 +257,7 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
         weight_map[tensor.name] = name;
       }
     }
-    Shard(folder / name, shards[i], options.journal).write(options.in_order, [&](int64_t bytes) {
+    Shard(folder / name, shards[i], options).write([&](int64_t bytes) {
       done += bytes;
       if (progress) progress(done, total);
     });

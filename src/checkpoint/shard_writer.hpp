@@ -30,6 +30,7 @@ struct ShardOptions {
   bool always_index = false;
   bool in_order = false;       // Makes the items one by one, on the calling thread.
   Journal* journal = nullptr;  // Items that it has from an earlier run are not made again.
+  std::map<std::string, std::string> metadata;  // For every shard.
 };
 
 // Every tensor starts at a multiple of its element size, and one whose size is a multiple of 512

@@ -90,21 +90,11 @@ std::vector<float> finite_floats(const StoredTensor& tensor, int64_t first, int6
   return values;
 }
 
-// Integers and the like are equal or wholly wrong.
-double opaque_error(const StoredTensor& found, const StoredTensor& expected) {
-  if (found.type != expected.type) return 1;
-  for (int64_t first = 0; first < found.bytes; first += kPieceElements) {
-    const int64_t count = std::min(kPieceElements, found.bytes - first);
-    if (found.read_elements<char>(first, count) != expected.read_elements<char>(first, count))
-      return 1;
-  }
-  return 0;
-}
-
 Json compare(const StoredTensor& found, const StoredTensor* expected) {
   if (expected != nullptr) found.require_shape(expected->shape);
   if (!is_float(found) || (expected != nullptr && !is_float(*expected))) {
-    return measured(expected == nullptr ? 0 : opaque_error(found, *expected));
+    // Integers and the like are equal or wholly wrong.
+    return measured(expected == nullptr || are_equal(found, *expected) ? 0 : 1);
   }
   Distance distance;
   const int64_t size = found.bytes / dtype_bytes(found.require_dtype(kFloatTypes));
@@ -132,8 +122,10 @@ std::map<std::string, Part> parts_of(const Model& model) {
   const Inventory inventory = model.inventory();
   std::map<std::string, Part> parts;
   for (const std::string& name : inventory.tensors) parts[common_name(name)] = {&model, name};
-  for (const std::string& module : inventory.linears)
-    parts[common_name(module + ".weight")] = {&model, module + ".weight", true};
+  for (const auto* modules : {&inventory.linears, &inventory.draft_linears}) {
+    for (const std::string& module : *modules)
+      parts[common_name(module + ".weight")] = {&model, module + ".weight", true};
+  }
   return parts;
 }
 
@@ -145,12 +137,13 @@ Json compare(const Part& found, const Part* expected) {
   return compare(found.matrix(), &original);
 }
 
-// Other writers drop the layers for multi-token prediction, and may repeat a tied output head.
+// Other writers drop draft layers and a cache's scales, and may repeat a tied output head.
 void require_same_parts(const Model& model, const std::map<std::string, Part>& found,
                         const std::map<std::string, Part>& expected) {
   const bool is_tied = member(model.folder().config, "tie_word_embeddings") != false;
   const auto is_optional = [&](const std::string& name) {
-    return layer_of(name) >= model.shape().layers || (is_tied && name == "lm_head.weight");
+    return is_named_as_draft(name, model.shape()) || is_cache_scale(name) ||
+           (is_tied && name == "lm_head.weight");
   };
   const std::string folder = model.folder().store.folder().string();
   for (const auto& [name, part] : expected) {
@@ -200,16 +193,20 @@ Json verify(const Model& model, const Model* source, const Progress& progress) {
     require_same_parts(model, parts, originals);
   }
 
-  // The tensors as they are in the files: the model may show views of them, which have no checksum.
-  const TensorStore files(model.folder().store.folder());
-  const std::vector<std::string> names = files.names_starting_with("");
+  // By their names in the files: the model may show several views of one.
+  const TensorStore& store = model.folder().store;
+  std::map<std::string, const StoredTensor*> stored;
+  for (const std::string& name : store.names_starting_with("")) {
+    const StoredTensor& tensor = store.at(name);
+    stored[tensor.stored_name.empty() ? name : tensor.stored_name] = &tensor;
+  }
   int64_t checksums = 0;
   std::vector<const StoredTensor*> to_check;
-  for (const std::string& name : names) {
-    if (!files.at(name).checksum) continue;
+  for (const auto& [name, tensor] : stored) {
+    if (tensor->guard == nullptr) continue;
     ++checksums;
     // A packed block is checked when it is unpacked, and the inventory allows none that is not.
-    if (leaf_of(name) != "packed") to_check.push_back(&files.at(name));
+    if (leaf_of(name) != "packed") to_check.push_back(tensor);
   }
 
   const int64_t shares = model.shape().layers;
@@ -226,9 +223,7 @@ Json verify(const Model& model, const Model* source, const Progress& progress) {
     }
   };
 
-  in_shares(std::ssize(to_check), [&](int64_t i) {
-    copy_of(*to_check[i]).produce([](std::size_t, int64_t, std::span<const std::byte>) {});
-  });
+  in_shares(std::ssize(to_check), [&](int64_t i) { to_check[i]->require_intact(); });
   Json layers = Json::array();
   for (const int layer : model.shape().sparse_layers) {
     layers.push_back(compare_experts(model, source, layer));
@@ -242,7 +237,7 @@ Json verify(const Model& model, const Model* source, const Progress& progress) {
         compare(listed[i].second, original == originals.end() ? nullptr : &original->second);
   });
 
-  Json report = {{"tensors", names.size()}, {"checksums", checksums}};
+  Json report = {{"tensors", stored.size()}, {"checksums", checksums}};
   if (source == nullptr) return report;
   report["layers"] = layers;
   report["others"] = Json::object();

@@ -2,35 +2,22 @@
 
 #include <algorithm>
 
+#include "checkpoint/side_files.hpp"
+#include "checkpoint/staged_folder.hpp"
+#include "core/crc32c.hpp"
 #include "core/error.hpp"
 
 namespace moeq {
 namespace {
 
-// The tokenizer, the chat template, the licence and so on: all but weights and what describes them.
-bool is_side_file(const std::string& name) {
-  constexpr std::array kWeightEndings = {".safetensors", ".index.json", ".bin",     ".pt",
-                                         ".pth",         ".ckpt",       ".gguf",    ".h5",
-                                         ".msgpack",     ".onnx",       ".pdparams"};
-  return !name.starts_with('.') && name != "config.json" && name != "hf_quant_config.json" &&
-         name != "quant_cfg.json" &&
-         std::ranges::none_of(kWeightEndings, [&](const char* end) { return name.ends_with(end); });
-}
+// Of settings that the new config.json replaces.
+constexpr std::array kSettingsFiles = {"hf_quant_config.json", "quant_cfg.json"};
 
-// Links, as the Hub's cache has them, become files.
-void copy_side_files(const Path& source, const Path& target) {
-  for (const auto& entry : std::filesystem::directory_iterator(source)) {
-    const Path name = entry.path().filename();
-    if (entry.is_directory() && !entry.is_symlink() && name == "additional_chat_templates") {
-      create_directory(target / name);
-      copy_side_files(entry, target / name);
-    } else if (entry.is_regular_file() && is_side_file(name)) {
-      copy_file(entry, target / name);
-      permissions(target / name, std::filesystem::perms::owner_write,
-                  std::filesystem::perm_options::add);
-      File::open(target / name).sync();
-    }
-  }
+// A draft layer that is quantized in a way that moeq does not read would lose its meaning.
+Inventory inventory_to_write(const Model& model) {
+  Inventory inventory = model.inventory();
+  if (!inventory.draft_refusal.empty()) fail(inventory.draft_refusal);
+  return inventory;
 }
 
 void fit_to_compressed_tensors(Quantizer& quantizer) {
@@ -78,27 +65,66 @@ void plan(Model& model, const WriteRequest& request, Export& result) {
   MixQuant::remove_from(result.config);
   if (request.format.starts_with("fastdeploy")) {
     const MixQuant settings = fit_to_fastdeploy(model, request);
-    plan_fastdeploy(model, model.inventory(), settings, result);
+    plan_fastdeploy(model, inventory_to_write(model), settings, result);
     return;
   }
   const bool packed = request.format == "moeq";
   if (auto& quantizer = model.quantizer(); quantizer && !packed)
     fit_to_compressed_tensors(*quantizer);
-  const Inventory inventory = model.inventory();
+  const Inventory inventory = inventory_to_write(model);
   (packed ? plan_packed : plan_compressed_tensors)(model, inventory, result);
   for (const std::string& name : inventory.tensors)
     result.items.push_back(copy_of(model.folder().store.at(name)));
 }
 
-// All that decides the bytes.
-Json job_of(const WriteRequest& request) {
+SideFiles side_files_of(const Folder& folder) {
+  std::set<std::string> used(kSettingsFiles.begin(), kSettingsFiles.end());
+  for (const SourceFile* file : folder.files()) used.insert(file->path().filename());
+  return {folder.store.folder(), folder.config, used};
+}
+
+// Of what the output will lack, though someone may expect it there.
+void warn_of_omissions(const Folder& folder, const SideFiles& side_files, const Path& target,
+                       std::set<std::string>& warnings) {
+  std::string names;
+  for (const std::string& name : side_files.left_behind) {
+    const bool is_output =
+        name.ends_with(".moeq-partial") || canonical(side_files.source) / name == target;
+    if (!is_output) names += concat(names.empty() ? "" : ", ", name);
+  }
+  if (!names.empty()) {
+    warnings.insert(printable(concat("not copied from ", side_files.source.string(),
+                                     ", as unknown files or links out of it: ", names)));
+  }
+  const auto is_of_draft = [&](const StoredTensor& tensor) {
+    return is_draft(tensor.name, folder.shape);
+  };
+  if (declares_draft_layers(folder.config) && !folder.store.has_any(is_of_draft)) {
+    warnings.insert(
+        printable(concat(folder.config_path.string(),
+                         " declares draft layers, but the source has none to carry over")));
+  }
+}
+
+std::uint32_t checksum_of(const std::string& text) {
+  return crc32c(std::as_bytes(std::span(text)));
+}
+
+// All that decides the bytes, and nothing else: a source may be moved, or hold a growing log.
+Json job_of(const WriteRequest& request, const Folder& folder, const SideFiles& side_files) {
   Json job = {{"version", MOEQ_VERSION},
               {"format", request.format},
-              {"source", canonical(request.source).string()}};
-  for (const auto& entry : std::filesystem::directory_iterator(request.source)) {
-    if (!entry.is_regular_file()) continue;
-    job["files"][entry.path().filename().string()] = {
-        entry.file_size(), entry.last_write_time().time_since_epoch().count()};
+              {"config", checksum_of(folder.config_text)}};
+  for (const auto& file : folder.store.files()) {
+    const auto& [size, modified, changed] = file->stamp();
+    job["files"][file->path().filename().string()] = {size, modified, changed};
+  }
+  std::set<std::string> others(kSettingsFiles.begin(), kSettingsFiles.end());
+  // The tokenizer decides what calibration sees.
+  if (request.calibration) others.insert(side_files.of_model.begin(), side_files.of_model.end());
+  for (const std::string& name : others) {
+    const Path path = request.source / name;
+    if (exists(path)) job["files"][name] = checksum_of(read_text(path, kMaxJsonBytes));
   }
   if (const std::optional<Quantization>& asked = request.quantization) {
     const auto& [scheme, dense, hadamard_block, ignore, rounding, config] = *asked;
@@ -108,6 +134,32 @@ Json job_of(const WriteRequest& request) {
     job["calibration"] = {request.calibration->inputs, request.calibration->static_scales};
   }
   return job;
+}
+
+std::string describe(const std::filesystem::filesystem_error& error) {
+  return concat((error.path2().empty() ? error.path1() : error.path2()).string(), ": ",
+                error.code().message());
+}
+
+// Runs `work`. If that fails, what is finished stays for the next run, and the error says so.
+void keeping_finished_work(StagedFolder& staged, const Journal& journal,
+                           const std::function<void()>& work) {
+  const auto keep = [&] {
+    if (!journal.has_work()) return std::string();
+    staged.keep();
+    return concat(". What is finished stays in ", staged.path().string(),
+                  ", for the same command to go on from");
+  };
+  try {
+    work();
+  } catch (const Error& error) {
+    fail(error.what(), keep());
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail(describe(error), keep());
+  } catch (...) {
+    keep();
+    throw;
+  }
 }
 
 }  // namespace
@@ -123,36 +175,38 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
   Export planned;
   plan(model, request, planned);
 
+  const Folder& folder = model.folder();
+  const SideFiles side_files = side_files_of(folder);
+  const Json job = job_of(request, folder, side_files);
+
   StagedFolder staged(request.target);
-  if (model.quantizer()) {
-    for (const std::string& pattern : model.unmatched_patterns()) {
-      planned.warnings.insert(concat("the pattern ", excerpt(pattern), " matches no module"));
-    }
+  std::set<std::string> known = std::exchange(planned.warnings, {});
+  warn_of_omissions(folder, side_files, staged.target(), known);
+  // Until the journal has been read, the folder may hold an earlier run's work.
+  staged.keep();
+  Journal journal(staged.path(), job, planned.warnings);
+  staged.keep(false);
+  if (journal.replaces_another_job()) {
+    known.insert("started afresh, since the interrupted run had another source or other options");
   }
-  model.start_calibrating();
   planned.shards.in_order = request.calibration.has_value();
-  Journal journal(staged.path(), job_of(request), planned.warnings);
   planned.shards.journal = &journal;
-  try {
-    copy_side_files(request.source, staged.path());
+  keeping_finished_work(staged, journal, [&] {
+    if (request.warn) std::ranges::for_each(std::exchange(known, {}), request.warn);
+    model.start_calibrating();
+    side_files.copy_to(staged.path());
     write_shards(staged.path(), planned.items, request.progress, planned.shards);
     model.finish_calibrating();
-  } catch (const Error&) {
-    // A refusal would only come again. But the work of earlier runs is not this run's to drop.
-    if (journal.resumes()) staged.keep();
-    throw;
-  } catch (...) {
-    if (journal.has_work()) staged.keep();
-    throw;
-  }
-  journal.remove();
-  // Last, so that what a killed run leaves is no checkpoint to anyone.
-  write_text(staged.path() / "config.json", json_text(planned.config));
-  staged.commit();
-  return {planned.warnings.begin(), planned.warnings.end()};
+    // A shard that was read early may have been replaced since, by a copy that is still under way.
+    for (const SourceFile* file : folder.files()) file->require_unchanged();
+    // Last, so that what a killed run leaves is no checkpoint to anyone.
+    write_text(staged.path() / "config.json", json_text(planned.config));
+    staged.commit("config.json");
+  });
+  known.merge(planned.warnings);
+  return {known.begin(), known.end()};
 } catch (const std::filesystem::filesystem_error& error) {
-  fail((error.path2().empty() ? error.path1() : error.path2()).string(), ": ",
-       error.code().message());
+  fail(describe(error));
 }
 
 }  // namespace moeq

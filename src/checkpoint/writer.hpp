@@ -33,10 +33,11 @@ struct WriteRequest {
   std::optional<Quantization> quantization;  // Without it, every number is kept.
   std::string format;
   Progress progress;
-  std::optional<Calibration> calibration;  // Starts once all is planned.
+  std::optional<Calibration> calibration;        // Starts once all is planned.
+  std::function<void(const std::string&)> warn;  // Is told of all that is known before the work.
 };
 
-// Returns warnings.
+// Returns the warnings that `warn` was not told of.
 std::vector<std::string> write_checkpoint(const WriteRequest& request);
 
 }  // namespace moeq

@@ -10,11 +10,34 @@
 namespace moeq {
 namespace {
 
+// A state is a polynomial over GF(2), modulo Castagnoli's. Its top bit is the constant term.
+constexpr std::uint32_t kOne = 0x80000000;
+
+constexpr std::uint32_t times_x(std::uint32_t state) {
+  return (state >> 1) ^ ((state & 1) * 0x82F63B78);
+}
+
+constexpr std::uint32_t product(std::uint32_t first, std::uint32_t second) {
+  std::uint32_t result = 0;
+  for (; first != 0; first <<= 1, second = times_x(second)) result ^= (first >> 31) * second;
+  return result;
+}
+
+// A CRC is linear: a run's state is that of the run alone, xor what as many zeros make of the
+// earlier state. They multiply it by this, x to the number of their bits.
+constexpr std::uint32_t factor_of_zeros(std::uint64_t bytes) {
+  std::uint32_t result = kOne;
+  for (std::uint32_t power = kOne >> 8; bytes != 0; bytes >>= 1, power = product(power, power)) {
+    if ((bytes & 1) != 0) result = product(result, power);
+  }
+  return result;
+}
+
 constexpr std::array<std::uint32_t, 256> kTable = [] {
   std::array<std::uint32_t, 256> table{};
   for (std::uint32_t byte = 0; byte < table.size(); ++byte) {
     std::uint32_t state = byte;
-    for (int bit = 0; bit < 8; ++bit) state = (state >> 1) ^ ((state & 1) * 0x82F63B78);
+    for (int bit = 0; bit < 8; ++bit) state = times_x(state);
     table[byte] = state;
   }
   return table;
@@ -32,19 +55,16 @@ MOEQ_SSE42 std::uint64_t add_word(std::uint64_t state, const std::byte* bytes) {
 }
 
 // What a run of zeros makes of each bit of the state.
-MOEQ_SSE42 std::array<std::uint64_t, 32> bits_after_run() {
+constexpr std::array<std::uint64_t, 32> kBitsAfterRun = [] {
   std::array<std::uint64_t, 32> states{};
   for (std::size_t bit = 0; bit < states.size(); ++bit) {
-    states[bit] = std::uint64_t{1} << bit;
-    for (std::size_t i = 0; i < kRunBytes; i += 8) states[bit] = _mm_crc32_u64(states[bit], 0);
+    states[bit] = product(std::uint32_t{1} << bit, factor_of_zeros(kRunBytes));
   }
   return states;
-}
+}();
 
-// A CRC is linear: a run's state is that of the run alone, xor what zeros make of the earlier one.
 std::uint64_t append_run(std::uint64_t earlier, std::uint64_t run) {
-  static const std::array<std::uint64_t, 32> states = bits_after_run();
-  for (std::size_t bit = 0; bit < states.size(); ++bit) run ^= ((earlier >> bit) & 1) * states[bit];
+  for (std::size_t bit = 0; bit < 32; ++bit) run ^= ((earlier >> bit) & 1) * kBitsAfterRun[bit];
   return run;
 }
 
@@ -76,6 +96,10 @@ std::uint32_t crc32c(std::span<const std::byte> bytes, std::uint32_t previous) {
     state = (state >> 8) ^ kTable[(state ^ std::to_integer<std::uint32_t>(byte)) & 0xFF];
   }
   return ~state;
+}
+
+std::uint32_t crc32c_of_both(std::uint32_t first, std::uint32_t second, std::int64_t second_bytes) {
+  return product(first, factor_of_zeros(second_bytes)) ^ second;
 }
 
 }  // namespace moeq

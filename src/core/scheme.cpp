@@ -56,6 +56,7 @@ std::string Scheme::describe() const {
   if (reordered) text += " reordered";
   if (scaling == ActivationScaling::Static) text += " static";
   if (scaling == ActivationScaling::PerGroup) text += concat(" act-g", kActivationGroup);
+  if (power_of_two_scales) text += " ue8m0";
   if (hadamard_block > 1) text += concat(" hadamard", hadamard_block);
   return text;
 }
@@ -90,6 +91,9 @@ void Scheme::require_runnable(int64_t columns) const {
       (weights != WeightType::Fp8 || activations != ActivationType::Fp8 || !whole_blocks ||
        reordered)) {
     fail("found activation groups with ", describe(), ", expected them with block FP8 only");
+  }
+  if (power_of_two_scales && (scaling != ActivationScaling::PerGroup || hadamard_block > 1)) {
+    fail("found ", describe(), ", expected power-of-two scales with unrotated block FP8 only");
   }
 }
 

@@ -33,7 +33,8 @@ struct Scheme {
   bool reordered = false;  // A group's inputs are named by a table, and are not neighbours.
   ActivationType activations = ActivationType::Unquantized;
   ActivationScaling scaling = ActivationScaling::PerToken;
-  int hadamard_block = 1;  // 1 leaves the input as it is.
+  int hadamard_block = 1;            // 1 leaves the input as it is.
+  bool power_of_two_scales = false;  // Of the activations' groups: each is rounded up to one.
 
   bool operator==(const Scheme&) const = default;
 

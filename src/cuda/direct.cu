@@ -81,7 +81,7 @@ class Multiplier {
     do {
       barrier_wait(ring.full(), ring.parity);
       multiply(ring);
-      barrier_arrive(ring.empty());
+      release_to_copies(ring.empty());
       ring.advance(args_.layout);
       column_tile_ += stride_;
       if (column_tile_ >= args_.matrix.column_tiles) column_tile_ -= args_.matrix.column_tiles;

@@ -35,8 +35,6 @@ class Item {
   using Fragment = typename Decoder::Fragment;
   using Fragments = Fragment[kTiles];
 
-  static_assert(!kDecodesAhead || kHasGroupScales || kIsFp16,
-                "release_stage would not wait for the scales");
   static_assert(!kIsFp16 || kProducts == 1);
   static_assert(!kIsHalved || (kTiles == 1 && kSteps == 1));
 
@@ -88,11 +86,9 @@ class Item {
     return reader_.scales(ring_.stage + (tile * args_.matrix.tile_bytes), step);
   }
 
-  [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) {
-    const float2 scales = load_shared_floats(ring_.stage - kGroupScalesOffset + (32 * eight) +
-                                             (8 * (threadIdx.x % 4)));
-    last_scale_ = scales.y;
-    return scales;
+  [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) const {
+    return load_shared_floats(ring_.stage - kGroupScalesOffset + (32 * eight) +
+                              (8 * (threadIdx.x % 4)));
   }
 
   __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile,
@@ -165,14 +161,8 @@ class Item {
     }
   }
 
-  // An arrival does not wait for the warp's earlier loads, and behind the tensor cores' reads those
-  // can take so long that the copy engine refills the stage first. On Hopper loads end in order, so
-  // it is enough that the last has. That is the weights, which wgmma has used; their scales, on
-  // which RowUnits has branched; or a group's scale, on which the barrier's address is made to
-  // depend. PTX itself would have a proxy fence here, which costs half a percent.
   __device__ __forceinline__ void release_stage() {
-    barrier_arrive(ring_.empty() +
-                   (kHasGroupScales ? __float_as_uint(last_scale_) & args_.zero : 0));
+    release_to_copies(ring_.empty());
     ring_.advance(args_.stage);
   }
 
@@ -261,7 +251,6 @@ class Item {
   Ring& ring_;
   const TileReader<Decoder>& reader_;
   float2 held_scales_[kTokens / 8];
-  float last_scale_ = 0;
   RowUnits units_;
   uint32_t scales_in_units_ = 0;
   Sum sums_[kIsHalved ? 2 : 1][kSums];

@@ -15,6 +15,7 @@ struct InputFormat {
   Operand operand{};
   ActivationType type{};
   ActivationScaling scaling{};
+  std::uint32_t dropped_scale_bits = 0;
   float gain = 0;          // Of the rotation, which is not normalized.
   float scale_factor = 0;  // Undoes that, and the gain of the weights' decoder.
   int columns = 0;
@@ -102,7 +103,6 @@ struct GemmArgs {
   MatrixTiles matrix;
   bool scales_tokens = false;  // Down leaves that to the combine, where it costs nothing.
   GemmOutput output;
-  std::uint32_t zero = 0;  // That the compiler cannot know: see Item::release_stage.
   CUtensorMap output_map{};
 };
 

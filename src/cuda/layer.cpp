@@ -13,6 +13,7 @@
 #include "cuda/device.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/workspace.hpp"
+#include "quant/activations.hpp"
 
 namespace moeq::cuda {
 namespace {
@@ -22,6 +23,7 @@ InputFormat input_format(const MatrixLayout& matrix) {
   return {.operand = operand_of(matrix.codec),
           .type = matrix.scheme.activations,
           .scaling = matrix.scheme.scaling,
+          .dropped_scale_bits = dropped_scale_bits(matrix.scheme),
           .gain = gain,
           .scale_factor = decoder_correction(matrix.codec) / gain,
           .columns = static_cast<int>(matrix.columns),

@@ -5,6 +5,7 @@
 
 #include "cuda/kernels.hpp"
 #include "cuda/ptx.cuh"
+#include "quant/activations.hpp"
 
 namespace moeq::cuda {
 
@@ -50,7 +51,7 @@ struct Quantizer {
       // fp16 values, and for bf16 values down to 2^-32 of the largest.
       step = __uint_as_float(__float_as_uint(largest) & 0x7F800000) * 0x1p-14F;
     }
-    step = fmaxf(step, FLT_MIN);
+    step = round_up_scale(fmaxf(step, FLT_MIN), format.dropped_scale_bits);
     // A row that is not finite must not come out as a plausible one.
     scale = largest <= FLT_MAX ? step * format.scale_factor : __uint_as_float(0x7FC00000);
   }

@@ -40,7 +40,7 @@ exchange::MessageFormat format_for(const LayerLayout& layout, cpu::Kernels kerne
       const Scheme& declared = kind.matrix_of(projection).scheme;
       const Scheme used = cpu::as_computed(declared, kernels);
       if (declared.has_own_input() || declared.hadamard_block != 1 ||
-          used.activations == ActivationType::Unquantized ||
+          declared.power_of_two_scales || used.activations == ActivationType::Unquantized ||
           used.activations != first.activations || used.scaling != first.scaling) {
         return plain;
       }

@@ -37,7 +37,9 @@ class Inspector {
       layers.push_back(describe_layer(layer, expert_tensors));
     Json linears = Json::object();
     std::set<std::string> linear_tensors;
-    for (const std::string& module : inventory.linears) {
+    std::vector<std::string> modules = inventory.linears;
+    std::ranges::copy(inventory.draft_linears, std::back_inserter(modules));
+    for (const std::string& module : modules) {
       const StoredBlock block = model_.linear(module);
       linears[module] = name_of(block.matrices[0].scheme);
       linear_tensors.insert(block.tensors.begin(), block.tensors.end());

@@ -25,8 +25,9 @@ MOEQ_VECTORIZED float quantize_activations(std::span<float> values, const Scheme
   }
   const bool fp8 = scheme.activations == ActivationType::Fp8;
   const float dynamic_scale = largest / full_scale(scheme.activations);
-  const float scale =
-      std::max(scheme.scaling == ActivationScaling::Static ? static_scale : dynamic_scale, FLT_MIN);
+  const float scale = round_up_scale(
+      std::max(scheme.scaling == ActivationScaling::Static ? static_scale : dynamic_scale, FLT_MIN),
+      dropped_scale_bits(scheme));
   if (fp8) {
     for (float& value : values) value = fp8_to_float(float_to_fp8(value / scale));
   } else {

@@ -17,6 +17,17 @@ constexpr float int8_code(float quotient) {
   return round_to_even(clamp_float(quotient, -128.0F, 127.0F));
 }
 
+// The low bits that an activation scale does without: none, or for a power of two all of its
+// fraction.
+constexpr std::uint32_t dropped_scale_bits(const Scheme& scheme) {
+  return scheme.power_of_two_scales ? 0x7FFFFF : 0;
+}
+
+// If any of those bits is set, adding them all carries into the rest.
+constexpr float round_up_scale(float scale, std::uint32_t dropped_bits) {
+  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(scale) + dropped_bits) & ~dropped_bits);
+}
+
 // NaN if any value is NaN.
 float largest_magnitude(std::span<const float> values);
 

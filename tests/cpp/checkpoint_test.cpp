@@ -43,7 +43,7 @@ TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
   EXPECT_EQ(progress, (std::vector<int64_t>{6542, 5518, 5512, 512, 0, 0}));
 
   const TensorStore store(folder_);
-  store.require_complete_index();
+  store.require_all_tensors();
   for (const int64_t size : sizes) {
     EXPECT_EQ(store.at(concat("t", size)).read_elements<std::byte>(0, size),
               std::vector(size, static_cast<std::byte>(size)));

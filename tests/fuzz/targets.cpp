@@ -44,7 +44,7 @@ void fuzz_safetensors(std::string input) {
   }
   const Path path = empty_folder() / kSingleFile;
   std::ofstream(path) << input;
-  for (const auto& [name, tensor] : read_safetensors(path)) {
+  for (const auto& [name, tensor] : read_safetensors(path).tensors) {
     copy_of(tensor).produce([](auto...) {});
     if (tensor.shape.size() != 2) continue;
     const StoredTensor view = tensor.transposed(0, tensor.shape[1]);
