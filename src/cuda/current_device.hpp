@@ -1,25 +1,24 @@
 #pragma once
 
-#include "cuda/kernels.hpp"
+struct CUctx_st;
 
 namespace moeq::cuda {
 
-// Makes a GPU the thread's current one for a while.
+// Makes a GPU the thread's current one for a while. Every call of the runtime that needs a context
+// must be within one, or else the runtime makes a context on GPU 0, of some hundred MB.
+//
+// It puts back the thread's context and not its device. In a thread that has none, as in OpenMP's,
+// the device reads as 0, and selecting that again would make such a context too.
 class CurrentDevice {
  public:
-  explicit CurrentDevice(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "finding the current GPU");
-    if (device_ != previous_) check(cudaSetDevice(device_), "selecting a GPU");
-  }
+  explicit CurrentDevice(int device);
   CurrentDevice(const CurrentDevice&) = delete;
   CurrentDevice& operator=(const CurrentDevice&) = delete;
-  ~CurrentDevice() {
-    if (device_ != previous_) cudaSetDevice(previous_);
-  }
+  ~CurrentDevice();
 
  private:
-  int device_;
-  int previous_ = 0;
+  CUctx_st* previous_ = nullptr;
+  bool has_switched_ = false;
 };
 
 }  // namespace moeq::cuda

@@ -11,6 +11,26 @@
 namespace moeq::cuda {
 namespace {
 
+// Looked up and not linked, so that the library loads without a driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "looking for the driver");
+  if (function == nullptr) fail("found a driver without ", name, ", expected CUDA 12 or later");
+  return reinterpret_cast<Function*>(function);
+}
+
+struct Contexts {
+  static const Contexts& of_driver() {
+    static const Contexts contexts;
+    return contexts;
+  }
+
+  decltype(&cuCtxGetCurrent) get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
 int attribute(cudaDeviceAttr name, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, name, device), "reading the GPU's properties");
@@ -63,6 +83,21 @@ void check(cudaError_t status, const char* action) {
   fail("CUDA failed while ", action, ": ", cudaGetErrorString(status));
 }
 
+CurrentDevice::CurrentDevice(int device) {
+  int current = 0;
+  check(cudaGetDevice(&current), "finding the current GPU");
+  if (const CUresult result = Contexts::of_driver().get(&previous_); result != CUDA_SUCCESS) {
+    fail("CUDA failed while finding the current context: error ", static_cast<int>(result));
+  }
+  has_switched_ = previous_ == nullptr || current != device;
+  if (has_switched_) check(cudaSetDevice(device), "selecting a GPU");
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has looked the functions up
+CurrentDevice::~CurrentDevice() {
+  if (has_switched_) Contexts::of_driver().set(previous_);
+}
+
 void launch_in_order(const void* kernel, const void* args, int64_t blocks, int threads,
                      int shared_bytes, cudaStream_t stream) {
   prepare_kernel(kernel);
@@ -89,15 +124,8 @@ void launch_dependent(const void* kernel, const void* args, int64_t blocks, int 
 }
 
 CUtensorMap map_output(const GemmOutput& output, int rows, int outputs_per_tile) {
-  // Looked up and not linked, so that the library loads without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "looking for the driver's tensor maps");
-    if (function == nullptr) fail("found a driver without tensor maps, expected CUDA 12 or later");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const std::array<cuuint64_t, 2> sizes = {static_cast<cuuint64_t>(output.columns),
                                            static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = cuuint64_t{2} * output.pitch;
@@ -132,7 +160,13 @@ Buffer allocate(int device, int64_t bytes) {
   const CurrentDevice current(device);
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), concat("allocating ", bytes, " bytes").c_str());
-  return {static_cast<std::byte*>(memory), cudaFree};
+  return {static_cast<std::byte*>(memory), [device](std::byte* allocated) {
+            try {
+              const CurrentDevice of_memory(device);
+              cudaFree(allocated);
+            } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA is gone, and so is this
+            }
+          }};
 }
 
 void copy(int device, void* target, const void* source, int64_t bytes) {

@@ -19,8 +19,11 @@ void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*by
 void run_layer(const Call& /*call*/, const Plan& /*plan*/) { refuse(); }
 void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
 
-Upload::Upload(int /*device*/, int /*threads*/) { refuse(); }
-Upload::~Upload() = default;  // NOLINT(performance-trivially-destructible): not so with CUDA.
+CurrentDevice::CurrentDevice(int /*device*/) { refuse(); }
+// NOLINTNEXTLINE(performance-trivially-destructible): not so with CUDA.
+CurrentDevice::~CurrentDevice() = default;
+Upload::Upload(int device, int /*threads*/) : current_(device) {}
+Upload::~Upload() = default;
 void Upload::send(std::byte* /*target*/, int64_t /*bytes*/, const Fill& /*fill*/) { refuse(); }
 void Upload::finish() { refuse(); }
 void round_blocks(const std::vector<BlockToRound>& /*blocks*/, Upload& /*upload*/) { refuse(); }

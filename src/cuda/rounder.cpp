@@ -5,6 +5,7 @@
 #include "core/tensor.hpp"
 #include "cuda/current_device.hpp"
 #include "cuda/device.hpp"
+#include "cuda/kernels.hpp"
 #include "cuda/round_weights.hpp"
 #include "layout/tile_rows.hpp"
 
@@ -97,7 +98,6 @@ class Rooms {
 void round_blocks(const std::vector<BlockToRound>& blocks, Upload& upload) {
   if (blocks.empty()) return;
   const int device = upload.device();
-  const CurrentDevice current(device);
   auto* stream = static_cast<cudaStream_t>(upload.stream());
   const std::vector<Part> parts = parts_of(blocks);
 

@@ -5,7 +5,7 @@
 #include <deque>
 #include <map>
 
-#include "cuda/current_device.hpp"
+#include "cuda/kernels.hpp"
 
 namespace moeq::cuda {
 namespace {
@@ -31,13 +31,11 @@ class Upload::Channel {
   }
 
   explicit Channel(int device) : device(device) {
-    const CurrentDevice current(device);
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   }
 
   // Between uploads, when every piece is in the queue.
   void grow_to(int pieces) {
-    const CurrentDevice current(device);
     while (std::ssize(queue_) < pieces) {
       Piece piece;
       check(cudaEventCreateWithFlags(&piece.sent, cudaEventDisableTiming), "creating an event");
@@ -85,7 +83,8 @@ class Upload::Channel {
   std::deque<Piece> queue_;
 };
 
-Upload::Upload(int device, int threads) : channel_(&Channel::of(device)), turn_(channel_->in_use) {
+Upload::Upload(int device, int threads)
+    : current_(device), channel_(&Channel::of(device)), turn_(channel_->in_use) {
   channel_->grow_to(std::min(2 * threads, kMaxPieces));
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/integer.hpp"
+#include "cuda/current_device.hpp"
 
 namespace moeq::cuda {
 
@@ -34,6 +35,7 @@ class Upload {
  private:
   class Channel;
 
+  CurrentDevice current_;  // For the thread that makes and ends the upload.
   Channel* channel_ = nullptr;
   std::unique_lock<std::mutex> turn_;
 };
