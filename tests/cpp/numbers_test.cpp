@@ -138,6 +138,7 @@ TEST(Crc32c, MatchesItsCheckValueInOnePieceAndInTwo) {
   const auto bytes = std::as_bytes(std::span(text));
   EXPECT_EQ(crc32c(bytes), 0xE3069283);
   EXPECT_EQ(crc32c(bytes.subspan(4), crc32c(bytes.first(4))), 0xE3069283);
+  EXPECT_EQ(crc32c_of_both(crc32c(bytes.first(4)), crc32c(bytes.subspan(4)), 5), 0xE3069283);
 }
 
 }  // namespace

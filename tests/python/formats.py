@@ -37,7 +37,7 @@ def to_int4(weight):
 def quantize_linears(tensors, quantize):
     """Returns the weights that the new tensors stand for."""
     meant = {}
-    for name in [name for name in tensors if "_proj" in name]:
+    for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
         tensors[name], tensors[f"{name}_scale_inv"], meant[name] = quantize(name, tensors[name])
     return meant
 

@@ -15,11 +15,14 @@ def hadamard(values, block):
     return (values.unflatten(-1, (-1, block)) @ matrix).flatten(-2)
 
 
-def fake_fp8(x, group=None, scale=None):
+def fake_fp8(x, group=None, scale=None, power_of_two=False):
     if group:
-        return torch.cat([fake_fp8(part) for part in x.split(group, dim=-1)], dim=-1)
+        parts = x.split(group, dim=-1)
+        return torch.cat([fake_fp8(part, power_of_two=power_of_two) for part in parts], dim=-1)
     if scale is None:
         scale = x.abs().amax(dim=-1, keepdim=True) / 448
+    if power_of_two:
+        scale = scale.double().log2().ceil().exp2().to(x.dtype)
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 

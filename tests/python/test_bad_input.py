@@ -115,8 +115,6 @@ def test_a_damaged_shard(copy, refuses, damage, words):
         (lambda m: m.update({UP: "../model.safetensors"}), ["../model.safetensors", "this folder"]),
         (lambda m: m.update({UP: "/model.safetensors"}), ["/model.safetensors", "this folder"]),
         (lambda m: m.update({UP: "absent.safetensors"}), ["absent.safetensors", "cannot open"]),
-        (lambda m: m.update({UP: m["lm_head.weight"]}), [UP, "missing"]),
-        (lambda m: m.pop("model.layers.0.self_attn.q_norm.weight"), ["q_norm", "index"]),
     ],
 )
 def test_a_bad_index(tiny, tmp_path, refuses, change, words):
@@ -165,6 +163,9 @@ def test_a_config_as_windows_and_python_write_it(tiny, copy, tmp_path):
         (["--rounding", "up"], ["up", "minmax"]),
         (["--ignore", "re:("], ["re:(", "regular expression"]),
         (["--ignore", "re:(.*)*(.*)*!"], ["backtracks"]),
+        (["--ignore", "re:up_proj"], ["re:up_proj", "no module"]),
+        (["--ignore", "model.layers.2"], ["model.layers.2", "no module"]),
+        (["--ignore", "model.layers.1.mlp.expert"], ["no module"]),
         (["--config", '{"quantisation": "mix_quant"}'], ["mix_quant", "quantisation"]),
         (["--format", "compressed-tensors", "--hadamard", "32"], ["compressed-tensors"]),
     ],

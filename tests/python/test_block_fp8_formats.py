@@ -7,7 +7,17 @@ import oracle
 import pytest
 import torch
 from formats import NATIVE, quantize_linears, to_block_fp8, to_int4
-from helpers import assert_refused, cli, edited, inspect, random_inputs, run_cli, worst_row
+from helpers import (
+    assert_refused,
+    assert_same_tensors,
+    cli,
+    edited,
+    inspect,
+    random_inputs,
+    read_tensors,
+    run_cli,
+    worst_row,
+)
 from moeq import _core
 from moeq._modules import Linear
 from tiny_models import EXPERTS
@@ -52,6 +62,54 @@ def test_native_block_fp8_with_short_blocks(tiny, tmp_path, exponents, device):
 
     check_layer(folder, meant, 192, in_groups, in_groups, device)
     check_whole_model(folder, tmp_path, device)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_ue8m0_rounds_the_activation_scales_up_to_powers_of_two(tiny, tmp_path, tokens, device):
+    meant = {}
+    folder = edited(
+        tiny("glm4_moe"),
+        tmp_path / "fp8",
+        lambda config: config.update(quantization_config=NATIVE | {"scale_fmt": "ue8m0"}),
+        lambda t: meant.update(quantize_linears(t, lambda _, w: to_block_fp8(w, True))),
+    )
+    cli("convert", folder, tmp_path / "packed")
+
+    def in_groups(row, _=None):
+        return oracle.fake_fp8(row, group=128, power_of_two=True)
+
+    module = "model.layers.0.self_attn.q_proj"
+    x = torch.randn(tokens, 192).half()
+    expected = in_groups(x.float()) @ meant[f"{module}.weight"].T
+    ordinary = oracle.fake_fp8(x.float(), group=128) @ meant[f"{module}.weight"].T
+    assert worst_row(ordinary, expected) > 0.02
+    for each in (folder, tmp_path / "packed"):
+        check_layer(each, meant, 192, in_groups, in_groups, device)
+        source = _core.Model(each, None).linear(module)
+        linear = Linear(source.layout, torch.device(device), False)._read(source)
+        assert worst_row(linear(x.to(device)), expected) < 0.002
+
+
+@pytest.mark.parametrize(
+    "settings", [NATIVE, {"quant_method": "fp8", "activation_scheme": "static"}]
+)
+def test_bf16_weights_under_a_stale_fp8_config_are_float(tiny, tmp_path, settings):
+    stale = edited(tiny(), tmp_path / "stale", lambda c: c.update(quantization_config=settings))
+    assert inspect(stale) == inspect(tiny())
+    cli("quantize", stale, tmp_path / "found", "--scheme", "w8a8")
+    cli("quantize", tiny(), tmp_path / "expected", "--scheme", "w8a8")
+    assert_same_tensors(read_tensors(tmp_path / "found"), read_tensors(tmp_path / "expected"))
+
+
+def test_bf16_weights_beside_their_old_scales_are_ambiguous(tiny, tmp_path):
+    scales = {"model.layers.1.mlp.experts.0.up_proj.weight_scale_inv": torch.ones(2, 2)}
+    folder = edited(
+        tiny(),
+        tmp_path / "stale",
+        lambda c: c.update(quantization_config=NATIVE),
+        lambda t: t.update(scales),
+    )
+    assert_refused(run_cli("inspect", folder), *scales)
 
 
 @pytest.mark.parametrize("shape", [(576, 2048), (1, 1)])
@@ -110,10 +168,16 @@ def test_tensorrt_w4afp8_with_each_experts_static_scales(tiny, tmp_path, device)
 
 
 @pytest.mark.parametrize(
-    "change", [{"activation_scheme": "static"}, {"weight_block_size": None}, {"fmt": "e5m2"}]
+    "change",
+    [
+        {"activation_scheme": "static"},
+        {"weight_block_size": None},
+        {"fmt": "e5m2"},
+        {"scale_fmt": "ue4m3"},
+    ],
 )
-def test_other_fp8_flavours_are_refused(tiny, tmp_path, change):
+def test_other_fp8_flavours_are_refused(in_format, tmp_path, change):
     folder = edited(
-        tiny(), tmp_path / "fp8", lambda c: c.update(quantization_config=NATIVE | change)
+        in_format("native-fp8"), tmp_path / "fp8", lambda c: c["quantization_config"].update(change)
     )
     assert_refused(run_cli("inspect", folder), *change)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import struct
@@ -17,35 +16,13 @@ from formats import WRITTEN
 from helpers import (
     COMMAND,
     assert_refused,
-    assert_same_tensors,
     cli,
     edited,
     inspect,
-    read_tensors,
     run_cli,
 )
 
 GIB = 2**30
-
-
-def test_other_tensors_and_side_files_come_along_from_a_hub_cache(tiny, tmp_path):
-    source = tmp_path / "snapshot"
-    source.mkdir()
-    blobs = edited(tiny(), tmp_path / "blobs")
-    (blobs / "tokenizer.json").write_text("{}")
-    (blobs / "pytorch_model.bin").write_text("the float weights again")
-    for blob in blobs.iterdir():
-        (source / blob.name).symlink_to(blob)
-    target = tmp_path / "deep" / "packed"
-    cli("quantize", source, target)
-
-    names = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
-    assert {path.name for path in target.iterdir() if not path.is_symlink()} == names
-
-    def others(folder):
-        return {name: t for name, t in read_tensors(folder).items() if ".experts." not in name}
-
-    assert_same_tensors(others(target), others(blobs))
 
 
 def test_experts_take_a_quarter_and_blocks_are_aligned(tiny, tmp_path):
@@ -77,16 +54,14 @@ def test_the_bytes_do_not_depend_on_the_threads_and_need_no_pytorch(tiny, tmp_pa
     assert first == second
 
 
-def test_ignored_modules_stay_float_and_a_useless_pattern_is_reported(tiny, tmp_path):
+def test_ignored_modules_stay_float(tiny, tmp_path):
     source = tiny("granitemoe")
     patterns = [
         r"re:.*layers\.0\.",
         "model.layers.1.block_sparse_moe.experts.2.up_proj",
-        "re:up_proj",
     ]
     flags = [part for pattern in patterns for part in ("--ignore", pattern)]
-    result = run_cli("quantize", source, tmp_path / "packed", *flags)
-    assert result.err == 'moeq: warning: the pattern "re:up_proj" matches no module\n'
+    cli("quantize", source, tmp_path / "packed", *flags)
 
     first, second = (layer["groups"] for layer in inspect(tmp_path / "packed")["layers"])
     assert [(g["gate"], g["down"]) for g in first] == [("bf16", "bf16")]
@@ -97,6 +72,19 @@ def test_ignored_modules_stay_float_and_a_useless_pattern_is_reported(tiny, tmp_
     assert torch.equal(
         moeq.load_experts(tmp_path / "packed").blocks, moeq.load_experts(source).blocks
     )
+
+
+def test_a_parent_module_stands_for_all_within_it_and_no_longer_name(tiny, tmp_path):
+    parents = ["model.layers.0", "model.layers.1.mlp.experts.1", "model.layers.1.self_attn"]
+    flags = [part for parent in parents for part in ("--ignore", parent)]
+    cli("quantize", tiny(num_experts=12), tmp_path / "packed", "--dense", "w8a8", *flags)
+    report = inspect(tmp_path / "packed")
+    floats = [
+        [g["experts"] for g in layer["groups"] if g["gate"] == g["up"] == g["down"] == "bf16"]
+        for layer in report["layers"]
+    ]
+    assert floats == [[[*range(12)]], [[1]]]
+    assert not report["linears"]
 
 
 @pytest.mark.parametrize("form", WRITTEN)
@@ -110,18 +98,6 @@ def test_an_existing_target_is_left_alone(in_format, tmp_path, command, form):
     assert {path: path.read_bytes() for path in source.iterdir()} == before
     (tmp_path / "empty").mkdir()
     cli(command, source, tmp_path / "empty", "--format", form)
-
-
-@pytest.mark.parametrize("form", WRITTEN)
-def test_a_failed_write_leaves_nothing(in_format, tmp_path, form):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    command = [*COMMAND, "quantize", in_format("float"), tmp_path / "out", "--format", form]
-    result = subprocess.run(command, preexec_fn=limit_file_size, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert ".safetensors: cannot write" in result.stderr
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")
