@@ -15,6 +15,7 @@ from moeq import _core
 from moeq._expert_inputs import MIN_TOKENS, ExpertInputs
 from moeq._report import ranges_text
 from moeq._streamed import StreamedModel, dequantize, host_copy
+from moeq._text import Sample
 
 WINDOW = 512
 
@@ -63,9 +64,11 @@ def _round_matrix(
         columns[first:end] -= values.to(columns.device)
 
 
-def read_inputs(folder: Path, text_file: Path, tokens: int, device: torch.device) -> ExpertInputs:
+def read_inputs(
+    folder: Path, text: Path | Sample, tokens: int, device: torch.device
+) -> ExpertInputs:
     model = StreamedModel(folder, device, as_stored=True)
-    return ExpertInputs(model, model.windows(text_file, WINDOW, tokens))
+    return ExpertInputs(model, model.windows(text, WINDOW, tokens))
 
 
 class Calibrator:

@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from moeq import __version__, _core
 from moeq._lazy import require_torch
 from moeq._progress import progress_bar
-from moeq._report import format_evaluation, format_report, printable, size_text
-from moeq._sources import find_checkpoint
+from moeq._report import format_evaluation, format_report, size_text
+from moeq._sources import find_checkpoint, local_path
+from moeq._terminal import one_line, printable, printable_libraries, warn
+from moeq._text import read_sample
 from moeq._verify import name_of, past_the_limit, report_lines, verify
 
 if TYPE_CHECKING:
@@ -40,23 +42,23 @@ def _device(options: argparse.Namespace) -> "torch.device":
 def _write_calibrated(
     source: Path, options: argparse.Namespace, write: Callable[[_core.Calibration], list[str]]
 ) -> list[str]:
-    text_file = Path(options.calibration).expanduser()
-    tokens, stat = options.calibration_tokens or _TOKENS, text_file.stat()
-    inputs = ascii((text_file.resolve(), stat.st_size, stat.st_mtime_ns, tokens))
+    tokens = options.calibration_tokens or _TOKENS
+    sample = read_sample(local_path(options.calibration), tokens)
+    inputs = f"{tokens} tokens of {sample.digest()}"
 
     # Made for the first expert, so that what the core refuses is refused before PyTorch loads.
     @cache
     def calibrator() -> "Calibrator":
         with require_torch("--calibration"):
             from moeq._calibrate import Calibrator, read_inputs
-        return Calibrator(read_inputs(source, text_file, tokens, _device(options)))
+        return Calibrator(read_inputs(source, sample, tokens, _device(options)))
 
     warnings = write(_core.Calibration(lambda *turn: calibrator()(*turn), options.static, inputs))
     return warnings + calibrator().warnings()
 
 
 def _write(options: argparse.Namespace, quantization: _core.Quantization | None) -> None:
-    source, target = find_checkpoint(options.source), Path(options.target).expanduser()
+    source, target = find_checkpoint(options.source, warn), local_path(options.target)
     with progress_bar("Writing", of_bytes=True) as progress:
         write = partial(
             _core.write_checkpoint, source, target, quantization, options.format, progress
@@ -64,7 +66,7 @@ def _write(options: argparse.Namespace, quantization: _core.Quantization | None)
         is_calibrated = quantization and options.calibration is not None
         warnings = _write_calibrated(source, options, write) if is_calibrated else write(None)
     for warning in warnings:
-        print(f"moeq: warning: {warning}", file=sys.stderr)
+        warn(warning)
     report = json.loads(_core.Model(target, None).inspect())
     experts = report["bytes"]["experts"]
     weights = (
@@ -77,14 +79,15 @@ def _write(options: argparse.Namespace, quantization: _core.Quantization | None)
     groups = [group for layer in report["layers"] for group in layer["groups"]]
     schemes = {g[name].partition(" hadamard")[0] for g in groups for name in ("gate", "up", "down")}
     print(
-        f"Wrote {target}: experts of {size_text(experts)}, {experts / (2 * weights):.0%} of bf16; "
+        f"Wrote {one_line(target)}: experts of {size_text(experts)}, "
+        f"{experts / (2 * weights):.0%} of bf16; "
         f"{groups[0]['down'] if len(schemes) == 1 else 'several schemes'}"
     )
 
 
 def _read_config(config: str) -> str:
     try:
-        text = config if config.lstrip().startswith("{") else Path(config).read_text("utf-8")
+        text = config if config.lstrip().startswith("{") else local_path(config).read_text("utf-8")
     except UnicodeDecodeError:
         raise _core.Error(f"{config}: found another encoding, expected UTF-8") from None
     if not text:
@@ -129,7 +132,7 @@ def _verify(options: argparse.Namespace) -> None:
     if failed := past_the_limit(report):
         worst = failed[0]
         raise _core.Error(
-            f"{folder}: {printable([name_of(worst)])}: found an error of {worst['error']:.2%}, "
+            f"{folder}: {name_of(worst)}: found an error of {worst['error']:.2%}, "
             f"expected at most {worst['limit']:.2%}; past their limits: {len(failed)}"
         )
 
@@ -140,7 +143,7 @@ def _eval(options: argparse.Namespace) -> None:
     figures = evaluate(
         find_checkpoint(options.source),
         find_checkpoint(options.against),
-        Path(options.text).expanduser(),
+        local_path(options.text),
         tokens=options.tokens,
         window=options.window,
         device=_device(options),
@@ -190,9 +193,40 @@ def _share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"found {text!r}, expected a share up to 1, such as 0.15")
 
 
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError("found another encoding, expected UTF-8") from None
+    return text
+
+
+def _name(text: str) -> str:
+    """An unset variable of the shell must not mean the default, or the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("found an empty string, expected a name")
+    return text
+
+
+class _StoreOnce(argparse.Action):
+    """argparse would let the last of two values win."""
+
+    def __call__(
+        self, parser: object, options: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        first = vars(options).setdefault("given", {}).setdefault(self.dest, value)
+        if first != value:
+            raise argparse.ArgumentError(self, f"found {first!r} and {value!r}, expected one value")
+        setattr(options, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -213,14 +247,16 @@ def _parser() -> argparse.ArgumentParser:
         "convert", _convert, "write a quantized checkpoint in another format, with the same numbers"
     )
     for child in (quantize, convert):
-        child.add_argument("source", metavar="SRC", help=_SOURCE)
-        child.add_argument("target", metavar="DST", help="a new or empty folder")
+        child.add_argument("source", metavar="SRC", type=_name, help=_SOURCE)
+        child.add_argument("target", metavar="DST", type=_name, help="a new or empty folder")
         child.add_argument(
             "--format",
             default="moeq",
             help="moeq (the default), compressed-tensors, fastdeploy or fastdeploy-unpermuted",
         )
-    quantize.add_argument("--scheme", help=f"of the routed experts: {_SCHEMES} (default: w4afp8)")
+    quantize.add_argument(
+        "--scheme", type=_name, help=f"of the routed experts: {_SCHEMES} (default: w4afp8)"
+    )
     quantize.add_argument(
         "--dense", metavar="SCHEME", help="quantize attention, dense and shared-expert layers too"
     )
@@ -238,13 +274,15 @@ def _parser() -> argparse.ArgumentParser:
         "--ignore",
         metavar="PATTERN",
         action="append",
-        help="leave a module unquantized: its name, or re:REGEX; may be repeated",
+        help="leave unquantized a module, all under a parent module, or re:REGEX; may be repeated",
     )
     quantize.add_argument(
         "--rounding", help="search (the default), minmax as in LLM Compressor, or fastdeploy"
     )
     quantize.add_argument(
-        "--calibration", metavar="TEXT_FILE", help="round the experts to lose least on this text"
+        "--calibration",
+        metavar="TEXT_FILE",
+        help="round the experts to lose least on this text, JSON or JSON lines",
     )
     quantize.add_argument(
         "--calibration-tokens", metavar="N", type=_count, help=f"(default: {_TOKENS})"
@@ -271,7 +309,12 @@ def _parser() -> argparse.ArgumentParser:
         type=_share,
         help="the relative error past which a quantized matrix fails (default: by its bits)",
     )
-    evaluate.add_argument("--text", metavar="FILE", required=True, help="not the calibration text")
+    evaluate.add_argument(
+        "--text",
+        metavar="FILE",
+        required=True,
+        help="text, JSON or JSON lines; not the calibration text",
+    )
     evaluate.add_argument(
         "--tokens", metavar="N", type=_count, default=_TOKENS, help=f"at most (default: {_TOKENS})"
     )
@@ -283,7 +326,7 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = command("generate", _generate, "answer a prompt, greedily")
     generate.add_argument("source", metavar="DIR", help=_SOURCE)
-    generate.add_argument("--prompt", metavar="TEXT", required=True)
+    generate.add_argument("--prompt", metavar="TEXT", type=_text, required=True)
     generate.add_argument(
         "--max-new-tokens", metavar="N", type=_count, default=128, help="(default: 128)"
     )
@@ -326,14 +369,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        options.run(options)
+        with printable_libraries():
+            options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, RuntimeError, ModuleNotFoundError, MemoryError) as error:
-        message = " ".join(str(error).splitlines()) or type(error).__name__
-        print(f"moeq: error: {message}", file=sys.stderr)
+    except Exception as error:
+        # A library can raise anything at a file that it does not expect.
+        explains = isinstance(error, ValueError | OSError | RuntimeError | ModuleNotFoundError)
+        parts = ("" if explains and str(error) else type(error).__name__, one_line(error))
+        print(f"moeq: error: {': '.join(filter(None, parts))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         resumes = "; the same command goes on from here" if "target" in options else ""

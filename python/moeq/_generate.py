@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,22 +13,30 @@ import torch.distributed as dist
 import transformers
 
 from moeq import _core
+from moeq._chat import encode_question
 from moeq._devices import check_device, default_device
 from moeq._pretrained import load_tokenizer
 from moeq._ranks import ExpertParallel
 from moeq._sources import find_checkpoint
+from moeq._terminal import prose
+from moeq._text import require_known_tokens
 from moeq._transformers import load_model
 
 
-def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+class _Streamer(transformers.TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(prose(text), stream_end)
+
+
+def _encode(folder: Path, tokenizer: Any, prompt: str, raw: bool, vocabulary: int) -> Any:
     if raw or tokenizer.chat_template is None:
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    return tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}],
-        add_generation_prompt=True,
-        return_tensors="pt",
-        return_dict=True,
-    )
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    else:
+        inputs = encode_question(folder, tokenizer, prompt)
+    if inputs["input_ids"].numel() == 0:
+        raise _core.Error("--prompt: found no tokens, expected some text")
+    require_known_tokens(folder, inputs["input_ids"], vocabulary)
+    return inputs
 
 
 @contextmanager
@@ -62,12 +71,10 @@ def generate(
     with _join_ranks(device) as (target, parallel):
         model = load_model(folder, target, quantization, parallel=parallel)
         tokenizer = load_tokenizer(folder)
-        inputs = _encode(tokenizer, prompt, raw).to(model.device)
-        if inputs["input_ids"].numel() == 0:
-            raise _core.Error("--prompt: found no tokens, expected some text")
+        inputs = _encode(folder, tokenizer, prompt, raw, model.config.vocab_size).to(model.device)
 
         prints = parallel is None or dist.get_rank() == 0
-        streamer = transformers.TextStreamer(
+        streamer = _Streamer(
             tokenizer,
             skip_prompt=True,
             skip_special_tokens=True,
@@ -79,6 +86,9 @@ def generate(
                 **inputs,
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
+                num_beams=1,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
                 streamer=streamer if prints else None,
             )
         seconds = time.perf_counter() - start

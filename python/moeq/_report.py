@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
+from moeq._terminal import printable
+
 
 def size_text(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
@@ -64,11 +66,6 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield ""
         yield "Patterns that match nothing"
         yield from (f"  {pattern}" for pattern in report["unmatched_patterns"])
-
-
-def printable(lines: Iterable[str]) -> str:
-    # Names come from the checkpoint, and must not drive the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
 
 
 def format_report(report: dict[str, Any]) -> str:

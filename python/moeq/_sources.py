@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,29 +22,74 @@ _HUB_FILES = [
     "*.tiktoken",
     "*.jinja",
     "*.md",
-    "LICENSE*",
+    "*.py",
+    "tokenizer*",
+    "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "[Nn][Oo][Tt][Ii][Cc][Ee]*",
+    "COPYING*",
+    "USE_POLICY*",
+]
+# Without these, if the repository has them, a snapshot is another model or none.
+_HUB_ESSENTIALS = [
+    "config.json",
+    "adapter_config.json",
+    "hf_quant_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
 ]
 # The same weights once more, in other layouts.
 _HUB_DUPLICATES = ["consolidated*", "original/*", "onnx/*"]
 
 
-def find_checkpoint(source: Source) -> Path:
-    """A local folder, or else a model on the Hugging Face Hub, downloaded to its cache."""
-    path = Path(source).expanduser()
+def local_path(path: Source) -> Path:
+    # For an unknown user, Path.expanduser raises an error that does not name the path.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _cached(name: str) -> Path | None:
+    """transformers caches only the files that it reads, which is enough to run the model."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    with suppress(OSError, ValueError):
+        if isinstance(try_to_load_from_cache(name, "config.json"), str):
+            folder = snapshot_download(name, allow_patterns=_HUB_ESSENTIALS, local_files_only=True)
+            if any(Path(folder).glob("*.safetensors")):
+                return Path(folder)
+    return None
+
+
+def find_checkpoint(source: Source, warn: Callable[[str], None] = lambda _: None) -> Path:
+    """A local folder, or else a model on the Hugging Face Hub, downloaded to its cache.
+
+    `warn` is told if the cached copy may lack side files.
+    """
+    path = local_path(source)
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or path.exists():
         return path
 
     from huggingface_hub import snapshot_download
 
-    try:
-        return Path(
-            snapshot_download(source, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_DUPLICATES)
+    cause = None
+    if path.parent.is_dir() or path.parent.is_symlink():
+        # Most likely a mistyped path, whose name is no business of the Hub's.
+        reason = (
+            f"did not ask the Hub, since {path.parent} is a folder here; for the Hub's model, "
+            "run from another folder"
         )
-    except Exception as error:
-        reason = " ".join(str(error).split())[:200]
-        raise _core.Error(
-            f"{source}: found no such folder, and could not get it from the Hub: {reason}"
-        ) from error
+    else:
+        try:
+            return Path(
+                snapshot_download(
+                    source, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_DUPLICATES
+                )
+            )
+        except Exception as error:
+            cause, reason = error, f"could not get it from the Hub: {' '.join(str(error).split())}"
+    if folder := _cached(source):
+        warn(f"{source}: took the cached copy, which may lack side files, and {reason}")
+        return folder
+    raise _core.Error(f"{source}: found no such folder, and {reason}") from cause
 
 
 def parse_quantization(request: QuantizationRequest) -> _core.Quantization | None:

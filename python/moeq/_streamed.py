@@ -18,10 +18,12 @@ from torch.nn.functional import silu
 
 from moeq import _core
 from moeq._pretrained import build_config, find_experts, read_tensor, require_optional, wrong_shape
-from moeq._text import read_windows
+from moeq._text import Sample, read_windows, require_known_tokens
 
 # The tokens of one call of a layer, which bound the memory of attention.
 BATCH_TOKENS = 8192
+
+_TIED = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 def dequantize(matrix: _core.Matrix, device: torch.device) -> torch.Tensor:
@@ -121,9 +123,10 @@ class StreamedModel:
                 model.set_submodule(name, _Linear(opener, modules[name].bias))
 
     def _read(self, name: str, shape: torch.Size) -> torch.Tensor:
-        if name == "lm_head.weight" and self.config.tie_word_embeddings:
-            name = "model.embed_tokens.weight"
         stored = self._stored_names.get(_core.common_name(name))
+        # As in transformers: either stands in for the other, but one that is stored is used.
+        if stored is None and name in _TIED and self.config.tie_word_embeddings:
+            stored = next(filter(None, map(self._stored_names.get, _TIED)), None)
         if stored is None:
             require_optional(self.folder, name)
             return torch.zeros(shape, device=self.device)
@@ -138,16 +141,12 @@ class StreamedModel:
         weights = {k: self._read(f"{name}.{k}", v.shape) for k, v in module.state_dict().items()}
         return lambda *args, **kwargs: functional_call(module, weights, args, kwargs)
 
-    def windows(self, text_file: Path, length: int, max_tokens: int) -> torch.Tensor:
+    def windows(self, text: Path | Sample, length: int, max_tokens: int) -> torch.Tensor:
         length = min(length, self.config.max_position_embeddings)
-        return read_windows(self.folder, text_file, length, max_tokens)
+        return read_windows(self.folder, text, length, max_tokens)
 
     def embed(self, windows: torch.Tensor) -> list[Batch]:
-        if (largest := int(windows.max())) >= self.config.vocab_size:
-            raise _core.Error(
-                f"{self.folder}: found the token {largest} in the text, expected tokens below the "
-                f"model's vocab_size of {self.config.vocab_size}"
-            )
+        require_known_tokens(self.folder, windows, self.config.vocab_size)
         embed_tokens = self._load("model.embed_tokens")
         parts = windows.to(self.device).split(max(1, BATCH_TOKENS // windows.shape[1]))
         return [self._enter(embed_tokens(part)) for part in parts]
@@ -164,7 +163,7 @@ class StreamedModel:
         for module in skipped:
             module.forward = overhear
         try:
-            hidden = base(inputs_embeds=embeddings, use_cache=False).last_hidden_state
+            hidden = base(inputs_embeds=embeddings, use_cache=False)[0]
         finally:
             for module in skipped:
                 del module.forward
@@ -188,5 +187,5 @@ class StreamedModel:
     def head(self) -> Callable[[torch.Tensor], torch.Tensor]:
         """Gives the logits of the last layer's hidden states."""
         norm, lm_head = self._load("model.norm"), self._load("lm_head")
-        divisor = getattr(self.config, "logits_scaling", 1)
+        divisor = self.config.logits_scaling if self.config.model_type == "granitemoe" else 1
         return lambda hidden: lm_head(norm(hidden)) / divisor

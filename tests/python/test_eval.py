@@ -80,6 +80,31 @@ def test_the_figures_do_not_depend_on_how_the_windows_are_batched(
     assert evaluate(tmp_path / "packed", source, text, *flags) == pytest.approx(together, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "dropped"),
+    [
+        ("olmoe", {"tie_word_embeddings": True}, None),
+        ("mixtral", {"tie_word_embeddings": True}, "lm_head.weight"),
+        ("mixtral", {"logits_scaling": 4, "sliding_window": 8, "router_jitter_noise": 0.5}, None),
+        ("granitemoe", {"logits_scaling": 4, "embedding_multiplier": 3}, None),
+        ("qwen3_moe", {"output_router_logits": True, "output_hidden_states": True}, None),
+        ("glm4_moe", {"use_cache": True, "attention_dropout": 0.5}, None),
+    ],
+)
+def test_the_source_has_transformers_perplexity(tiny, text, tmp_path, family, settings, dropped):
+    source = edited(
+        tiny(family, tokenizer=True),
+        tmp_path / "source",
+        config=lambda config: config.update(settings),
+        tensors=lambda tensors: tensors.pop(dropped, None),
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    logits = model.requires_grad_(False)(TOKENS).logits
+    loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, TOKENS[:, 1:])
+    found = evaluate(source, source, text)["source_perplexity"]
+    assert found == pytest.approx(float(loss.exp()), rel=1e-5)
+
+
 def test_a_model_loses_nothing_against_itself(tiny, text):
     source = tiny(tokenizer=True)
     lines = cli("eval", source, "--against", source, "--text", text).splitlines()

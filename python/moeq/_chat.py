@@ -1,0 +1,45 @@
+"""Lays out messages with a checkpoint's chat template."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from moeq import _core
+
+# Some templates write today's date, and the same file must give the same tokens tomorrow.
+_FIXED_DATE = "{% macro strftime_now(format) %}January 1, 2025{% endmacro %}{{ '' }}"
+
+
+@contextmanager
+def _naming_the_template(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A template is a program, and can raise anything.
+        file = folder / "chat_template.jinja"
+        place = file if file.exists() else f"{folder / 'tokenizer_config.json'}: chat_template"
+        raise _core.Error(f"{place}: the template fails with: {error}") from None
+
+
+def conversation_text(
+    folder: Path, tokenizer: Any, messages: list[dict[str, Any]], tools: Any
+) -> str:
+    if tokenizer.chat_template is None:
+        raise _core.Error(f"{folder}: found no chat template, expected one for messages")
+    with _naming_the_template(folder):
+        template = _FIXED_DATE + tokenizer.get_chat_template(tools=tools)
+        return str(
+            tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, tokenize=False
+            )
+        )
+
+
+def encode_question(folder: Path, tokenizer: Any, prompt: str) -> Any:
+    with _naming_the_template(folder):
+        return tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            return_tensors="pt",
+            return_dict=True,
+        )
