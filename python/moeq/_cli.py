@@ -61,7 +61,13 @@ def _write(options: argparse.Namespace, quantization: _core.Quantization | None)
     source, target = find_checkpoint(options.source, warn), local_path(options.target)
     with progress_bar("Writing", of_bytes=True) as progress:
         write = partial(
-            _core.write_checkpoint, source, target, quantization, options.format, progress
+            _core.write_checkpoint,
+            source,
+            target,
+            quantization,
+            options.format,
+            progress,
+            warn=warn,
         )
         is_calibrated = quantization and options.calibration is not None
         warnings = _write_calibrated(source, options, write) if is_calibrated else write(None)
@@ -85,9 +91,13 @@ def _write(options: argparse.Namespace, quantization: _core.Quantization | None)
     )
 
 
+def _is_inline(config: str) -> bool:
+    return config.lstrip().startswith("{")
+
+
 def _read_config(config: str) -> str:
     try:
-        text = config if config.lstrip().startswith("{") else local_path(config).read_text("utf-8")
+        text = config if _is_inline(config) else local_path(config).read_text("utf-8")
     except UnicodeDecodeError:
         raise _core.Error(f"{config}: found another encoding, expected UTF-8") from None
     if not text:
@@ -110,7 +120,13 @@ def _quantize(options: argparse.Namespace) -> None:
     for name in ("scheme", "dense", "hadamard_block", "ignore", "rounding"):
         if (value := getattr(options, name)) is not None:
             setattr(quantization, name, value)
-    _write(options, quantization)
+    try:
+        _write(options, quantization)
+    except _core.Error as error:
+        # The core is given the settings, and not the name of their file.
+        if options.config and not _is_inline(options.config) and "mix_quant: " in str(error):
+            raise _core.Error(str(error).replace("mix_quant: ", f"{options.config}: ", 1)) from None
+        raise
 
 
 def _convert(options: argparse.Namespace) -> None:

@@ -27,7 +27,7 @@ _HUB_FILES = [
     "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
     "[Nn][Oo][Tt][Ii][Cc][Ee]*",
     "COPYING*",
-    "USE_POLICY*",
+    "*_POLICY*",
 ]
 # Without these, if the repository has them, a snapshot is another model or none.
 _HUB_ESSENTIALS = [

@@ -44,6 +44,19 @@ def test_an_unset_variable_of_the_shell_is_refused(tiny, tmp_path):
     assert_refused(run_cli("quantize", tiny(), tmp_path / "out", "--scheme", ""), "empty")
 
 
+def test_a_warning_that_is_known_comes_before_the_work(tiny, tmp_path):
+    def spoil(tensors):
+        tensors["model.layers.1.mlp.experts.5.up_proj.weight"][0, 0] = float("nan")
+
+    source = edited(tiny(), tmp_path / "source", tensors=spoil)
+    (source / f"notes{ESCAPE}").write_text("private")
+    warning, error = run_cli("quantize", source, tmp_path / "out").err.splitlines()
+    assert warning.startswith("moeq: warning: ")
+    assert "notes" in warning
+    assert_is_text(warning)
+    assert "NaN" in error
+
+
 def test_a_users_words_stay_text(tiny, tmp_path):
     assert_is_text(run_cli("inspect", tmp_path / ESCAPE).err)
     assert_is_text(run_cli("inspect", tiny(), ESCAPE).err)

@@ -42,4 +42,5 @@ def test_other_spellings_give_the_same_checkpoint(tiny, tmp_path, data):
     ],
 )
 def test_a_mistyped_setting_is_named(tiny, tmp_path, change, words):
-    assert_refused(quantize(tiny(), tmp_path, json.dumps(CLEAN | change).encode()), *words)
+    result = quantize(tiny(), tmp_path, json.dumps(CLEAN | change).encode())
+    assert_refused(result, "settings.json: ", *words)
