@@ -1,6 +1,7 @@
 // The steps of exchange/steps.hpp, with a warp for each row.
 #include "cuda/current_device.hpp"
 #include "cuda/device.hpp"
+#include "cuda/kernels.hpp"
 
 namespace moeq::cuda {
 namespace {
