@@ -1,11 +1,13 @@
 // The part of moeq._core that serves expert parallelism.
 #include "bind_parallel.hpp"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "checkpoint/packed_format.hpp"
+#include "moe/digest.hpp"
 #include "moe/exchange.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
@@ -56,6 +58,18 @@ void bind_slots(nb::module_& module) {
   });
 }
 
+void bind_digests(nb::module_& module) {
+  module.def("config_path", [](const Model& model) { return model.folder().config_path; });
+  module.def("fingerprint", &LayerSource::fingerprint, WithoutGil());
+  module.def("add_digest", [](Tensor bytes, std::uint32_t seed, Tensor total) {
+    const TensorView data = borrow("bytes", bytes);
+    const TensorView target = borrow("total", total);
+    void* stream = target.device.is_cuda() ? current_stream(total, target.device) : nullptr;
+    const nb::gil_scoped_release release;
+    add_digest(data, seed, target, stream);
+  });
+}
+
 void bind_exchange(nb::module_& module) {
   module.def("find_own_slots",
              [](Tensor slot_map, Tensor loads, int rank, Tensor topk_ids, Tensor slot_ids) {
@@ -96,6 +110,7 @@ void bind_exchange(nb::module_& module) {
 
 void bind_parallel(nb::module_& module) {
   bind_slots(module);
+  bind_digests(module);
   bind_exchange(module);
 }
 

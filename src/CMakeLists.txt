@@ -22,6 +22,7 @@ set(sources
   cuda/workspace.cpp
   moe/arguments.cpp
   moe/balancing.cpp
+  moe/digest.cpp
   moe/exchange.cpp
   moe/inspection.cpp
   moe/layer.cpp
@@ -41,6 +42,7 @@ if(with_cuda)
     cuda/quantize.cu
     cuda/sort.cu
     cuda/exchange.cu
+    cuda/digest.cu
     cuda/round_weights.cu
     cuda/device.cpp
     cuda/layer.cpp
@@ -49,7 +51,7 @@ if(with_cuda)
   )
   set_source_files_properties(cuda/round_weights.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()
-  list(APPEND sources cuda/no_device.cpp)
+  list(APPEND sources cuda/no_device.cpp cuda/no_digest.cpp)
 endif()
 
 # Everything, with its internal headers: for the binding, the tests and the public library.

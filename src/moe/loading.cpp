@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <numeric>
 
+#include "core/crc32c.hpp"
 #include "core/error.hpp"
 #include "core/parallel.hpp"
 #include "cuda/device.hpp"
@@ -85,14 +87,33 @@ void read_to_gpu(const LayerSource::Opener& open, std::vector<Destination> place
   upload.finish();
 }
 
+// A tensor that stacks several experts has samples in each.
+std::uint32_t fingerprint_of(const StoredTensor& tensor, int64_t experts) {
+  if (tensor.checksum) return *tensor.checksum;
+  constexpr int64_t kSampleBytes = 512;
+  constexpr int64_t kSamplesPerExpert = 4;
+  const int64_t samples =
+      std::min(experts * kSamplesPerExpert, ceil_div(tensor.bytes, kSampleBytes));
+  std::vector<std::byte> sample(std::min(kSampleBytes, tensor.bytes));
+  const int64_t last = tensor.bytes - std::ssize(sample);
+  std::uint32_t checksum = 0;
+  for (int64_t index = 0; index < samples; ++index) {
+    // From the file, since a few bytes of a transposed view would take a read for each.
+    tensor.file->read(tensor.offset + (last * index / std::max<int64_t>(samples - 1, 1)), sample);
+    checksum = crc32c(sample, checksum);
+  }
+  return checksum;
+}
+
 }  // namespace
 
-LayerSource::LayerSource(int count, Opener open)
-    : open_(std::move(open)), layout_(layout_of_all(count, open_)) {}
+LayerSource::LayerSource(int count, Opener open, const TensorStore* store)
+    : open_(std::move(open)), layout_(layout_of_all(count, open_)), store_(store) {}
 
 LayerSource LayerSource::experts(const Model& model, int layer) {
   return {model.shape().experts,
-          [&model, layer](int expert) { return model.expert(layer, expert); }};
+          [&model, layer](int expert) { return model.expert(layer, expert); },
+          &model.folder().store};
 }
 
 LayerSource LayerSource::linear(const Model& model, const std::string& module) {
@@ -133,6 +154,21 @@ LayerSource LayerSource::quantizing_linear(TensorView weight, const std::string&
             return StoredBlock{
                 {recipe.apply(slice_of("weight", weight, 0, 0, weight.shape[1]), false)}};
           }};
+}
+
+std::uint32_t LayerSource::fingerprint() const {
+  if (store_ == nullptr) fail("found a layer of another origin, expected a checkpoint's experts");
+  std::map<std::string, int64_t> users;
+  for (int expert = 0; expert < layout_.experts(); ++expert) {
+    const StoredBlock block = open_(expert);
+    for (const std::string& name : block.tensors) ++users[name];
+  }
+  const std::vector<std::pair<std::string, int64_t>> tensors(users.begin(), users.end());
+  std::vector<std::uint32_t> parts(tensors.size());
+  parallel_for(std::ssize(tensors), [&](int64_t index) {
+    parts[index] = fingerprint_of(store_->at(tensors[index].first), tensors[index].second);
+  });
+  return crc32c(std::as_bytes(std::span(parts)));
 }
 
 void LayerSource::read_into(const TensorView& target) const {

@@ -27,8 +27,12 @@ class LayerSource {
   // The same for layout().in_slots(), and reads these experts alone. A slot of -1 stays as it is.
   void read_into_slots(const std::vector<int>& experts, const TensorView& target) const;
 
+  // Tells the weights of two checkpoints apart without reading them all: by the checksums that the
+  // file records, and else by samples of every tensor. Only for the experts of a checkpoint.
+  [[nodiscard]] std::uint32_t fingerprint() const;
+
  private:
-  LayerSource(int count, Opener open);
+  LayerSource(int count, Opener open, const TensorStore* store = nullptr);
 
   // Expert experts[i] goes to entry i of the target's layout.
   void read(const std::vector<int>& experts, const LayerLayout& layout,
@@ -36,6 +40,7 @@ class LayerSource {
 
   Opener open_;
   LayerLayout layout_;
+  const TensorStore* store_;
 };
 
 }  // namespace moeq
