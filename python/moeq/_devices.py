@@ -42,6 +42,11 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def follow_thread_setting() -> None:
+    """OpenMP has a count for each calling thread, which PyTorch sets when that first needs it."""
+    torch.get_num_threads()
+
+
 def wait_for(tensor: torch.Tensor) -> None:
     """The core copies outside PyTorch's streams."""
     if tensor.is_cuda:

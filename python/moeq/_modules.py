@@ -5,7 +5,8 @@ from typing import Any, Self
 import torch
 
 from moeq import _core, _ops
-from moeq._devices import check_device, wait_for
+from moeq._derivatives import may_need_derivatives
+from moeq._devices import check_device, follow_thread_setting, wait_for
 
 
 def is_reference(backend: str) -> bool:
@@ -19,16 +20,10 @@ def _describe(layout: str) -> str:
     return f"{layer.experts} x ({layer.inputs} -> {layer.outputs}), {' + '.join(layer.schemes)}"
 
 
-class _RefuseBackward(torch.autograd.Function):
-    """Without it, a backward pass would go on as if the layer were a constant."""
-
-    @staticmethod
-    def forward(ctx: Any, operator: Any, *arguments: Any) -> Any:
-        return operator(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise _core.Error("moeq's layers are for inference, and have no gradient")
+# The compiler would trace the backward pass at once, and so meet its refusal.
+@torch.compiler.disable
+def _run_outside_graph(operator: Any, *arguments: Any) -> Any:
+    return operator(*arguments)
 
 
 class PackedModule(torch.nn.Module):
@@ -47,6 +42,7 @@ class PackedModule(torch.nn.Module):
     def _read(self, source: _core.LayerSource) -> Self:
         check_device(self.blocks.device)
         wait_for(self.blocks)
+        follow_thread_setting()
         source.read_into(self.blocks)
         self.register_buffer("blocks", self.blocks)
         return self
@@ -57,36 +53,40 @@ class PackedModule(torch.nn.Module):
         tensors: tuple[Any, ...] = (*inputs, self._buffers["blocks"])
         arguments = (*tensors, self._layout, self._reference)
         y: torch.Tensor
-        if not torch.is_grad_enabled() or not any(t.requires_grad for t in inputs):
-            y = (operator if _ops.needs_dispatcher(tensors) else function)(*arguments)
-        elif torch.compiler.is_compiling():
+        if may_need_derivatives(inputs):
             y = _run_outside_graph(operator, *arguments)
         else:
-            y = _RefuseBackward.apply(operator, *arguments)
+            y = (operator if _ops.needs_dispatcher(tensors) else function)(*arguments)
         return y
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Not as an entry: transformers and safetensors take every entry for a tensor.
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["layout"] = self._layout
+        # Tensors are all that survives a plain dictionary or a safetensors file.
+        if f"{prefix}blocks" in destination:
+            text = [*self._layout.encode()]
+            destination[f"{prefix}layout"] = torch.tensor(text, dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         """Blocks of another scheme can have the same size, and would give plausible numbers."""
+        # Version 0.1.0 wrote no entry, and had the layout in the metadata.
         layout = metadata.get("layout", self._layout)
+        if (entry := state.pop(f"{prefix}layout", None)) is not None:
+            layout = (
+                entry.to("cpu", torch.uint8).numpy().tobytes().decode("ascii", "backslashreplace")
+            )
         if f"{prefix}blocks" in state and layout != self._layout:
+            try:
+                found = _describe(layout)
+            except _core.Error as error:
+                raise _core.Error(f"{prefix}layout: {error}") from None
             raise _core.Error(
-                f"{prefix}blocks: found those of {_describe(layout)}, "
+                f"{prefix}blocks: found those of {found}, "
                 f"expected the layout of this module's {_describe(self._layout)}"
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def extra_repr(self) -> str:
         return _describe(self._layout)
-
-
-# The compiler would trace the backward pass at once, and so meet its refusal.
-_run_outside_graph = torch.compiler.disable(_RefuseBackward.apply)
 
 
 class Experts(PackedModule):

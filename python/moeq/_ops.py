@@ -1,10 +1,13 @@
 """The PyTorch operators. They hold no state: a layer is its blocks and its layout string."""
 
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 from moeq import _core
+from moeq._derivatives import without_derivatives
+from moeq._devices import follow_thread_setting
 
 _ALL_KERNELS = 2**31 - 1
 
@@ -62,6 +65,7 @@ def run(
         ids, weights = (None if t is None else t.cpu() for t in (topk_ids, topk_weights))
         return run(x.cpu(), ids, weights, blocks.cpu(), layout, True).to(x.device)
 
+    follow_thread_setting()
     layer, x = layer_of(layout), x.contiguous()
     # Parsing sizes takes PyTorch longer than allocating.
     y = _empty_output(x, layer) if topk_ids is None else torch.empty_like(x)
@@ -91,6 +95,7 @@ def run_find_slots(
     topk_ids: torch.Tensor, slot_map: torch.Tensor, loads: torch.Tensor, rank: int
 ) -> torch.Tensor:
     slot_ids = _empty_slot_ids(topk_ids, slot_map, loads, rank)
+    follow_thread_setting()
     _core.find_own_slots(slot_map, loads, rank, topk_ids.contiguous(), slot_ids)
     return slot_ids
 
@@ -100,6 +105,20 @@ def _empty_slot_ids(
 ) -> torch.Tensor:
     return slot_map.new_empty(topk_ids.shape)
 
+
+@torch.compiler.disable
+def _run_for_autograd(operator: Any, keys: Any, *arguments: Any) -> torch.Tensor:
+    """Each of several nested transforms comes here in turn, and only then shows its tangents."""
+
+    def run_below(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return without_derivatives(run_below, *arguments)
+
+
+_library.impl("experts", partial(_run_for_autograd, experts), "Autograd", with_keyset=True)
+_library.impl("linear", partial(_run_for_autograd, linear), "Autograd", with_keyset=True)
 
 torch.library.register_fake("moeq::find_slots", _empty_slot_ids, lib=_library)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from moeq import _core
+from moeq._devices import follow_thread_setting
 
 
 def plan_placement(
@@ -34,5 +35,6 @@ def plan_placement(
                 f"expected int32 or int64 of {shape}"
             )
         slots = current.flatten(1).tolist()
+    follow_thread_setting()
     plan = _core.plan_placement(loads.tolist(), ranks, slots_per_rank, nodes, groups, slots)
     return torch.tensor(plan, device="cpu").view(shape)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from moeq import _core, _ops
-from moeq._devices import wait_for
+from moeq._devices import follow_thread_setting, wait_for
 from moeq._parallel_experts import ParallelExperts, parallel_layers
 from moeq._ranks import Slots, digest
 
@@ -112,6 +112,7 @@ def rebalance(
     ranks that hold them, or `from_file`. If it fails, each layer serves its old or its new
     placement, the same on every rank.
     """
+    follow_thread_setting()
     layers = _alike_layers(module)
     ranks, device = layers[0]._ranks, layers[0].blocks.device
     per_rank = len(layers[0]._slots) // ranks.count
