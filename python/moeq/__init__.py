@@ -46,5 +46,5 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-_lazy.when_imported("torch", _lazy.import_before_process_group)
+_lazy.when_imported("torch", _lazy.unpin_process_group)
 _lazy.when_imported("transformers.quantizers", lambda: _importlib.import_module("moeq._quantizer"))

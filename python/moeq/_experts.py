@@ -1,9 +1,11 @@
 """One layer of experts, from a checkpoint or from tensors."""
 
+from functools import partial
+
 import torch
 
 from moeq import _core, _ops
-from moeq._devices import Device, check_device, wait_for
+from moeq._devices import Device, check_device, follow_thread_setting, wait_for
 from moeq._modules import Experts, is_reference
 from moeq._parallel_experts import ParallelExperts, describe_layers
 from moeq._ranks import ExpertParallel, Ranks
@@ -27,6 +29,7 @@ def load_experts(
     target, reference = check_device(device), is_reference(backend)
 
     def open_layer() -> _core.LayerSource:
+        follow_thread_setting()
         return _core.Model(find_checkpoint(path), parse_quantization(quantization)).experts(layer)
 
     if parallel is None:
@@ -40,7 +43,7 @@ def load_experts(
         [slots] = ranks.first_placements(layers=1, experts=_ops.layer_of(source.layout).experts)
         return ParallelExperts(layer, source, slots, ranks, target, reference)._read(source)
 
-    return ranks.together(target, load_slots, describe_layers)
+    return ranks.together(target, load_slots, partial(describe_layers, quantization))
 
 
 def _readable(name: str, weights: object) -> torch.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 
 @contextmanager
@@ -21,14 +21,21 @@ def require_torch(feature: str) -> Iterator[None]:
         raise ModuleNotFoundError(message, name=error.name) from None
 
 
-def import_before_process_group() -> None:
-    """Imports the one part of PyTorch that cannot wait for the first use of moeq.
+def unpin_process_group() -> None:
+    """Imports a part of PyTorch that moeq comes to need, and frees the group that it holds.
 
-    Its default arguments keep the process group of that moment for good, so destroying the group
-    no longer stops Gloo's threads. One that frees a tensor while Python exits aborts the process.
+    Its default arguments keep the process group of the moment of its import, so destroying the
+    group no longer stops Gloo's threads. One that frees a tensor while Python exits aborts the
+    process. None, which they are after an earlier import, stands for the same group.
     """
     with suppress(ImportError):  # It is deprecated, and some builds have no torch.distributed.
-        importlib.import_module("torch.distributed.nn")
+        module = importlib.import_module("torch.distributed.nn.functional")
+        for function in vars(module).values():
+            if isinstance(function, FunctionType) and function.__defaults__:
+                function.__defaults__ = tuple(
+                    None if isinstance(value, module.dist.ProcessGroup) else value
+                    for value in function.__defaults__
+                )
 
 
 class _Watcher(MetaPathFinder):

@@ -1,6 +1,6 @@
 """One rank's share of a layer's experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,9 +8,12 @@ import torch
 import torch.distributed as dist
 
 from moeq import _core, _ops
-from moeq._devices import check_device, wait_for
+from moeq._derivatives import without_derivatives
+from moeq._devices import check_device, follow_thread_setting, wait_for
+from moeq._digests import require_same
 from moeq._modules import Experts
 from moeq._ranks import Ranks, Slots, digest
+from moeq._sources import QuantizationRequest
 
 _Function = Callable[..., torch.Tensor]
 _outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
@@ -51,6 +54,7 @@ class ParallelExperts(Experts):
         self._map_of(slots)  # Refuses a bad placement before any memory is taken.
         layout = _core.layout_of_slots(source, len(slots) // ranks.count, ranks.count)
         super().__init__(layout, device, reference)
+        self._last_call: tuple[torch.dtype, int]  # The dtype of x, and the top k.
 
     @property
     def num_experts(self) -> int:
@@ -67,9 +71,9 @@ class ParallelExperts(Experts):
         """As for the whole layer. Every rank must make the call, even with no tokens."""
         ranks = self._ranks
         if ranks.exchange == "all_to_all":
-            return self._run(
-                self._exchange, self._exchange, x, topk_ids, self._narrow(topk_weights)
-            )
+            return self._all_to_all(x, topk_ids, self._narrow(topk_weights))
+        if ranks.exchange == "all_reduce" and not ranks.are_tokens_compared:
+            require_same(ranks, [x, topk_ids, topk_weights], self.loads, ranks.waits_for_gpu)
         tensors: tuple[Any, Any, Any] = (
             topk_ids,
             self._buffers["_slot_map"],
@@ -86,15 +90,24 @@ class ParallelExperts(Experts):
         return f"{super().extra_repr()}, rank {ranks.rank} of {ranks.count}, {ranks.exchange}"
 
     @_outside_graphs
+    def _all_to_all(self, *inputs: torch.Tensor) -> torch.Tensor:
+        y = without_derivatives(lambda *inputs: self._exchange(*inputs, is_idle=False)[0], *inputs)
+        self._last_call = y.dtype, inputs[1].shape[1]
+        return y
+
+    def _serve(self) -> bool:
+        """A call without tokens, for the other ranks' sake. Tells whether one was still at work."""
+        dtype, top_k = self._last_call
+        x = self.blocks.new_empty(0, self.hidden_size, dtype=dtype)
+        ids = self.loads.new_empty(0, top_k)
+        return self._exchange(x, ids, ids.float(), is_idle=True)[1]
+
     def _exchange(
-        self,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
-        blocks: torch.Tensor,
-        layout: str,
-        reference: bool,
-    ) -> torch.Tensor:
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, is_idle: bool
+    ) -> tuple[torch.Tensor, bool]:
+        """The output, and whether any rank is not idle."""
+        blocks, layout, reference = self.blocks, self._layout, self._reference
+        follow_thread_setting()
         if blocks.is_cuda and torch.cuda.is_current_stream_capturing():
             raise _core.Error(
                 "found a CUDA graph being captured, expected none: all_to_all waits for its counts"
@@ -107,7 +120,7 @@ class ParallelExperts(Experts):
         scratch = ids.new_empty(2, *ids.shape, dtype=torch.int32)
         counts = self.loads.new_zeros(ranks.count)
         dispatch.route(ranks.rank, scratch, counts)
-        sent, received = self._trade_counts(counts, dispatch.signature)
+        sent, received, any_works = self._trade_counts(counts, is_idle, dispatch.signature)
 
         ends, messages = counts.cumsum(0), blocks.new_empty(sum(sent), dispatch.message_bytes)
         dispatch.write(ends, messages)
@@ -120,22 +133,26 @@ class ParallelExperts(Experts):
         replies = _ops.run(rows, slot_ids, row_weights, blocks, layout, reference)
         y = torch.empty_like(x)
         dispatch.sum(ranks.all_to_all(replies, received, sent), y)
-        return y
+        return y, any_works
 
     def _trade_counts(
-        self, counts: torch.Tensor, signature: list[int]
-    ) -> tuple[list[int], list[int]]:
-        """The numbers of messages for and from each rank. This waits for the device."""
+        self, counts: torch.Tensor, is_idle: bool, signature: list[int]
+    ) -> tuple[list[int], list[int], bool]:
+        """The numbers of messages for and from each rank, and whether any rank is not idle.
+
+        This waits for the device.
+        """
         one_each = [1] * len(counts)
-        headers = torch.column_stack([counts, counts.new_tensor(signature).expand(len(counts), -1)])
-        theirs = self._ranks.all_to_all(headers, one_each, one_each).tolist()
-        for rank, header in enumerate(theirs):
-            if header[1:] != signature:
+        facts = counts.new_tensor([int(is_idle), *signature]).expand(len(counts), -1)
+        headers = self._ranks.all_to_all(torch.column_stack([counts, facts]), one_each, one_each)
+        theirs = headers.tolist()
+        for rank, (_, _, *found) in enumerate(theirs):
+            if found != signature:
                 raise _core.Error(
-                    f"rank {rank}: found {_core.Dispatch.describe(header[1:])}, "
+                    f"rank {rank}: found {_core.Dispatch.describe(found)}, "
                     f"expected this rank's {_core.Dispatch.describe(signature)}"
                 )
-        return counts.tolist(), [header[0] for header in theirs]
+        return counts.tolist(), [row[0] for row in theirs], not all(row[1] for row in theirs)
 
     def _map_of(self, slots: Slots) -> list[int]:
         try:
@@ -152,6 +169,7 @@ class ParallelExperts(Experts):
     def _read(self, source: _core.LayerSource) -> Self:
         check_device(self.blocks.device)
         wait_for(self.blocks)
+        follow_thread_setting()
         _core.read_into_slots(source, self._ranks.own(self._first_slots), self.blocks)
         self.register_buffer("blocks", self.blocks)
         slots, slot_map = self._tables_of(self._first_slots)
@@ -172,13 +190,16 @@ def parallel_layers(module: torch.nn.Module) -> list[ParallelExperts]:
     return [child for child in module.modules() if isinstance(child, ParallelExperts)]
 
 
-def describe_layers(module: torch.nn.Module) -> str:
+def describe_layers(quantization: QuantizationRequest, module: torch.nn.Module) -> str:
     """What all ranks must have in common."""
     layers = parallel_layers(module)
     ranks, kinds = layers[0]._ranks, _ops.layer_of(layers[0]._layout).schemes
     layouts = [(layer._origin.layer, layer._origin.source.layout) for layer in layers]
+    # The rounding shows neither in the file nor in the layout.
+    rounding = quantization.get("rounding") if isinstance(quantization, Mapping) else quantization
+    weights = rounding, [_core.fingerprint(layer._origin.source) for layer in layers]
     return (
         f"{ranks.exchange} of {' + '.join(kinds)} from layer {layers[0]._origin.layer} on "
-        f"(schemes {digest(layouts)}, "
+        f"(schemes {digest(layouts)}, weights {digest(weights)}, "
         f"placement {digest([layer._slots.tolist() for layer in layers])})"
     )

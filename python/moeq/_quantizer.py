@@ -1,11 +1,11 @@
 """The quantizer that puts moeq's layers into a transformers model. Importing this registers it.
 
-transformers builds the model and loads its float tensors. The core reads all that is quantized, so
-none of it passes through transformers' converters, which expand or misread it.
+transformers builds the model and puts its float tensors in place. The core reads them, and all that
+is quantized, none of which passes through transformers' converters, which expand or misread it.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -16,18 +16,57 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeq import _core, _ops
+from moeq._devices import follow_thread_setting
 from moeq._modules import Experts, Linear, PackedModule, is_reference
 from moeq._parallel_experts import ParallelExperts
-from moeq._pretrained import find_experts, wrong_shape
+from moeq._pretrained import (
+    build_config,
+    find_experts,
+    read_tensor,
+    require_optional,
+    used_tensors,
+    wrong_shape,
+)
 from moeq._ranks import Ranks
 from moeq._sources import QuantizationRequest, parse_quantization
+from moeq._terminal import one_line
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+# What says where the experts are, how many, how large and what they compute, in any family.
+_EXPERT_SETTINGS = (
+    "decoder_sparse_step",
+    "first_k_dense_replace",
+    "hidden_act",
+    "hidden_size",
+    "mlp_only_layers",
+    "model_type",
+    "moe_intermediate_size",
+    "moe_layer_end_index",
+    "moe_layer_interval",
+    "moe_layer_start_index",
+    "moe_num_experts",
+    "n_routed_experts",
+    "num_experts",
+    "num_local_experts",
+)
+
+
+def require_stored_experts(folder: Path, stored: Any, settings: Mapping[str, Any]) -> None:
+    """Refuses settings that contradict the experts of the config `stored`."""
+    own_size = () if hasattr(stored, "moe_intermediate_size") else ("intermediate_size",)
+    for key in (*_EXPERT_SETTINGS, *own_size):
+        if key in settings and settings[key] != getattr(stored, key, settings[key]):
+            raise _core.Error(
+                f"{key}: found {settings[key]!r}, expected {getattr(stored, key)!r}, "
+                f"which the experts in {folder} are stored for"
+            )
 
 
 class Loading(NamedTuple):
     folder: Path
     checkpoint: _core.Model
+    inventory: _core.Inventory
     ranks: Ranks | None = None
 
 
@@ -64,34 +103,70 @@ class MoeqQuantizer(HfQuantizer):
         # All that is left to transformers is float. For a quantized checkpoint it would not convert
         # the tensors that it renames, such as Mixtral's router, to the model's dtype.
         self.pre_quantized = False
-        self._folder, checkpoint, ranks = current_loading.get() or self._open(checkpoint_files)
-        inventory = checkpoint.inventory()
+        loading = current_loading.get()
+        # For a call of from_pretrained that is not load_model's.
+        self._own_loading = None
+        if loading is None:
+            loading = self._own_loading = self._open(model.config, checkpoint_files)
+        self._folder, checkpoint, inventory, ranks = loading
         self._sources: dict[str, _core.LayerSource] = {}
         self._replace_experts(model, checkpoint, ranks)
         self._replace_linears(model, checkpoint, inventory.linears)
         # With a quantizer at work, transformers 5.17 does not check shapes.
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
-        ours = [r"\.experts\.", *(rf"{re.escape(name)}\." for name in inventory.linears)]
-        known = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*known, *ours}
+        unused = {*inventory.tensors} - {*used_tensors(inventory)}
+        model._keys_to_ignore_on_load_unexpected = {
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+            r"\.experts\.",
+            *(rf"{re.escape(name)}\." for name in inventory.linears),
+            *(re.escape(name) for name in unused if ".experts." not in name),
+            r"[\x00-\x1f\x7f-\x9f]",  # Its report would send these to the terminal.
+        }
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for name, tensor in model.state_dict().items():
             if tensor.shape != self._shapes.get(name, tensor.shape):
                 raise wrong_shape(self._folder, name, tensor.shape, self._shapes[name])
+        model.requires_grad_(False)
+        loading, self._own_loading = self._own_loading, None
+        if loading is not None:
+            self._read_floats(model, loading)
+            self.read_blocks(model)
+
+    def read_blocks(self, model: Any) -> None:
         while self._sources:
             name, source = self._sources.popitem()
             model.get_submodule(name)._read(source)
-        model.requires_grad_(False)
 
-    def _open(self, files: list[str] | None) -> Loading:
-        """For a call of from_pretrained that is not load_model's."""
+    def _read_floats(self, model: Any, loading: Loading) -> None:
+        """In place of transformers' own, which nothing has checked, and which map the file."""
+        stored = {_core.common_name(name): name for name in used_tensors(loading.inventory)}
+        prefix = "model." if model.base_model is model else ""
+        names_of: dict[torch.Tensor, list[str]] = {}  # A tied tensor has two.
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            names_of.setdefault(tensor, []).append(prefix + name)
+        for tensor, names in names_of.items():
+            if tensor.is_meta:
+                raise _core.Error(
+                    f"device_map: found {names[0]} offloaded, expected all weights on their devices"
+                )
+            found = [stored[name] for name in map(_core.common_name, names) if name in stored]
+            for name in found:
+                tensor.data = read_tensor(loading.checkpoint, name).to(tensor.device, tensor.dtype)
+            # The head of another task is no part of the checkpoint.
+            if not found and names[0].startswith(("model.", "lm_head.")):
+                require_optional(self._folder, names[0], stored)
+                tensor.zero_()
+
+    def _open(self, config: Any, files: list[str] | None) -> Loading:
         if not files:
             raise _core.Error("found a state dict, expected a checkpoint folder")
         folder = Path(files[0]).parent
-        request = parse_quantization(self.quantization_config.quantization)
-        return Loading(folder, _core.Model(folder, request))
+        follow_thread_setting()
+        checkpoint = _core.Model(folder, parse_quantization(self.quantization_config.quantization))
+        require_stored_experts(folder, build_config(checkpoint, None), config.to_dict())
+        return Loading(folder, checkpoint, checkpoint.inventory())
 
     def _install(
         self, model: Any, name: str, make: Callable[..., PackedModule], source: _core.LayerSource
@@ -103,12 +178,14 @@ class MoeqQuantizer(HfQuantizer):
 
     def _replace_experts(self, model: Any, checkpoint: _core.Model, ranks: Ranks | None) -> None:
         found = find_experts(model)
-        sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
-        if [*sources] != checkpoint.sparse_layers:
+        # A model may leave out the last layers.
+        layers = model.config.num_hidden_layers
+        if not found or sorted(found) != [n for n in checkpoint.sparse_layers if n < layers]:
             raise _core.Error(
-                f"{self._folder}: found experts in the layers {sorted(found)} of the model, "
-                f"expected the checkpoint's {checkpoint.sparse_layers}"
+                f"num_hidden_layers: found {layers}, with experts in the layers {sorted(found)}, "
+                f"expected them in {checkpoint.sparse_layers} as in {self._folder}"
             )
+        sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
         if ranks is None:
             for layer, source in sources.items():
                 self._install(model, found[layer], partial(Experts, source.layout), source)
@@ -131,12 +208,13 @@ class MoeqQuantizer(HfQuantizer):
                 continue
             plain = modules.get(name)
             if not isinstance(plain, torch.nn.Linear):
-                raise _core.Error(f"{self._folder}: {stored}: the model has no such linear layer")
-            if name == "lm_head" and model.config.tie_word_embeddings:
                 raise _core.Error(
-                    f"{self._folder}: found a quantized lm_head, expected a float one or "
-                    "tie_word_embeddings false"
+                    f"{self._folder}: {one_line(stored)}: the model has no such linear layer"
                 )
+            # As in transformers, a head that the file has counts for more than the config.
+            if name == "lm_head":
+                model.config.tie_word_embeddings = False
+                model.all_tied_weights_keys.pop("lm_head.weight", None)
             source = checkpoint.linear(stored)
             linear = self._install(model, name, partial(Linear, source.layout), source)
             linear.bias = plain.bias

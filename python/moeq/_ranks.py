@@ -37,8 +37,7 @@ class ExpertParallel:
 
 
 def digest(value: object) -> str:
-    data = value if isinstance(value, bytes) else repr(value).encode()
-    return hashlib.sha256(data).hexdigest()[:12]
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def _count(name: str, value: object, least: int) -> int:
@@ -78,6 +77,9 @@ class Ranks:
         self._options = options
         self.exchange, self.group = options.exchange, options.process_group
         self.rank, self.count = _find_rank(options)
+        # Gloo brings a GPU's tensors to the host, and so waits for it in any case.
+        self.waits_for_gpu = self.exchange != "none" and dist.get_backend(self.group) == "gloo"
+        self.are_tokens_compared = False  # While a model runs that has done so for its layers.
         self.nodes = _count("nodes", options.nodes, 1)
         self.groups = _count("groups", options.groups, 1)
         if self.count % self.nodes:
@@ -151,7 +153,7 @@ class Ranks:
 
     def _gather(self, device: torch.device, report: str) -> list[str]:
         """A sum, since that is the one collective that every back end has on every device."""
-        own = bytearray(report.encode()[:_REPORT_BYTES].ljust(_REPORT_BYTES))
+        own = bytearray(report.encode(errors="replace")[:_REPORT_BYTES].ljust(_REPORT_BYTES))
         rows = torch.zeros(self.count, _REPORT_BYTES, dtype=torch.uint8, device=device)
         rows[self.rank] = torch.frombuffer(own, dtype=torch.uint8)
         dist.all_reduce(rows, group=self.group)

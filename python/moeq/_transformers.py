@@ -1,6 +1,6 @@
 """Loads a checkpoint as a transformers model."""
 
-import codecs
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,22 @@ import torch
 import transformers
 
 from moeq import _core
-from moeq._devices import Device, check_device
+from moeq._devices import Device, check_device, follow_thread_setting
 from moeq._modules import is_reference
-from moeq._parallel_experts import describe_layers
+from moeq._parallel_model import describe_model, keep_in_step
 from moeq._pretrained import (
+    blaming,
     build_config,
+    building,
     read_generation_config,
     read_tensor,
+    require_buildable,
     require_optional,
+    used_tensors,
     wrong_shape,
 )
-from moeq._quantizer import Loading, MoeqConfig, current_loading
-from moeq._ranks import ExpertParallel, Ranks, digest
+from moeq._quantizer import Loading, MoeqConfig, current_loading, require_stored_experts
+from moeq._ranks import ExpertParallel, Ranks
 from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
 
 # Arguments of from_pretrained that would not reach the experts, and what to do in their place.
@@ -51,35 +55,19 @@ _REFUSED = {
     ),
 }
 
-# Files beside the checkpoint that transformers would load over it, or in its place.
-_STRAY_FILES = ("adapter_config.json", "shard-*-model-*.safetensors")
+# Attributes of a config that from_pretrained takes as arguments of its own.
+_NO_SETTINGS = ("dtype", "torch_dtype", "distributed_config", "fusion_config")
 
 
-def _would_mislead_transformers(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        with index.open("rb") as file:
-            if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
-                return True
-    return any(any(folder.glob(name)) for name in _STRAY_FILES)
+@dataclass
+class _Unread:
+    """transformers indexes a stored tensor when its turn comes, so the host holds one at a time."""
 
+    checkpoint: _core.Model
+    name: str
 
-def _require_same_tokens(
-    ranks: Ranks, model: Any, arguments: tuple[Any, ...], named: dict[str, Any]
-) -> None:
-    """Ranks that sample with different seeds would otherwise add up each other's tokens."""
-    inputs = (*arguments[:1], named.get("input_ids"), named.get("inputs_embeds"))
-    tokens = next((tensor for tensor in inputs if tensor is not None), None)
-    if tokens is None or torch.compiler.is_compiling():
-        return
-    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
-        return
-
-    def describe() -> str:
-        data = tokens.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-        return f"the tokens {digest(data)} of {[*tokens.shape]}, for an all_reduce"
-
-    ranks.together(tokens.device, describe, str)
+    def __getitem__(self, index: Any) -> Any:
+        return read_tensor(self.checkpoint, self.name)[index]
 
 
 def load_model(
@@ -93,7 +81,7 @@ def load_model(
     """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
 
     `quantization`, `backend` and `parallel` are as in `load_experts`. Other arguments, such as
-    `dtype`, go to `from_pretrained`.
+    `dtype` or a setting of the config, are those of `from_pretrained`.
     """
     target = check_device(device)
     load = partial(_load, path, target, quantization, backend, kwargs)
@@ -102,11 +90,21 @@ def load_model(
     ranks = Ranks(parallel)
     if ranks.exchange == "none":
         raise _core.Error("exchange: found 'none', expected all_reduce or all_to_all for a model")
-    model = ranks.together(target, partial(load, ranks), describe_layers)
-    if ranks.exchange == "all_reduce":
-        hook = partial(_require_same_tokens, ranks)
-        model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
+    model = ranks.together(target, partial(load, ranks), partial(describe_model, quantization))
+    keep_in_step(model)
     return model
+
+
+def _take_settings(folder: Path, config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Moves arguments into the config, as from_pretrained does only for one that it reads."""
+    keys = [key for key in kwargs if hasattr(config, key) and key not in _NO_SETTINGS]
+    settings = {key: kwargs.pop(key) for key in keys}
+    require_stored_experts(folder, config, settings)
+    if settings:
+        with blaming(" or ".join(settings)):
+            config.update(settings)
+            require_buildable(config)
+    return settings
 
 
 def _load(
@@ -122,30 +120,41 @@ def _load(
         if found := kwargs.keys() & names:
             raise _core.Error(f"{min(found)}: found this argument, expected {expected}")
     folder = find_checkpoint(path)
+    follow_thread_setting()
     checkpoint = _core.Model(folder, parse_quantization(quantization))
+    inventory = checkpoint.inventory()
+    tensors = {name: _Unread(checkpoint, name) for name in used_tensors(inventory)}
     config = build_config(checkpoint, MoeqConfig(quantization, backend).to_dict())
-    source: Path | None = folder
-    # transformers cannot read Paddle's fused, transposed tensors.
-    if checkpoint.renames_tensors or _would_mislead_transformers(folder):
-        stored = checkpoint.inventory().tensors
-        source, kwargs["state_dict"] = None, {n: read_tensor(checkpoint, n) for n in stored}
-    if "generation_config" not in kwargs:
-        kwargs["generation_config"] = read_generation_config(folder)
+    settings = _take_settings(folder, config, kwargs)
+    if config.dtype is None:
+        config.dtype = read_tensor(checkpoint, "model.embed_tokens.weight").dtype
+    if kwargs.get("generation_config") is None:
+        kwargs["generation_config"] = read_generation_config(folder, checkpoint)
+        kwargs["generation_config"].update(**settings)
     if "kernel_config" not in kwargs:
         # Newer transformers would by default download kernels from the Hub, and run them.
         kwargs.setdefault("use_kernels", False)
     # So that a wrong shape is in the report, and gets our message below.
     kwargs["ignore_mismatched_sizes"] = True
-    token = current_loading.set(Loading(folder, checkpoint, ranks))
+    token = current_loading.set(Loading(folder, checkpoint, inventory, ranks))
     try:
-        model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-            source, config=config, device_map={"": target}, output_loading_info=True, **kwargs
-        )
+        with building:
+            model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+                None,
+                config=config,
+                state_dict=tensors,
+                device_map={"": target},
+                output_loading_info=True,
+                **kwargs,
+            )
     finally:
         current_loading.reset(token)
     if report["mismatched_keys"]:
         raise wrong_shape(folder, *min(report["mismatched_keys"]))
     for name in sorted(report["missing_keys"]):
-        require_optional(folder, name)
+        require_optional(folder, name, tensors)
         model.get_parameter(name).zero_()
+    # A pipeline finds the tokenizer by it.
+    model.name_or_path = model.config.name_or_path = str(folder)
+    model.hf_quantizer.read_blocks(model)
     return model

@@ -29,14 +29,10 @@ def test_an_argument_that_the_experts_would_not_follow_is_refused(tiny, argument
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-@pytest.mark.parametrize(
-    "name", ["adapter_config.json", "shard-00001-model-00001-of-00001.safetensors"]
-)
-def test_a_file_of_another_name_is_no_part_of_it(tiny, tmp_path, monkeypatch, family, name):
+def test_a_file_of_another_name_is_no_part_of_it(tiny, tmp_path, family):
     source = edited(tiny(family), tmp_path / "source")
-    (source / name).write_text(json.dumps({"base_model_name_or_path": str(tmp_path)}))
+    (source / "shard-00001-model-00001-of-00001.safetensors").write_text("no tensors")
     (source / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3}))
-    monkeypatch.setattr("transformers.integrations.peft.is_peft_available", lambda: True)
     model = moeq.load_model(source)
     assert torch.equal(model(TOKENS).logits, moeq.load_model(tiny(family))(TOKENS).logits)
     assert model.generation_config.max_new_tokens == 3

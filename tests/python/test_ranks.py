@@ -377,11 +377,12 @@ def test_the_example_evens_out_the_ranks(tmp_path):
 
 
 SERVE_AND_LEAVE = """
-import {imports}, sys, weakref
+import {before}, sys, weakref
 import torch.distributed as dist
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 group = weakref.ref(dist.group.WORLD)
+import {after}
 model = moeq.load_model(sys.argv[1], "cpu", "w8a8", parallel=moeq.ExpertParallel())
 model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2)
 moeq.rebalance(model)
@@ -391,7 +392,9 @@ assert group() is None, "the group outlives destroy_process_group"
 """
 
 
-@pytest.mark.parametrize("imports", ["moeq, torch", "torch, moeq"])
-def test_the_group_can_be_destroyed(tiny, imports):
+@pytest.mark.parametrize(
+    ("before", "after"), [("moeq", "torch"), ("torch", "torch.distributed.nn, moeq")]
+)
+def test_the_group_can_be_destroyed(tiny, before, after):
     """The threads of one that lives on abort the process now and then, as it exits."""
-    python_on_loopback("-c", SERVE_AND_LEAVE.format(imports=imports), tiny())
+    python_on_loopback("-c", SERVE_AND_LEAVE.format(before=before, after=after), tiny())
