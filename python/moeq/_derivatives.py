@@ -33,11 +33,12 @@ def may_need_derivatives(tensors: Sequence[torch.Tensor]) -> bool:
 def without_derivatives(function: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
     """Refuses a derivative that is asked for now, and arranges to refuse a backward pass."""
     tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+    duals = map(forward_ad.unpack_dual, tensors)
+    if any(dual.tangent is not None for dual in duals):
         raise _core.Error(_REFUSAL)
     if not _is_recorded(tensors):
         return function(*arguments)
     if torch._C._are_functorch_transforms_active():
         raise _core.Error(_REFUSAL)
-    y: torch.Tensor = _RefuseBackward.apply(function, *arguments)  # type: ignore[no-untyped-call]
+    y: torch.Tensor = _RefuseBackward.apply(function, *arguments)
     return y

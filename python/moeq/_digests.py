@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from moeq._ranks import Ranks
 
 _WHY = "an all_reduce needs the same tokens and routing on every rank"
 
-_library = torch.library.Library("moeq", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("moeq", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("digests(Tensor[] tensors, Tensor loads, int rank, int ranks) -> Tensor")
 # It does not change `loads`. But a compiler now keeps the call, and ahead of the layer's own work.
 _library.define("require_equal(Tensor digests, Tensor(a!) loads, bool may_wait) -> ()")

@@ -1,7 +1,5 @@
 """One layer of experts, from a checkpoint or from tensors."""
 
-from functools import partial
-
 import torch
 
 from moeq import _core, _ops
@@ -43,7 +41,7 @@ def load_experts(
         [slots] = ranks.first_placements(layers=1, experts=_ops.layer_of(source.layout).experts)
         return ParallelExperts(layer, source, slots, ranks, target, reference)._read(source)
 
-    return ranks.together(target, load_slots, partial(describe_layers, quantization))
+    return ranks.together(target, load_slots, lambda share: describe_layers(quantization, share))
 
 
 def _readable(name: str, weights: object) -> torch.Tensor:

@@ -103,7 +103,7 @@ class ParallelExperts(Experts):
         return self._exchange(x, ids, ids.float(), is_idle=True)[1]
 
     def _exchange(
-        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, is_idle: bool
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, *, is_idle: bool
     ) -> tuple[torch.Tensor, bool]:
         """The output, and whether any rank is not idle."""
         blocks, layout, reference = self.blocks, self._layout, self._reference

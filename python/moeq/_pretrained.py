@@ -132,7 +132,7 @@ def read_generation_config(folder: Path, checkpoint: _core.Model) -> Any:
 
 def used_tensors(inventory: _core.Inventory) -> list[str]:
     """The float tensors that the model runs."""
-    return sorted({*inventory.tensors} - {*getattr(inventory, "unused", ())})
+    return sorted({*inventory.tensors} - {*inventory.unused})
 
 
 def read_tensor(checkpoint: _core.Model, name: str) -> torch.Tensor:
@@ -159,10 +159,8 @@ def wrong_shape(folder: Path, name: str, found: Any, expected: Any) -> _core.Err
 def require_optional(folder: Path, name: str, stored: Iterable[str] = ()) -> None:
     """Refuses a missing tensor, unless it is ERNIE's routing bias, which is then zero.
 
-    That is so only if the config does not ask for it, and no other layer has one in `stored`.
+    That is so only if no other layer has one in `stored`. The core's inventory has already refused
+    a config that asks for it.
     """
-    missing = f"{folder}: the tensor {name} is missing"
     if not name.endswith(_ROUTING_BIAS) or any(other.endswith(_ROUTING_BIAS) for other in stored):
-        raise _core.Error(missing)
-    if _read_settings(folder / "config.json").get("moe_use_aux_free"):
-        raise _core.Error(f"{missing}, though moe_use_aux_free in config.json asks for it")
+        raise _core.Error(f"{folder}: the tensor {name} is missing")

@@ -115,12 +115,11 @@ class MoeqQuantizer(HfQuantizer):
         # With a quantizer at work, transformers 5.17 does not check shapes.
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
-        unused = {*inventory.tensors} - {*used_tensors(inventory)}
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
             r"\.experts\.",
             *(rf"{re.escape(name)}\." for name in inventory.linears),
-            *(re.escape(name) for name in unused if ".experts." not in name),
+            *(re.escape(name) for name in inventory.unused if ".experts." not in name),
             r"[\x00-\x1f\x7f-\x9f]",  # Its report would send these to the terminal.
         }
 
@@ -201,7 +200,7 @@ class MoeqQuantizer(HfQuantizer):
     ) -> None:
         modules = dict(model.named_modules())
         for stored in stored_names:
-            # A model without a head drops the prefix, and none has multi-token-prediction layers.
+            # A model without a head drops the prefix, and any may leave out the last layers.
             name = stored.removeprefix("model.") if model.base_model is model else stored
             layer = _LAYER.search(name)
             if int(layer[1]) >= model.config.num_hidden_layers if layer else name not in modules:

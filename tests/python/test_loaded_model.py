@@ -73,3 +73,19 @@ def test_a_rebalance_takes_nothing_from_a_changed_file(tmp_path):
     with pytest.raises(moeq.Error, match=r"model\.safetensors.*changed"):
         moeq.rebalance(rank, [[0, 2], [1, 3]], from_file=True)
     assert torch.equal(rank(*inputs), before)
+
+
+@on_both_ways
+def test_what_the_model_does_not_run_is_not_read(tiny, tmp_path, load):
+    unused = {
+        "mtp.fc.weight": torch.ones(192, 384).bfloat16(),
+        "model.layers.2.eh_proj.weight": torch.ones(192, 384).bfloat16(),
+        "model.layers.0.self_attn.k_scale": torch.tensor(0.5),
+    }
+    cli("quantize", tiny(), tmp_path / "without")
+    source = edited(tiny(), tmp_path / "source", tensors=lambda t: t.update(unused))
+    cli("quantize", source, tmp_path / "with")
+    for name in unused:
+        invert_last_byte(tmp_path / "with", name)
+    expected = load(tmp_path / "without")(TOKENS).logits
+    assert torch.equal(load(tmp_path / "with")(TOKENS).logits, expected)
