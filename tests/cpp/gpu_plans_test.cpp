@@ -36,25 +36,40 @@ TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   }
 }
 
-TEST_P(GpuPlansTest, TheDirectKernelGivesTheSameBits) {
-  Random random(5);
-  const Scheme& scheme = GetParam().scheme;
-  // Rows shorter than a stage, and longer than the threads' first pass; ragged and uneven shares.
+// Said here and not asked of the planner, so that no case can drop out unnoticed.
+std::vector<NamedScheme> schemes_of_the_direct_kernel() {
+  std::vector<NamedScheme> schemes;
+  for (const char* name : {"w4afp8", "w4a8", "w8a8", "fp8_channel", "fp8_block", "w4a16"})
+    schemes.push_back({name, scheme_named(name)});
+  return schemes;
+}
+
+// Rows shorter than a stage, and longer than the threads' first pass; ragged and uneven shares.
+std::vector<Layer> layers_for_the_direct_kernel(const Scheme& scheme, Random& random) {
   std::vector<Layer> layers;
   layers.push_back(Layer::uniform(scheme, 6, 104, 64, random));
   layers.push_back(Layer::uniform(scheme, 3, 4232, 1152, random));
   layers.push_back(Layer({{random_matrix(scheme, 1001, 672, random)}}));
-  for (const Layer& layer : layers) {
+  return layers;
+}
+
+class GpuDirectTest : public GpuPlansTest {};
+
+TEST_P(GpuDirectTest, GivesTheSameBitsAsTheSortedPath) {
+  Random random(5);
+  for (const Layer& layer : layers_for_the_direct_kernel(GetParam().scheme, random)) {
     for (const int tokens : {1, 3, 30}) {
+      SCOPED_TRACE(::testing::Message()
+                   << layer.layout.inputs() << " inputs, " << tokens << " tokens");
       Inputs inputs(layer.layout, tokens, layer.layout.is_dense() ? 1 : 4, random);
       if (!layer.layout.is_dense()) inputs.ids[1] = -1;
       const cuda::Problem problem{layer.layout, tokens, inputs.top_k, cuda::describe_gpu(0)};
-      if (!cuda::can_run_direct(problem)) GTEST_SKIP() << "it has no direct kernel";
+      ASSERT_TRUE(cuda::can_run_direct(problem));
       cuda::Plan plan = cuda::choose_plan(problem);
       plan.is_direct = false;
       const Output sorted = run_on_gpu(layer, inputs, plan);
       plan.is_direct = true;
-      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == sorted) << tokens << " tokens";
+      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == sorted);
     }
   }
 }
@@ -75,6 +90,8 @@ TEST_P(GpuPlansTest, DenseLayersGiveTheSameBitsInEveryPlan) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, GpuPlansTest, ::testing::ValuesIn(all_schemes()), test_name);
+INSTANTIATE_TEST_SUITE_P(, GpuDirectTest, ::testing::ValuesIn(schemes_of_the_direct_kernel()),
+                         test_name);
 
 }  // namespace
 }  // namespace moeq::testing

@@ -12,11 +12,18 @@ HIDDEN, EXPERTS = 160, 2
 TOKENS = torch.tensor([[3, 5, 7, 11, 13, 2, 9, 4]])
 
 
+def weights_of(folder):
+    """For each expert, what the codes and scales of its three matrices stand for."""
+    model, cpu = _core.Model(folder, None), torch.device("cpu")
+    blocks = [model.expert_block(0, expert) for expert in range(EXPERTS)]
+    return [[dequantize(matrix, cpu) for matrix in block.matrices] for block in blocks]
+
+
 def digest_of_weights(folder):
-    """Of what the experts' codes and scales stand for, whatever their layout."""
-    model, digest = _core.Model(folder, None), hashlib.sha256()
-    for expert in range(EXPERTS):
-        for matrix in model.expert_block(0, expert).matrices:
+    """Whatever their layout."""
+    digest = hashlib.sha256()
+    for matrices in weights_of(folder):
+        for matrix in matrices:
             # Adding zero makes -0 and 0 alike.
-            digest.update((dequantize(matrix, torch.device("cpu")) + 0.0).numpy().tobytes())
+            digest.update((matrix + 0.0).numpy().tobytes())
     return digest.hexdigest()
