@@ -25,7 +25,7 @@ from humming_formats import FORMATS
 from isolation import Child, JobError
 from moeq import _core, _ops
 from moeq._bench.cell import has_8_bit_products
-from moeq._bench.experts import QuantizedLayer, time_pytorch
+from moeq._bench.experts import CheckedLayer, time_pytorch
 from moeq._bench.table import describe_machine
 from moeq._bench.timing import Ceilings, release_cached_memory
 from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
@@ -72,7 +72,7 @@ def _time_pytorch(workload: Workload, tokens: int) -> Run:
 
 
 def _time_moeq(workload: Workload, scheme: str, tokens: int, ceilings: Ceilings) -> Run:
-    layer = _layer(QuantizedLayer, workload, scheme)
+    layer = _layer(CheckedLayer, workload, scheme)
     cell = layer.measure(_batch(workload, tokens), ceilings, stages=False)
     return {"microseconds": cell.microseconds, "distance": cell.distance, "tiles": cell.tiles}
 

@@ -56,6 +56,19 @@ std::vector<int> random_ids(int64_t tokens, int top_k, int experts) {
   return ids;
 }
 
+// Moves each matrix's whole rows of tiles along, so that a plan that reads another copy shows.
+void roll_rows(const BlockLayout& layout, const std::byte* source, std::byte* target, int steps) {
+  for (const MatrixLayout& matrix : layout.matrices) {
+    const int64_t rows = matrix.rows / matrix.outputs_per_tile();
+    if (rows == 0 || steps % rows == 0) continue;
+    const int64_t start = matrix.offset;
+    const int64_t middle = matrix.tile_offset(steps % rows, 0);
+    const int64_t end = matrix.tile_offset(rows, 0);
+    copy(0, target + start, source + middle, end - middle);
+    copy(0, target + start + (end - middle), source + start, middle - start);
+  }
+}
+
 // The median time of a call in microseconds, in a graph of calls that differ in their routing or,
 // if dense, in their weights.
 double time_calls(Call call, const Plan& plan, int calls) {
@@ -177,7 +190,9 @@ void tune(const std::vector<std::string>& args) {
   pack_block(source, layout.block(0), block.get());
   const Buffer blocks = allocate(0, copies * bytes);
   for (int i = 0; i < copies; ++i) {
-    copy(0, blocks.get() + (i * bytes), i == 0 ? block.get() : blocks.get(), bytes);
+    std::byte* target = blocks.get() + (i * bytes);
+    copy(0, target, i == 0 ? block.get() : blocks.get(), bytes);
+    if (i > 0) roll_rows(layout.block(0), blocks.get(), target, i);
   }
 
   std::printf("%s %s %s %s %s: %s\n", args[0].c_str(), args[1].c_str(), args[2].c_str(),

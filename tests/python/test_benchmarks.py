@@ -5,13 +5,16 @@ import os
 import time
 from contextlib import closing
 
+import moeq
 import pytest
 import torch
 import whole_model
 from humming_formats import FORMATS
 from isolation import Child, JobError
-from moeq._bench.experts import QuantizedLayer
+from moeq._bench.experts import CheckedLayer, QuantizedLayer
+from moeq._bench.timing import Ceilings
 from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
+from moeq._modules import Experts
 from peer_report import HUMMING, MOEQ, PYTORCH, comparisons, recorded_times, report
 from plot import draw
 
@@ -34,11 +37,33 @@ def test_zipf_routing_follows_zipfs_law():
     assert all(len(row.unique()) == 6 for row in ids)
 
 
-def test_replicated_experts_have_memory_of_their_own():
-    blocks = QuantizedLayer(Workload.parse("128,64,7,2"), "w4afp8", CPU).experts.blocks
+@pytest.mark.parametrize("scheme", ["w4afp8", "w4a16-asym", "w8a8", "fp8-block"])
+def test_each_expert_is_its_own_order_of_the_same_bytes(scheme):
+    workload = Workload.parse("520,264,7,2")
+    blocks, copies = (
+        kind(workload, scheme, CPU).experts.blocks for kind in (CheckedLayer, QuantizedLayer)
+    )
     assert blocks.untyped_storage().nbytes() == len(blocks)
-    rows = blocks.view(7, -1)
-    assert [torch.equal(row, rows[0]) for row in rows] == [e % 3 == 0 for e in range(7)]
+    for block, copy in zip(blocks.view(7, -1), copies.view(7, -1), strict=True):
+        assert torch.equal(block.bincount(), copy.bincount())
+    # Gate and up are the first two thirds of a block, and down the last.
+    for part in (blocks.view(7, -1)[:, : len(blocks) // 14], blocks.view(7, -1)[:, -40_000:]):
+        assert len({row.numpy().tobytes() for row in part}) == 7
+
+
+@pytest.mark.parametrize("model", ["512,256,12,2", "64,32,12,2"])
+@pytest.mark.parametrize("shift", [3, 6])
+def test_an_id_that_is_off_fails_the_check(monkeypatch, model, shift):
+    workload = Workload.parse(model)
+    layer, batch = CheckedLayer(workload, "w8a8", CPU), Batch.random(workload, 20, "uniform", CPU)
+    ceilings = Ceilings(1.0)
+    assert layer.measure(batch, ceilings, stages=False).distance < 0.025
+    forward = Experts.forward
+    monkeypatch.setattr(
+        Experts, "forward", lambda self, x, ids, w: forward(self, x, (ids + shift) % 12, w)
+    )
+    with pytest.raises(moeq.Error, match="from the reference"):
+        layer.measure(batch, ceilings, stages=False)
 
 
 @pytest.mark.parametrize(

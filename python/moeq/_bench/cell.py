@@ -1,11 +1,15 @@
 """One measured configuration, and the checks that come with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from moeq import _core, _ops
 from moeq._bench.timing import Call
+
+# From the numbers of some rows to their right values, on the CPU.
+Reference = Callable[[torch.Tensor], torch.Tensor]
 
 _CHECKED_ROWS = 8
 _REPEATS = 3
@@ -55,21 +59,15 @@ def check_repeats(name: str, output: torch.Tensor, call: Call) -> None:
             )
 
 
-def check(
-    name: str,
-    output: torch.Tensor,
-    inputs: tuple[torch.Tensor, ...],
-    host_blocks: torch.Tensor,
-    layout: str,
-) -> float:
+def check(name: str, output: torch.Tensor, layout: str, reference: Reference) -> float:
     """Returns the distance of the worst sampled row from the reference, and refuses a wrong one."""
     rows = sample_rows(len(output))
-    x, *routing = (tensor[rows].cpu() for tensor in inputs)
-    ids, weights = routing or (None, None)
-    expected = _ops.run(x.float(), ids, weights, host_blocks, layout, True)
-    distance = worst_distance(output, rows, expected)
+    distance = worst_distance(output, rows, reference(rows))
     # "Accuracy of the kernels" in the manual explains these distances.
-    bound = (0.03 if has_8_bit_products(layout) else 0.008) if output.is_cuda else 0.1
+    if output.is_cuda:
+        bound = 0.03 if has_8_bit_products(layout) else 0.008
+    else:
+        bound = 0.1 if "fp8" in _ops.layer_of(layout).schemes[0] else 0.04
     if not distance <= bound:
         raise _core.Error(
             f"{name}, {len(output)} tokens: found a row at a distance of {distance:.3g} "

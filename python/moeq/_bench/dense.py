@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from moeq import _core
+from moeq import _core, _ops
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles
 from moeq._bench.timing import Ceilings, time_calls
 from moeq._modules import Linear
@@ -18,6 +18,10 @@ _COPIES = 16  # Together they do not fit into any cache.
 def quantize_linear(weight: torch.Tensor) -> Linear:
     source = _core.LayerSource.quantizing_linear(weight, "fp8-block")
     return Linear(source.layout, weight.device, False)._read(source)
+
+
+def _reference(host: Linear, x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return _ops.run_linear(x[rows].float().cpu(), host.blocks, host._layout, True)
 
 
 def dense_cells(
@@ -35,7 +39,7 @@ def dense_cells(
             count = _COPIES if x.is_cuda or tokens <= 16 else 1
             calls = [partial(linear, x) for linear in linears[:count]]
             timing = time_calls(calls, device)
-            distance = check(name, timing.output, (x,), host.blocks, host._layout)
+            distance = check(name, timing.output, host._layout, partial(_reference, host, x))
             check_repeats(name, timing.output, calls[-1])
             plain = [partial(torch.nn.functional.linear, x, w) for w in weights[:count]]
             size = len(host.blocks) + x.nbytes + timing.output.nbytes

@@ -9,6 +9,7 @@ import torch
 
 from moeq import _ops
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
+from moeq._bench.shuffling import shuffle_rows
 from moeq._bench.timing import Ceilings, as_loaded, release_cached_memory, time_calls
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
 from moeq._experts import quantize_experts
@@ -17,18 +18,43 @@ from moeq._modules import Experts
 STAGES = ("sort", "gate/up", "rotate", "down", "combine")
 
 
+def _layout_with(experts: Experts, count: int) -> str:
+    return json.dumps(json.loads(experts._layout) | {"count": count})
+
+
 class QuantizedLayer:
-    """A workload's experts in one scheme. The distinct ones stay on the CPU, for the check."""
+    """A workload's experts in one scheme, as copies of its distinct ones."""
 
     def __init__(self, workload: Workload, scheme: str, device: torch.device) -> None:
         self.scheme = scheme
         gate_up, down = workload.distinct_weights(device)
-        self._distinct_count = len(down)
-        self._distinct = quantize_experts(gate_up.cpu(), down.cpu(), scheme)
-        layout = json.loads(self._distinct._layout) | {"count": workload.experts}
-        self.experts = Experts(json.dumps(layout), torch.device("meta"), False)
-        blocks = self._distinct.blocks.to(device).view(self._distinct_count, -1)
+        distinct = quantize_experts(gate_up.cpu(), down.cpu(), scheme)
+        layout = _layout_with(distinct, workload.experts)
+        self.experts = Experts(layout, torch.device("meta"), False)
+        blocks = distinct.blocks.to(device).view(len(down), -1)
         self.experts.blocks = as_loaded(workload.replicate(blocks).flatten())
+
+
+class CheckedLayer(QuantizedLayer):
+    """No two of its experts are alike, so that its check notices any wrong id."""
+
+    def __init__(self, workload: Workload, scheme: str, device: torch.device) -> None:
+        super().__init__(workload, scheme, device)
+        self._blocks = self.experts.blocks.view(workload.experts, -1)
+        shuffle_rows(self._blocks, self.experts._layout)
+
+    def _reference(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+        """Each token meets a layer of its own experts only, which is all that the host holds."""
+        top_k = batch.workload.top_k
+        layout, slots = _layout_with(self.experts, top_k), torch.arange(top_k)[None]
+        chosen = torch.empty(top_k, self._blocks.shape[1], dtype=torch.uint8)
+        outputs = []
+        inputs = (tensor[rows].cpu().split(1) for tensor in (batch.x, *batch.choices[-1]))
+        for x, ids, weights in zip(*inputs, strict=True):
+            for block, expert in zip(chosen, ids[0].tolist(), strict=True):
+                block.copy_(self._blocks[expert])
+            outputs.append(_ops.run(x.float(), slots, weights, chosen.flatten(), layout, True))
+        return torch.cat(outputs)
 
     def measure(self, batch: Batch, ceilings: Ceilings, *, stages: bool) -> Cell:
         workload, layout, x = batch.workload, self.experts._layout, batch.x
@@ -36,9 +62,7 @@ class QuantizedLayer:
         timing = time_calls(calls, x.device)
 
         name = f"{self.scheme}, {workload.name}, {batch.routing} routing"
-        ids, weights = batch.choices[-1]
-        inputs = (x, ids % self._distinct_count, weights)
-        distance = check(name, timing.output, inputs, self._distinct.blocks, self._distinct._layout)
+        distance = check(name, timing.output, layout, partial(self._reference, batch))
         check_repeats(name, timing.output, calls[-1])
 
         size = batch.bytes(len(self.experts.blocks) // workload.experts)
@@ -95,7 +119,7 @@ def expert_cells(
     plain_times = time_pytorch(batches) if baseline else [None] * len(batches)
     for scheme in schemes:
         release_cached_memory()
-        layer = QuantizedLayer(workload, scheme, device)
+        layer = CheckedLayer(workload, scheme, device)
         for batch, plain in zip(batches, plain_times, strict=True):
             yield replace(layer.measure(batch, ceilings, stages=stages), pytorch_microseconds=plain)
         del layer

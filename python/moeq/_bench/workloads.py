@@ -28,9 +28,10 @@ CLIFF_TOKENS = [3, 48, 300, 3000]
 
 MODELS = TARGET_MODELS | CLIFF_MODELS
 
-# Quantizing them all would take most of a run. An odd number, so that the check still notices an
-# expert that is off by one or by a power of two.
+# Quantizing them all would take most of a run.
 _DISTINCT_EXPERTS = 3
+# Below these, a matrix has under 8 rows of tiles, which have too few orders to tell copies apart.
+_LEAST_SIZE_TO_COPY, _LEAST_HIDDEN_TO_COPY = 256, 512
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,11 @@ class Workload:
     def distinct_weights(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """gate_up and down of the few experts that `replicate` makes a layer of."""
         generator = torch.Generator(device).manual_seed(0)
+        is_small = self.size < _LEAST_SIZE_TO_COPY or self.hidden < _LEAST_HIDDEN_TO_COPY
+        count = self.experts if is_small else min(self.experts, _DISTINCT_EXPERTS)
 
         def matrices(rows: int, columns: int) -> torch.Tensor:
-            shape = (min(self.experts, _DISTINCT_EXPERTS), rows, columns)
-            empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            empty = torch.empty(count, rows, columns, dtype=torch.bfloat16, device=device)
             return empty.normal_(std=columns**-0.5, generator=generator)
 
         return matrices(2 * self.size, self.hidden), matrices(self.hidden, self.size)
