@@ -3,7 +3,9 @@ target_sources(moeq_internal PRIVATE
   compressed_tensors_reader.cpp
   compressed_tensors_scheme.cpp
   compressed_tensors_writer.cpp
+  engines.cpp
   family.cpp
+  fastdeploy_config.cpp
   fastdeploy_reader.cpp
   fastdeploy_writer.cpp
   file.cpp
@@ -17,6 +19,7 @@ target_sources(moeq_internal PRIVATE
   packed_writer.cpp
   paddle_names.cpp
   pattern.cpp
+  positive_scales.cpp
   quantizer.cpp
   reader.cpp
   safetensors.cpp

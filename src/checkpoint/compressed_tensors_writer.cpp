@@ -1,7 +1,10 @@
 #include <algorithm>
-#include <atomic>
+#include <cctype>
+#include <mutex>
 
 #include "checkpoint/compressed_tensors_scheme.hpp"
+#include "checkpoint/engines.hpp"
+#include "checkpoint/positive_scales.hpp"
 #include "checkpoint/writer.hpp"
 #include "core/error.hpp"
 #include "core/float_formats.hpp"
@@ -47,7 +50,6 @@ class ModuleWriter {
                                                {ceil_div(matrix.rows * bits, 32), groups})
                                          : add("weight_zero_point", DType::Int8, grid);
     }
-    if (scheme_.reordered) groups_ = add("weight_g_idx", DType::Int32, {matrix.columns});
     if (scheme_.scaling == ActivationScaling::Static) {
       const auto scale = static_cast<float>(matrix.input_scale);
       const bool fits = round_to(scheme_.scale_type, scale) == scale;
@@ -56,21 +58,16 @@ class ModuleWriter {
     }
   }
 
-  // Returns whether any scale is negative.
-  [[nodiscard]] bool write(const MatrixSource& matrix, const TensorSink& sink) const {
+  void write(const MatrixSource& matrix, const TensorSink& sink) const {
     if (packed_) put(sink, shape_, 0, Shape{matrix.rows, matrix.columns});
-    if (scheme_.reordered) put(sink, groups_, 0, matrix.group_of_input);
     if (scheme_.scaling == ActivationScaling::Static) {
       put_floats(sink, input_scale_, 0, {matrix.input_scale}, input_scale_type_);
     }
-    std::atomic<bool> negative = false;
     parallel_for(matrix.bands(), [&](int64_t index) {
       const QuantizedRows band = matrix.read_band(index);
       write_codes(band, index * kBandRows, sink);
       if (scheme_.is_quantized()) write_scales(band, index * kBandRows, sink);
-      if (std::ranges::any_of(band.scales, [](double scale) { return scale < 0; })) negative = true;
     });
-    return negative;
   }
 
  private:
@@ -148,7 +145,6 @@ class ModuleWriter {
   std::size_t shape_ = 0;
   std::size_t scales_ = 0;
   std::size_t zero_points_ = 0;
-  std::size_t groups_ = 0;
   std::size_t input_scale_ = 0;
 };
 
@@ -158,6 +154,11 @@ void require_representable(const MatrixSource& matrix) {
     fail(matrix.name, ": found a Hadamard block of ", scheme.hadamard_block,
          ", expected 1, as --hadamard 1 makes: moeq writes no run-time transform into "
          "compressed-tensors");
+  }
+  if (scheme.reordered) {
+    fail(matrix.name,
+         ": found reordered groups (actorder \"group\"), expected groups of neighbouring inputs: "
+         "compressed-tensors no longer takes others. moeq's own format holds them");
   }
   const int64_t length = scheme.group_rows == 1 ? scheme.group_length(matrix.columns) : 1;
   if (matrix.columns > length && matrix.columns % length != 0) {
@@ -169,7 +170,7 @@ void require_representable(const MatrixSource& matrix) {
 // The modules of each config group, and the unquantized ones.
 class Groups {
  public:
-  void add(const std::string& module, const Scheme& scheme) {
+  void add(const std::string& module, const Scheme& scheme, bool is_expert) {
     if (!scheme.is_quantized()) {
       ignore(module);
       return;
@@ -178,15 +179,18 @@ class Groups {
     auto group = std::ranges::find(groups_, json, &Group::json);
     if (group == groups_.end()) group = groups_.insert(group, {json, {}});
     group->modules.push_back(module);
+    group->experts += is_expert ? 1 : 0;
   }
 
   void ignore(const std::string& module) { ignored_.insert(module); }
 
-  // The largest group takes the class, and the others full names: readers agree on that precedence.
+  // The first group takes the class, and the others full names: readers agree on that precedence.
+  // transformers takes the first for that of the experts.
   Json config() {
     if (groups_.empty()) fail("found every module ignored, expected at least one to quantize");
-    std::ranges::stable_sort(groups_, std::greater{},
-                             [](const Group& group) { return group.modules.size(); });
+    std::ranges::stable_sort(groups_, std::greater{}, [](const Group& group) {
+      return std::pair(group.experts, group.modules.size());
+    });
     Json groups;
     Json format = groups_[0].json["format"];
     for (Group& group : groups_) {
@@ -206,39 +210,22 @@ class Groups {
   struct Group {
     Json json;
     std::vector<std::string> modules;
+    int64_t experts = 0;
   };
 
   std::vector<Group> groups_;
   std::set<std::string> ignored_;
 };
 
-}  // namespace
+// An expert or a linear layer. It is opened when needed, so that the plan holds nothing of it.
+struct Block {
+  std::vector<std::string> modules;
+  std::function<StoredBlock()> open;
+  int layer = -1;  // Of an expert.
+};
 
-void plan_compressed_tensors(const Model& model, const Inventory& inventory, Export& result) {
-  Groups groups;
-  const auto add = [&](const std::vector<std::string>& modules,
-                       const std::function<StoredBlock()>& open) {
-    const StoredBlock block = open();
-    WriteItem item;
-    std::vector<ModuleWriter> writers;
-    for (std::size_t i = 0; i < modules.size(); ++i) {
-      require_representable(block.matrices[i]);
-      groups.add(modules[i], block.matrices[i].scheme);
-      writers.emplace_back(modules[i], block.matrices[i], item.tensors);
-    }
-    item.produce = [open, writers, &result](const TensorSink& sink) {
-      const StoredBlock reopened = open();
-      for (std::size_t i = 0; i < writers.size(); ++i) {
-        if (!writers[i].write(reopened.matrices[i], sink)) continue;
-        const std::scoped_lock lock(result.warnings_mutex);
-        result.warnings.insert(
-            "some scales are negative, which the format allows and some of its readers get wrong; "
-            "`moeq quantize --format compressed-tensors` keeps them positive");
-      }
-    };
-    result.items.push_back(std::move(item));
-  };
-
+std::vector<Block> blocks_of(const Model& model, const Inventory& inventory) {
+  std::vector<Block> blocks;
   const ModelShape& shape = model.shape();
   for (const int layer : shape.sparse_layers) {
     for (int expert = 0; expert < shape.experts; ++expert) {
@@ -246,23 +233,139 @@ void plan_compressed_tensors(const Model& model, const Inventory& inventory, Exp
       for (const char* name : shape.family->projections) {
         modules.push_back(concat(shape.expert_name(layer, expert), ".", name));
       }
-      add(modules, [&model, layer, expert] { return model.expert(layer, expert); });
+      blocks.push_back(
+          {modules, [&model, layer, expert] { return model.expert(layer, expert); }, layer});
     }
   }
   for (const std::string& module : inventory.linears) {
-    add({module}, [&model, module] { return model.linear(module); });
+    blocks.push_back({{module}, [&model, module] { return model.linear(module); }});
   }
+  return blocks;
+}
 
-  // Routers are linear layers to some readers, so they are listed too.
-  if (std::ranges::find(inventory.linears, "lm_head") == inventory.linears.end())
-    groups.ignore("lm_head");
+// If one matrix of a scheme needs zero points, all get them, so that they stay alike.
+std::vector<Scheme> schemes_that_need_zero_points(const std::vector<Block>& blocks) {
+  std::vector<Scheme> schemes;
+  std::mutex mutex;
+  const auto is_known = [&](const Scheme& scheme) {
+    const std::scoped_lock lock(mutex);
+    return std::ranges::count(schemes, scheme) > 0;
+  };
+  parallel_for(std::ssize(blocks), [&](int64_t index) {
+    const StoredBlock block = blocks[index].open();
+    for (const MatrixSource& matrix : block.matrices) {
+      if (is_known(matrix.scheme) || !needs_zero_points(matrix)) continue;
+      const std::scoped_lock lock(mutex);
+      schemes.push_back(matrix.scheme);
+    }
+  });
+  return schemes;
+}
+
+// Matches the module, and those within it.
+std::string pattern_of_parent(const std::string& module) {
+  std::string pattern = "re:";
+  for (const unsigned char character : module) {
+    if (std::ispunct(character) != 0 && character != '_') pattern += '\\';
+    pattern += static_cast<char>(character);
+  }
+  return pattern;
+}
+
+// Whatever a reader might take for a linear layer: routers and the parts of draft layers too.
+void ignore_float_modules(const Model& model, const Inventory& inventory, Groups& groups) {
+  if (std::ranges::count(inventory.linears, "lm_head") == 0) groups.ignore("lm_head");
   for (const std::string& name : inventory.tensors) {
-    if (layer_of(name) >= 0 && name.ends_with(".weight") &&
-        model.folder().store.at(name).shape.size() == 2) {
+    const std::size_t rank = model.folder().store.at(name).shape.size();
+    if (rank == 3 && parent_of(name).ends_with(".experts")) {
+      groups.ignore(pattern_of_parent(parent_of(name)));
+    } else if (rank == 2 && name.ends_with(".weight") && name != "model.embed_tokens.weight") {
       groups.ignore(parent_of(name));
     }
   }
+}
+
+void add_float_linears(const Model& model, const Inventory& inventory, ExportedModel& exported) {
+  for (const std::string& name : inventory.tensors) {
+    const Shape& shape = model.folder().store.at(name).shape;
+    if (leaf_of(name) == "weight" && shape.size() == 2)
+      exported.linears.push_back({parent_of(name), Scheme(), shape[0], shape[1]});
+  }
+}
+
+// transformers would fill a routing bias that ERNIE lacks with zeros, but vLLM with nothing.
+void add_absent_routing_biases(const Model& model, const Inventory& inventory, Export& result) {
+  const ModelShape& shape = model.shape();
+  std::set<std::string> names;
+  for (const std::string& name : inventory.tensors) names.insert(common_name(name));
+  for (const int layer : shape.is_ernie() ? shape.sparse_layers : std::vector<int>()) {
+    const std::string name = shape.block_name(layer) + ".moe_statics.e_score_correction_bias";
+    if (names.contains(name) || !names.contains(shape.block_name(layer) + ".gate.weight")) continue;
+    result.items.push_back({{{name, DType::Float32, {1, shape.experts}}},
+                            [zeros = std::vector<float>(shape.experts)](const TensorSink& sink) {
+                              sink(0, 0, std::as_bytes(std::span(zeros)));
+                            }});
+  }
+}
+
+void heed_engines(const ExportedModel& exported, const Family& family, Export& result) {
+  for (const std::string& obstacle : obstacles_for_vllm(exported))
+    result.warnings.insert("vLLM cannot run this checkpoint: " + obstacle);
+  // transformers stops at an implementation that it does not know, and shows its name. Engines
+  // that load the experts by themselves do not look at it.
+  if (would_mislead_transformers(exported, family)) {
+    result.config["experts_implementation"] =
+        "none: transformers would load other experts than this checkpoint's; use moeq.load_model";
+  }
+}
+
+}  // namespace
+
+void plan_compressed_tensors(const Model& model, const Inventory& inventory, Export& result) {
+  const std::vector<Block> blocks = blocks_of(model, inventory);
+  for (const Block& block : blocks) {
+    const StoredBlock opened = block.open();
+    std::ranges::for_each(opened.matrices, require_representable);
+  }
+  // What is quantized for this format has positive scales from the start.
+  const std::vector<Scheme> signed_schemes =
+      model.format() == "float" ? std::vector<Scheme>() : schemes_that_need_zero_points(blocks);
+  if (!signed_schemes.empty()) {
+    result.warnings.insert(
+        "some scales are negative, so the export has zero points in place of their signs, and "
+        "transformers cannot load experts with zero points; `moeq quantize --format "
+        "compressed-tensors` needs none");
+  }
+  const auto positive = [signed_schemes](const MatrixSource& matrix) {
+    return with_positive_scales(matrix, std::ranges::count(signed_schemes, matrix.scheme) > 0);
+  };
+
+  Groups groups;
+  ExportedModel exported{.dtype = string_at(result.config, "dtype",
+                                            string_at(result.config, "torch_dtype", "bfloat16"))};
+  for (const auto& [modules, open, layer] : blocks) {
+    const StoredBlock block = open();
+    WriteItem item;
+    std::vector<ModuleWriter> writers;
+    for (std::size_t i = 0; i < modules.size(); ++i) {
+      const MatrixSource matrix = positive(block.matrices[i]);
+      groups.add(modules[i], matrix.scheme, layer >= 0);
+      writers.emplace_back(modules[i], matrix, item.tensors);
+      (layer >= 0 ? exported.experts[layer] : exported.linears)
+          .push_back({modules[i], matrix.scheme, matrix.rows, matrix.columns});
+    }
+    item.produce = [open = open, writers, positive](const TensorSink& sink) {
+      const StoredBlock reopened = open();
+      for (std::size_t i = 0; i < writers.size(); ++i)
+        writers[i].write(positive(reopened.matrices[i]), sink);
+    };
+    result.items.push_back(std::move(item));
+  }
+  add_absent_routing_biases(model, inventory, result);
+  ignore_float_modules(model, inventory, groups);
   result.config["quantization_config"] = groups.config();
+  add_float_linears(model, inventory, exported);
+  heed_engines(exported, *model.shape().family, result);
 }
 
 }  // namespace moeq

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "checkpoint/fastdeploy_config.hpp"
 #include "checkpoint/fastdeploy_layout.hpp"
 #include "checkpoint/paddle_names.hpp"
 #include "checkpoint/writer.hpp"
@@ -51,6 +52,14 @@ void write_transposed(const BlockSource& members, int64_t width, int64_t size,
 
 void put(const TensorSink& sink, std::size_t tensor, const std::vector<float>& values) {
   sink(tensor, 0, std::as_bytes(std::span(values)));
+}
+
+void refuse_lowest_code(const QuantizedRows& rows, const std::string& name) {
+  if (std::ranges::count(rows.codes, static_cast<std::uint8_t>(-8)) > 0) {
+    fail(name,
+         ": found the code -8, which FastDeploy would turn into 0; expected -7 to 7, as "
+         "--rounding fastdeploy makes");
+  }
 }
 
 // up_gate_proj or down_proj of one expert.
@@ -118,11 +127,7 @@ class ProjectionWriter {
     const auto code = [&](int64_t index) {
       return int{static_cast<std::int8_t>(rows.codes[index])};
     };
-    if (std::ranges::count(rows.codes, static_cast<std::uint8_t>(-8)) > 0) {
-      fail(name,
-           ": found the code -8, which FastDeploy would turn into 0; expected -7 to 7, as "
-           "--rounding fastdeploy makes");
-    }
+    refuse_lowest_code(rows, name);
     Bytes bytes(rows.codes.size() / 2);
     for (int64_t i = 0; i < std::ssize(bytes); ++i) {
       const int64_t high = fd::high_input_of_byte(i);
@@ -236,31 +241,13 @@ WriteItem plan_matrix(const PaddlePlace& place, const BlockSource& members) {
           }};
 }
 
-// A tensor that is only renamed, or the biases of a fused module, end to end.
-WriteItem plan_joined(const TensorStore& store, const PaddlePlace& place, const std::string& kind) {
-  std::vector<WriteItem> parts;
-  parts.reserve(place.members.size());
-  for (const std::string& member : place.members)
-    parts.push_back(copy_of(store.at(concat(member, ".", kind))));
-  TensorInfo joined = parts[0].tensors[0];
-  joined.name = concat(place.module, ".", kind);
-  for (std::size_t i = 1; i < parts.size(); ++i) {
-    const TensorInfo& part = parts[i].tensors[0];
-    if (part.type != joined.type || part.shape.size() != 1 || joined.shape.size() != 1) {
-      fail(store.at(part.name).where(), ": found ", part.type, " ", shape_text(part.shape),
-           ", expected a vector of ", joined.type);
-    }
-    joined.shape[0] += part.shape[0];
-    joined.bytes += part.bytes;
+WriteItem plan_renamed(const StoredTensor& tensor) {
+  if (tensor.name.ends_with(".bias")) {
+    fail(tensor.where(), ": found a bias, expected none: FastDeploy's ERNIE-4.5 would not add it");
   }
-  return {{joined}, [parts](const TensorSink& sink) {
-            int64_t start = 0;
-            for (const WriteItem& part : parts) {
-              part.produce(
-                  [&](std::size_t, int64_t first, auto bytes) { sink(0, start + first, bytes); });
-              start += part.tensors[0].bytes;
-            }
-          }};
+  WriteItem item = copy_of(tensor);
+  item.tensors[0].name = paddle_name(common_name(tensor.name));
+  return item;
 }
 
 // Returns whether the dense layers are stored quantized.
@@ -271,11 +258,11 @@ bool plan_dense(const Model& model, const Inventory& inventory, std::vector<Writ
   std::set<std::string> planned;
   for (const std::string& name : names) {
     const PaddlePlace place = paddle_place(parent_of(name));
-    if (!planned.insert(concat(place.module, ".", leaf_of(name))).second) continue;
     if (leaf_of(name) != "weight" || !place.is_transposed) {
-      items.push_back(plan_joined(model.folder().store, place, leaf_of(name)));
+      items.push_back(plan_renamed(model.folder().store.at(name)));
       continue;
     }
+    if (!planned.insert(place.module).second) continue;
     BlockSource members;
     for (const std::string& member : place.members)
       members.push_back(model.linear(member).matrices[0]);
@@ -294,6 +281,8 @@ bool plan_dense(const Model& model, const Inventory& inventory, std::vector<Writ
 void plan_fastdeploy(const Model& model, const Inventory& inventory, MixQuant settings,
                      Export& result) {
   const ModelShape& shape = model.shape();
+  in_context(model.folder().config_path.string(),
+             [&] { fd::translate_config(result.config, shape, model.folder().store); });
   const Scheme down = model.expert(shape.sparse_layers[0], 0).matrices[kDown].scheme;
   settings.hadamard_block = down.hadamard_block;
   settings.is_dynamic = down.scaling == ActivationScaling::PerToken;
@@ -301,6 +290,9 @@ void plan_fastdeploy(const Model& model, const Inventory& inventory, MixQuant se
     for (int expert = 0; expert < shape.experts; ++expert) {
       const BlockSource matrices = model.expert(layer, expert).matrices;
       require_representable(matrices, settings);
+      // A rounding that uses the code does so everywhere.
+      if (expert == 0 && model.format() != "float")
+        refuse_lowest_code(matrices[kGate].read_band(0), matrices[kGate].name);
       for (const Projection projection : {kGate, kDown}) {
         const auto writer_of = [projection,
                                 permuted = settings.is_permuted](const BlockSource& all) {
@@ -320,11 +312,6 @@ void plan_fastdeploy(const Model& model, const Inventory& inventory, MixQuant se
   settings.dense_is_stored = plan_dense(model, inventory, result.items);
   if (settings.dense_is_stored) settings.dense = "block_wise_fp8";
   settings.write_to(result.config);
-
-  // FastDeploy takes "dtype" to mean Paddle style, and "torch_dtype" to mean the other.
-  result.config["dtype"] =
-      string_at(result.config, "dtype", string_at(result.config, "torch_dtype", "bfloat16"));
-  result.config.erase("torch_dtype");
   result.shards.always_index = true;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "checkpoint/fastdeploy_config.hpp"
 #include "core/error.hpp"
 #include "layout/layout.hpp"
 
@@ -24,8 +25,9 @@ bool is_transposed(const std::string& module) {
 std::vector<int64_t> shares(const std::string& leaf, const Json& config) {
   if (leaf != "qkv_proj") return {1, 1};
   const int64_t heads = integer_at(config, "num_attention_heads", 1, kMaxRows);
-  const int64_t key_value_heads = integer_at(config, "num_key_value_heads", 1, kMaxRows, heads);
-  return {heads, key_value_heads, key_value_heads};
+  const int64_t key_value_heads = integer_at(config, "num_key_value_heads", -1, kMaxRows, -1);
+  const int64_t own = key_value_heads < 1 ? heads : key_value_heads;
+  return {heads, own, own};
 }
 
 class Renamer {
@@ -78,23 +80,29 @@ class Renamer {
 
 }  // namespace
 
-void show_under_torch_names(TensorStore& store, const Json& config, const ModelShape& shape) {
+void show_under_torch_names(TensorStore& store, Json& config, ModelShape& shape) {
   if (!shape.is_ernie() || store.names_starting_with("ernie.").empty()) return;
   Renamer renamer(config);
   for (const std::string& name : store.names_starting_with("")) renamer.add(store.at(name));
-  store.show_instead(renamer.take());
+  std::map<std::string, StoredTensor> views = renamer.take();
+  in_context((store.folder() / "config.json").string(), [&] {
+    fastdeploy::translate_back(config, views);
+    shape = ModelShape(config);
+  });
+  store.show_instead(std::move(views));
 }
+
+std::string paddle_name(const std::string& name) { return with_prefix(name, "model.", "ernie."); }
 
 PaddlePlace paddle_place(const std::string& module) {
   for (const auto& [fused, leaves] : kFused) {
     if (std::ranges::find(leaves, leaf_of(module)) == leaves.end()) continue;
-    PaddlePlace place{
-        with_prefix(concat(parent_of(module), ".", fused), "model.", "ernie."), {}, true};
+    PaddlePlace place{paddle_name(concat(parent_of(module), ".", fused)), {}, true};
     for (const std::string& leaf : leaves)
       place.members.push_back(concat(parent_of(module), ".", leaf));
     return place;
   }
-  return {with_prefix(module, "model.", "ernie."), {module}, is_transposed(module)};
+  return {paddle_name(module), {module}, is_transposed(module)};
 }
 
 }  // namespace moeq

@@ -14,7 +14,11 @@ namespace moeq {
 
 // If the store is Paddle-style, makes it show its tensors as transformers has them. Those of
 // quantized experts, and the scales of dense layers, are renamed but otherwise left for the reader.
-void show_under_torch_names(TensorStore& store, const Json& config, const ModelShape& shape);
+// The config, and with it the shape, are translated too.
+void show_under_torch_names(TensorStore& store, Json& config, ModelShape& shape);
+
+// Of a tensor or module that is not fused.
+std::string paddle_name(const std::string& name);
 
 // Where one of transformers' modules lies in Paddle's.
 struct PaddlePlace {

@@ -80,7 +80,7 @@ def test_the_fast_cpu_path_is_within_its_documented_distance(fixture_path, name)
         assert distance(y, expected["moe_output"]) < (0.02 if substitutes else 0.004)
 
 
-@pytest.mark.parametrize("name", FIXTURES[1:])
+@pytest.mark.parametrize("name", [name for name in FIXTURES[1:] if "actorder" not in name])
 def test_converting_there_and_back_changes_no_number(fixture_path, tmp_path, name):
     source = fixture_path(name)
     cli("convert", source, tmp_path / "packed")

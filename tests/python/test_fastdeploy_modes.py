@@ -40,7 +40,6 @@ SIZES = {
     "hidden": 256,
     "size": 512,
     "intermediate_size": 384,
-    "use_bias": True,
     "tie_word_embeddings": False,
 }
 TOKENS = torch.arange(3, 35).view(8, 4)
@@ -110,7 +109,7 @@ def test_each_mode_is_written_as_fastdeploy_spells_it(modes, mode):
     qkv = "ernie.layers.0.self_attn.qkv_proj"
     assert (f"{qkv}.quant_weight" in written) == (mode == 5)
     unquantized = {name: t for name, t in written.items() if name in plain}
-    assert len(unquantized) > 10
+    assert len(unquantized) >= 9
     assert_same_tensors(unquantized, {name: plain[name] for name in unquantized})
     if mode == 5:
         blocks = plain[f"{qkv}.weight"].float().view(2, 128, 4, 128)

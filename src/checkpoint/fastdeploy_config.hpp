@@ -1,0 +1,16 @@
+// FastDeploy's dialect of config.json. It has other keys and other defaults than transformers'.
+#pragma once
+
+#include "checkpoint/family.hpp"
+#include "checkpoint/tensor_store.hpp"
+
+namespace moeq::fastdeploy {
+
+// Respells transformers' config so that FastDeploy builds the same model from it, or refuses it.
+void translate_config(Json& config, const ModelShape& shape, const TensorStore& store);
+
+// The way back, for a Paddle-style checkpoint whose tensors have transformers' names already. Those
+// that FastDeploy would pass over, and transformers would not, are taken out.
+void translate_back(Json& config, std::map<std::string, StoredTensor>& tensors);
+
+}  // namespace moeq::fastdeploy
