@@ -160,6 +160,11 @@ void require_representable(const MatrixSource& matrix) {
          ": found reordered groups (actorder \"group\"), expected groups of neighbouring inputs: "
          "compressed-tensors no longer takes others. moeq's own format holds them");
   }
+  if (scheme.power_of_two_scales) {
+    fail(matrix.name,
+         ": found activation scales that are rounded to powers of two (scale_fmt ue8m0), expected "
+         "plain ones: compressed-tensors cannot say so. moeq's own format can");
+  }
   const int64_t length = scheme.group_rows == 1 ? scheme.group_length(matrix.columns) : 1;
   if (matrix.columns > length && matrix.columns % length != 0) {
     fail(matrix.name, ": found ", matrix.columns, " inputs, expected a multiple of the group size ",
@@ -186,7 +191,7 @@ class Groups {
 
   // The first group takes the class, and the others full names: readers agree on that precedence.
   // transformers takes the first for that of the experts.
-  Json config() {
+  Json config(const Json& kv_cache_scheme) {
     if (groups_.empty()) fail("found every module ignored, expected at least one to quantize");
     std::ranges::stable_sort(groups_, std::greater{}, [](const Group& group) {
       return std::pair(group.experts, group.modules.size());
@@ -203,7 +208,7 @@ class Groups {
             {"format", format},
             {"config_groups", groups},
             {"ignore", ignored_},
-            {"kv_cache_scheme", nullptr}};
+            {"kv_cache_scheme", kv_cache_scheme}};
   }
 
  private:
@@ -237,8 +242,9 @@ std::vector<Block> blocks_of(const Model& model, const Inventory& inventory) {
           {modules, [&model, layer, expert] { return model.expert(layer, expert); }, layer});
     }
   }
-  for (const std::string& module : inventory.linears) {
-    blocks.push_back({{module}, [&model, module] { return model.linear(module); }});
+  for (const auto* modules : {&inventory.linears, &inventory.draft_linears}) {
+    for (const std::string& module : *modules)
+      blocks.push_back({{module}, [&model, module] { return model.linear(module); }});
   }
   return blocks;
 }
@@ -288,7 +294,7 @@ void ignore_float_modules(const Model& model, const Inventory& inventory, Groups
 void add_float_linears(const Model& model, const Inventory& inventory, ExportedModel& exported) {
   for (const std::string& name : inventory.tensors) {
     const Shape& shape = model.folder().store.at(name).shape;
-    if (leaf_of(name) == "weight" && shape.size() == 2)
+    if (leaf_of(name) == "weight" && shape.size() == 2 && !is_draft(name, model.shape()))
       exported.linears.push_back({parent_of(name), Scheme(), shape[0], shape[1]});
   }
 }
@@ -351,6 +357,7 @@ void plan_compressed_tensors(const Model& model, const Inventory& inventory, Exp
       const MatrixSource matrix = positive(block.matrices[i]);
       groups.add(modules[i], matrix.scheme, layer >= 0);
       writers.emplace_back(modules[i], matrix, item.tensors);
+      if (is_draft(modules[i], model.shape())) continue;
       (layer >= 0 ? exported.experts[layer] : exported.linears)
           .push_back({modules[i], matrix.scheme, matrix.rows, matrix.columns});
     }
@@ -363,7 +370,7 @@ void plan_compressed_tensors(const Model& model, const Inventory& inventory, Exp
   }
   add_absent_routing_biases(model, inventory, result);
   ignore_float_modules(model, inventory, groups);
-  result.config["quantization_config"] = groups.config();
+  result.config["quantization_config"] = groups.config(model.folder().kv_cache_scheme);
   add_float_linears(model, inventory, exported);
   heed_engines(exported, *model.shape().family, result);
 }

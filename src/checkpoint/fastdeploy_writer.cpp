@@ -208,8 +208,9 @@ WriteItem plan_matrix(const PaddlePlace& place, const BlockSource& members) {
   const Scheme& scheme = first.scheme;
   int64_t first_output = 0;
   for (const MatrixSource& member : members) {
-    const bool is_block_fp8 = codec_of(member.scheme) == Codec::Fp8Block &&
-                              member.scheme.group_size == 128 && member.scheme.hadamard_block == 1;
+    const bool is_block_fp8 =
+        codec_of(member.scheme) == Codec::Fp8Block && member.scheme.group_size == 128 &&
+        member.scheme.hadamard_block == 1 && !member.scheme.power_of_two_scales;
     if (member.columns != first.columns || member.scheme.weights != scheme.weights ||
         (scheme.is_quantized() && !is_block_fp8)) {
       fail(member.name, ": found ", member.scheme.describe(), " ",
@@ -255,6 +256,14 @@ bool plan_dense(const Model& model, const Inventory& inventory, std::vector<Writ
   std::vector<std::string> names = inventory.tensors;
   for (const std::string& module : inventory.linears) names.push_back(module + ".weight");
   const bool stored = !inventory.linears.empty();
+  for (const std::string& module : inventory.draft_linears) {
+    if (!stored || !is_linear_module(module) || module.find(".experts.") != std::string::npos) {
+      fail(model.linear(module).matrices[0].name,
+           ": found a quantized part of a draft layer, expected floats: FastDeploy's format holds "
+           "only its dense layers quantized, and only if the model's are");
+    }
+    names.push_back(module + ".weight");
+  }
   std::set<std::string> planned;
   for (const std::string& name : names) {
     const PaddlePlace place = paddle_place(parent_of(name));
@@ -267,7 +276,8 @@ bool plan_dense(const Model& model, const Inventory& inventory, std::vector<Writ
     for (const std::string& member : place.members)
       members.push_back(model.linear(member).matrices[0]);
     const bool is_dense_layer = is_linear_module(place.members[0]) && layer_of(name) >= 0;
-    if (members[0].scheme.is_quantized() != (stored && is_dense_layer)) {
+    if (!is_draft(name, model.shape()) &&
+        members[0].scheme.is_quantized() != (stored && is_dense_layer)) {
       fail(members[0].name, ": found ", members[0].scheme.describe(),
            ", but FastDeploy quantizes either all dense layers or none, and never the output head");
     }

@@ -7,7 +7,17 @@ import pytest
 import torch
 import transformers
 from compressed_tensors.utils.match import is_match
-from helpers import assert_refused, cli, distance, edited, read_config, read_tensors, run_cli
+from formats import NATIVE, quantize_linears, to_block_fp8
+from helpers import (
+    assert_refused,
+    assert_same_tensors,
+    cli,
+    distance,
+    edited,
+    read_config,
+    read_tensors,
+    run_cli,
+)
 from library_model import library_weights
 from moeq import _core
 from moeq._streamed import dequantize
@@ -44,7 +54,7 @@ def in_transformers(folder):
 def test_transformers_computes_what_moeq_does(tiny, tmp_path, family):
     # transformers rounds the weights to the scales' type, which is the model's.
     source = tiny(family, dtype=torch.float32, **SIZES)
-    assert export(source, tmp_path / "out", "--scheme", "w4a16") == ""
+    assert "vLLM" not in export(source, tmp_path / "out", "--scheme", "w4a16")
     assert distance(in_transformers(tmp_path / "out"), in_moeq(tmp_path / "out")) < 1e-4
 
 
@@ -173,6 +183,25 @@ def test_float_draft_modules_are_declared_as_such(tiny, tmp_path):
     modules += [f"model.layers.{layer}.mlp.experts.3.up_proj" for layer in (2, 1)]
     ignored = [is_match(module, torch.nn.Linear(1, 1), ignore) for module in modules]
     assert ignored == [True, True, True, False]
+
+
+def test_a_quantized_draft_layer_keeps_its_meaning(tiny, tmp_path):
+    export(tiny(), tmp_path / "two", "--scheme", "w8a8", "--dense", "fp8-channel")
+    source = edited(tmp_path / "two", tmp_path / "source", lambda c: c.update(num_hidden_layers=1))
+    cli("convert", source, tmp_path / "packed")
+    assert export(tmp_path / "packed", tmp_path / "out", command="convert") == ""
+    assert_same_tensors(read_tensors(tmp_path / "out"), read_tensors(source))
+    torch.testing.assert_close(*map(library_weights, (tmp_path / "out", source)), rtol=0, atol=0)
+
+
+def test_scales_that_are_powers_of_two_are_refused(tiny, tmp_path):
+    source = edited(
+        tiny(),
+        tmp_path / "source",
+        lambda c: c.update(quantization_config=NATIVE | {"scale_fmt": "ue8m0"}),
+        lambda t: quantize_linears(t, lambda _, weight: to_block_fp8(weight, exponents=True)),
+    )
+    assert_refused(run_cli("convert", source, tmp_path / "out", *FORMAT), "ue8m0")
 
 
 def test_ernie_without_a_routing_bias_gets_zeros(tiny, tmp_path):

@@ -4,11 +4,19 @@ import moeq
 import pytest
 import torch
 import transformers
-from helpers import assert_refused, cli, edited, read_config, read_tensors, run_cli
+from helpers import (
+    assert_refused,
+    assert_same_tensors,
+    cli,
+    edited,
+    read_config,
+    read_tensors,
+    run_cli,
+)
 from test_fastdeploy_modes import to_paddle_style
 from tiny_models import EXPERTS
 
-SIZES = {"hidden": 128, "size": 128}
+SIZES = {"hidden": 256, "size": 128, "intermediate_size": 128}
 BIAS = "layers.1.mlp.moe_statics.e_score_correction_bias"
 TOKENS = torch.arange(7, 31)[None]
 
@@ -149,6 +157,27 @@ def test_paddle_style_biases_are_split_and_added(tiny, tmp_path):
     source = tiny("ernie4_5_moe", use_bias=True, **SIZES)
     folder = edited(source, tmp_path / "paddle", tensors=to_paddle_style)
     assert torch.equal(logits(folder), logits(source))
+
+
+def test_a_draft_layer_comes_along_float_or_quantized(source, tmp_path):
+    def add_draft(tensors):
+        for name in [name for name in tensors if ".layers.0." in name]:
+            tensors[name.replace("layers.0", "mtp_block.0")] = tensors[name].clone()
+
+    def drafts(folder):
+        return {name: t for name, t in read_tensors(folder).items() if "mtp_block" in name}
+
+    flags = ("--format", "fastdeploy", "--dense", "fp8-block")
+    with_draft = edited(source, tmp_path / "source", tensors=add_draft)
+    cli("quantize", with_draft, tmp_path / "float", *flags)
+    cli("convert", tmp_path / "float", tmp_path / "back")
+    assert_same_tensors(drafts(tmp_path / "back"), drafts(with_draft))
+
+    cli("quantize", source, tmp_path / "plain", *flags)
+    quantized = edited(tmp_path / "plain", tmp_path / "quantized", tensors=add_draft)
+    cli("convert", quantized, tmp_path / "packed")
+    cli("convert", tmp_path / "packed", tmp_path / "again", "--format", "fastdeploy")
+    assert_same_tensors(drafts(tmp_path / "again"), drafts(quantized))
 
 
 def test_the_code_minus_8_is_refused_before_the_work(source, tmp_path):
