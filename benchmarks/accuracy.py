@@ -38,11 +38,13 @@ class Row:
     block: int = 1
     calibrated: bool = False
     rotates_x: bool = False
+    static: bool = False
 
     @property
     def name(self) -> str:
         rotation = f"-h{self.block}" * (self.block > 1) + "-x" * self.rotates_x
-        return f"{self.quantizer}-{self.scheme}{rotation}" + "-calibrated" * self.calibrated
+        calibration = "-calibrated" * self.calibrated + "-static" * self.static
+        return f"{self.quantizer}-{self.scheme}{rotation}{calibration}"
 
     @property
     def rotation(self) -> str:
@@ -57,6 +59,7 @@ ROWS = [
     Row("llmcompressor", "w8a8"),
     *(Row("moeq", s, b, c) for s, c, b in product(SCHEMES, (False, True), (1, BLOCK))),
     *(Row("moeq", "w4afp8", BLOCK, c, rotates_x=True) for c in (False, True)),
+    *(Row("moeq", s, BLOCK, calibrated=True, static=True) for s in ("w4afp8", "w8a8")),
 ]
 
 
@@ -155,6 +158,9 @@ class Study:
         if moments:
             inputs = KeptInputs(self.model, self.calibration_windows, moments, row.rotates_x)
             calibration = _core.Calibration(Calibrator(inputs), static_scales=False)
+        elif row.static:  # Its scales need the inputs themselves, which are not kept.
+            calibrator = Calibrator(ExpertInputs(self.model, self.calibration_windows))
+            calibration = _core.Calibration(calibrator, static_scales=True)
         quantization = _core.Quantization()
         quantization.scheme, quantization.hadamard_block = row.scheme, row.block
         quantization.rounding = "fastdeploy" if row.quantizer == "fastdeploy" else "search"
@@ -169,7 +175,8 @@ class Study:
 
     def _checkpoint(self, row: Row) -> Path:
         if row.quantizer != "llmcompressor":
-            moments = self._once("moments", self._gather_moments) if row.calibrated else None
+            shares = row.calibrated and not row.static
+            moments = self._once("moments", self._gather_moments) if shares else None
             return self._once(row.name, lambda target: self._write(row, target, moments))
         return self._once(row.name, partial(self._compress, row))
 
@@ -209,7 +216,7 @@ def table(results: dict[Row, Figures]) -> str:
             f"`{row.scheme}`",
             names.get(row.quantizer, row.quantizer),
             row.rotation,
-            "yes" * row.calibrated,
+            "static" if row.static else "yes" * row.calibrated,
             f"{figures['perplexity']:.3f}",
             f"{change:+.2%} ± {100 * figures['ratio_error']:.2f}",
             f"{figures['kl']:.4f}",

@@ -178,6 +178,7 @@ void bind_matrices(nb::module_& module) {
   nb::class_<Compensated>(module, "CompensatedMatrix")
       .def_prop_ro("hadamard_block",
                    [](const Compensated& self) { return self.scheme().hadamard_block; })
+      .def_prop_ro("static_headroom", &Compensated::static_headroom)
       .def_prop_ro("has_static_scale",
                    [](const Compensated& self) {
                      return self.scheme().scaling == ActivationScaling::Static;

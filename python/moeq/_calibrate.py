@@ -4,8 +4,9 @@ src/quant/compensation.hpp has the method.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -18,6 +19,11 @@ from moeq._streamed import StreamedModel, dequantize, host_copy
 from moeq._text import Sample
 
 WINDOW = 512
+
+_STATIC_INT8 = (
+    "static int8 scales cannot hold both an expert's rare large inputs and its small ones, and "
+    "can lose several times as much as dynamic ones; check the result with `moeq eval`"
+)
 
 
 @dataclass
@@ -74,8 +80,8 @@ def read_inputs(
 class Calibrator:
     """What the core calls for each expert as it writes a checkpoint."""
 
-    def __init__(self, inputs: ExpertInputs) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: ExpertInputs, warn: Callable[[str], None] = lambda _: None) -> None:
+        self._inputs, self._warn = inputs, cache(warn)
         self._rarely_reached: dict[int, list[int]] = defaultdict(list)
 
     @torch.no_grad()
@@ -86,11 +92,15 @@ class Calibrator:
         sources: Sequence[_core.Matrix],
         matrices: Sequence[_core.CompensatedMatrix | None],
     ) -> None:
-        def observe(x: torch.Tensor, hidden: torch.Tensor) -> None:
+        def observe(x: torch.Tensor, hidden: torch.Tensor, is_greeting: bool) -> None:
             for matrix, rows in zip(matrices, (x, x, hidden), strict=False):
                 if matrix and matrix.has_static_scale:
-                    matrix.cover_inputs(host_copy(rows))
+                    # The greeting is the same in every chat, and so needs no room for more.
+                    share = 1 / matrix.static_headroom if is_greeting else 1
+                    matrix.cover_inputs(host_copy(rows).mul_(share))
 
+        if any(m and m.has_static_scale and m.static_headroom == 1 for m in matrices):
+            self._warn(_STATIC_INT8)
         is_written = not matrices
         weights = [dequantize(source, self._inputs.device) for source in sources]
         moments = self._inputs.moments(layer, expert, weights, observe)

@@ -1,7 +1,7 @@
 """Lays out messages with a checkpoint's chat template."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,16 @@ def conversation_text(
                 messages, tools=tools, chat_template=template, tokenize=False
             )
         )
+
+
+def greeting_tokens(folder: Path, tokenizer: Any) -> list[int]:
+    """What every chat has: the template's own tokens. Without a working one there are no chats."""
+    turns = {"user": "Hello!", "assistant": "Hello! How can I help you?"}
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
+    with suppress(_core.Error):
+        text = conversation_text(folder, tokenizer, messages, None)
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+    return []
 
 
 def encode_question(folder: Path, tokenizer: Any, prompt: str) -> Any:

@@ -51,7 +51,7 @@ def _write_calibrated(
     def calibrator() -> "Calibrator":
         with require_torch("--calibration"):
             from moeq._calibrate import Calibrator, read_inputs
-        return Calibrator(read_inputs(source, sample, tokens, _device(options)))
+        return Calibrator(read_inputs(source, sample, tokens, _device(options)), warn)
 
     warnings = write(_core.Calibration(lambda *turn: calibrator()(*turn), options.static, inputs))
     return warnings + calibrator().warnings()

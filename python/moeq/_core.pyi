@@ -57,6 +57,7 @@ class Block:
 class CompensatedMatrix:
     hadamard_block: int
     has_static_scale: bool
+    static_headroom: float
     def rotate(self, rows: object, /) -> None: ...
     def blocks(self, input_energy: object, /) -> list[list[int]]: ...
     def round_block(

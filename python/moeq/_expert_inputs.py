@@ -15,7 +15,7 @@ from moeq._streamed import BATCH_TOKENS, Batch, StreamedModel, routed_to
 MIN_TOKENS = 128
 _BORROWED_TOKENS = 1024
 
-Observer = Callable[[torch.Tensor, torch.Tensor], None]
+Observer = Callable[[torch.Tensor, torch.Tensor, bool], None]
 
 
 @dataclass
@@ -73,6 +73,7 @@ class ExpertInputs:
     def __init__(self, model: StreamedModel, windows: torch.Tensor) -> None:
         self.device = model.device
         self._model = model
+        self._text_tokens = windows.numel()
         self._turns = self._take_turns(windows)
 
     def _experts_input(self, index: int, batches: list[Batch]) -> _Layer:
@@ -104,6 +105,9 @@ class ExpertInputs:
     def _take_turns(self, windows: torch.Tensor) -> Iterator[tuple[int, int, _Layer]]:
         """A layer runs up to its experts, and again with their output once all had their turn."""
         checkpoint, batches = self._model.checkpoint, self._model.embed(windows)
+        # A chat's own tokens give inputs that no plain text does, and static scales must hold them.
+        if (greeting := self._model.greeting()).numel():
+            batches += self._model.embed(greeting)
         for index in range(self._model.layers):
             if index not in checkpoint.sparse_layers:
                 self._finish(index, batches, None)
@@ -118,7 +122,8 @@ class ExpertInputs:
     ) -> Moments:
         """Takes every expert in order, with its gate, up and down.
 
-        `observe` is shown the rows that count, of the expert's input and of down's.
+        `observe` is shown the rows that count, of the expert's input and of down's, and whether
+        they are the greeting's, which are no part of the moments.
         """
         *turn, layer = next(self._turns)
         if turn != [index, expert]:
@@ -126,23 +131,32 @@ class ExpertInputs:
         gate, up, down = weights
         of_input, of_hidden = (w.new_zeros(w.shape[1], w.shape[1]) for w in (gate, down))
 
-        def add(tokens: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        def add(
+            tokens: torch.Tensor, factors: torch.Tensor, is_greeting: bool = False
+        ) -> torch.Tensor:
             x = layer.x[tokens]
             hidden = silu(x @ gate.T).mul_(x @ up.T)
-            observe(x, hidden)
-            _add_squares(of_input, x.mul_(factors))
-            _add_squares(of_hidden, hidden.mul_(factors))
+            observe(x, hidden, is_greeting)
+            hidden.mul_(factors)
+            if not is_greeting:
+                _add_squares(of_input, x.mul_(factors))
+                _add_squares(of_hidden, hidden)
             return hidden
 
-        tokens, factors = routed_to(expert, layer.ids, layer.weights)
+        text = self._text_tokens
+        tokens, factors = routed_to(expert, layer.ids[text:], layer.weights[text:])
+        if len(tokens):
+            tokens += text
+            layer.y.index_add_(0, tokens, add(tokens, factors, is_greeting=True) @ down.T)
+        tokens, factors = routed_to(expert, layer.ids[:text], layer.weights[:text])
         for first in range(0, len(tokens), BATCH_TOKENS):
             part = slice(first, first + BATCH_TOKENS)
             layer.y.index_add_(0, tokens[part], add(tokens[part], factors[part]) @ down.T)
         seen = len(tokens)
         if seen < MIN_TOKENS:
-            count = min(_BORROWED_TOKENS, len(layer.x))
+            count = min(_BORROWED_TOKENS, text)
             worth = min(MIN_TOKENS, count)
-            borrowed = torch.arange(count, device=self.device) * len(layer.x) // count
-            add(borrowed, (layer.weights.float().square().mean() * worth / count).sqrt())
+            borrowed = torch.arange(count, device=self.device) * text // count
+            add(borrowed, (layer.weights[:text].float().square().mean() * worth / count).sqrt())
             seen += worth
         return Moments(_steadied(of_input, seen), _steadied(of_hidden, seen), len(tokens))

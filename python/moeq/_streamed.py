@@ -17,7 +17,15 @@ from torch.func import functional_call
 from torch.nn.functional import silu
 
 from moeq import _core
-from moeq._pretrained import build_config, find_experts, read_tensor, require_optional, wrong_shape
+from moeq._chat import greeting_tokens
+from moeq._pretrained import (
+    build_config,
+    find_experts,
+    load_tokenizer,
+    read_tensor,
+    require_optional,
+    wrong_shape,
+)
 from moeq._text import Sample, read_windows, require_known_tokens
 
 # The tokens of one call of a layer, which bound the memory of attention.
@@ -144,6 +152,11 @@ class StreamedModel:
     def windows(self, text: Path | Sample, length: int, max_tokens: int) -> torch.Tensor:
         length = min(length, self.config.max_position_embeddings)
         return read_windows(self.folder, text, length, max_tokens)
+
+    def greeting(self) -> torch.Tensor:
+        """One window of a short chat, which is empty if the model has no chat template."""
+        tokens = greeting_tokens(self.folder, load_tokenizer(self.folder))
+        return torch.tensor([tokens[: self.config.max_position_embeddings]], dtype=torch.int64)
 
     def embed(self, windows: torch.Tensor) -> list[Batch]:
         require_known_tokens(self.folder, windows, self.config.vocab_size)

@@ -264,7 +264,7 @@ MatrixSource CompensatedMatrix::result() const {
     fail(plain_.name, ": found ", left, " columns that calibration did not round, expected none");
   MatrixSource matrix = plain_;
   if (scheme().scaling == ActivationScaling::Static) {
-    const float limit = full_scale(scheme().activations);
+    const float limit = full_scale(scheme().activations) / static_headroom();
     // Inputs that were all zero still need a scale, and this is the least that fp16 has.
     matrix.input_scale = round_to(scheme().scale_type, std::max(largest_input_ / limit, 0x1p-24F));
   }

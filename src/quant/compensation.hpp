@@ -35,8 +35,16 @@ class CompensatedMatrix {
   void round_block(const Block& block, std::span<float> weights, std::span<const float> feedback,
                    std::span<const float> cost);
 
-  // Widens the static activation scale to hold these rows of inputs, which are not rotated yet.
+  // Widens the static activation scale to hold these rows of inputs, which are not rotated yet,
+  // times the headroom.
   void cover_inputs(std::span<const float> inputs);
+
+  // Other text gives an expert inputs several times the largest that calibration saw. FP8's
+  // precision is relative, so room for them is nearly free, and with a power of two what was seen
+  // keeps its digits. Int8 would lose more on every input than it does by clipping a few.
+  [[nodiscard]] float static_headroom() const {
+    return scheme().activations == ActivationType::Fp8 ? 4.0F : 1.0F;
+  }
 
   // Refuses a matrix with columns that were not rounded.
   [[nodiscard]] MatrixSource result() const;

@@ -175,12 +175,15 @@ def test_the_manuals_table_holds_the_figures_of_the_commands(tiny, tmp_path, cap
     text = tmp_path / "lines.txt"
     text.write_text("".join(" ".join(map(str, line)) + "\n" for line in TOKENS.tolist()))
     rows = ["moeq-w4afp8-h128", "moeq-w4afp8-h128-calibrated", "moeq-w4afp8-h128-x"]
+    rows.append("moeq-w4afp8-h128-calibrated-static")
     accuracy.main([str(text), str(work), "--model", str(source), "--only", *rows])
-    plain, calibrated, rotated = (
-        line.split("|")[-3].strip() for line in capsys.readouterr().out.splitlines()[-3:]
+    plain, calibrated, rotated, static = (
+        line.split("|")[-3].strip() for line in capsys.readouterr().out.splitlines()[-4:]
     )
-    for found, flags in ((plain, []), (calibrated, ["--calibration", work / "first.txt"])):
-        cli("quantize", source, tmp_path / found, *flags)
-        assert found == f"{evaluate(tmp_path / found, source, work / 'second.txt')['kl']:.4f}"
+    text = ["--calibration", work / "first.txt"]
+    for found, flags in ((plain, []), (calibrated, text), (static, [*text, "--static"])):
+        target = tmp_path / str(len(flags))
+        cli("quantize", source, target, *flags)
+        assert found == f"{evaluate(target, source, work / 'second.txt')['kl']:.4f}"
     # Rotating only x or only the weights would leave nothing of the experts' output.
     assert float(rotated) < 2 * float(plain)

@@ -191,10 +191,10 @@ def test_static_scales_are_the_largest_inputs_of_each_expert(source, text, modes
             hidden = oracle.hadamard(experts.act_fn(gate) * up, 512) * 512**0.5
             prefix = f"ernie.layers.1.mlp.experts.{expert}"
             assert 1 / stored[f"{prefix}.up_gate_proj.activation_scale"].item() == pytest.approx(
-                float(rows.abs().max()), rel=1e-4
+                4 * float(rows.abs().max()), rel=1e-4
             )
             assert 1 / stored[f"{prefix}.down_proj.activation_scale"].item() == pytest.approx(
-                float(hidden.abs().max()), rel=1e-4
+                4 * float(hidden.abs().max()), rel=1e-4
             )
 
 
