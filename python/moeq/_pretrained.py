@@ -130,11 +130,6 @@ def read_generation_config(folder: Path, checkpoint: _core.Model) -> Any:
         return transformers.GenerationConfig.from_dict(_read_settings(path))
 
 
-def used_tensors(inventory: _core.Inventory) -> list[str]:
-    """The float tensors that the model runs."""
-    return sorted({*inventory.tensors} - {*inventory.unused})
-
-
 def read_tensor(checkpoint: _core.Model, name: str) -> torch.Tensor:
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
     follow_thread_setting()

@@ -24,7 +24,6 @@ from moeq._pretrained import (
     find_experts,
     read_tensor,
     require_optional,
-    used_tensors,
     wrong_shape,
 )
 from moeq._ranks import Ranks
@@ -140,7 +139,7 @@ class MoeqQuantizer(HfQuantizer):
 
     def _read_floats(self, model: Any, loading: Loading) -> None:
         """In place of transformers' own, which nothing has checked, and which map the file."""
-        stored = {_core.common_name(name): name for name in used_tensors(loading.inventory)}
+        stored = {_core.common_name(name): name for name in loading.inventory.tensors}
         prefix = "model." if model.base_model is model else ""
         names_of: dict[torch.Tensor, list[str]] = {}  # A tied tensor has two.
         for name, tensor in model.state_dict(keep_vars=True).items():

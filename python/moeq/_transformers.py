@@ -20,7 +20,6 @@ from moeq._pretrained import (
     read_tensor,
     require_buildable,
     require_optional,
-    used_tensors,
     wrong_shape,
 )
 from moeq._quantizer import Loading, MoeqConfig, current_loading, require_stored_experts
@@ -123,7 +122,8 @@ def _load(
     follow_thread_setting()
     checkpoint = _core.Model(folder, parse_quantization(quantization))
     inventory = checkpoint.inventory()
-    tensors = {name: _Unread(checkpoint, name) for name in used_tensors(inventory)}
+    used = sorted({*inventory.tensors} - {*inventory.unused})
+    tensors = {name: _Unread(checkpoint, name) for name in used}
     config = build_config(checkpoint, MoeqConfig(quantization, backend).to_dict())
     settings = _take_settings(folder, config, kwargs)
     if config.dtype is None:

@@ -3,6 +3,7 @@
 #include "cuda/current_device.hpp"
 #include "cuda/device.hpp"
 #include "cuda/digest.hpp"
+#include "cuda/kernels.hpp"
 
 namespace moeq::cuda {
 namespace {

@@ -153,7 +153,7 @@ def test_a_quantized_head_is_used_though_the_config_says_tied(tiny, tmp_path):
 def test_names_and_settings_stay_text(tiny, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     caplog.set_level(logging.WARNING, "transformers")
-    extra = {f"model.{ESCAPE}.weight": torch.ones(3), "model.plain_extra.weight": torch.ones(3)}
+    extra = {f"model.layers.0.{name}.weight": torch.ones(3) for name in (ESCAPE, "plain_extra")}
     source = edited(tiny(), tmp_path / "source", tensors=lambda t: t.update(extra))
     cli("quantize", source, tmp_path / "packed")
     load(source)
