@@ -203,8 +203,6 @@ def fail_on_one_rank(rank, ranks, folders, device):
         assert experts.placement.tolist() == old
         assert torch.equal(experts(*inputs), before)
 
-    if rank == 1:
-        flip_a_bit(folders[1], [1])
     assert_all_fail(r"experts\.1\.packed.*checksum", new, from_file=True)
     assert_all_fail("rank 1: found a move .* expected rank 0's", [new, old][rank])
     assert_all_fail("twice on rank 0", [new, [[0] * 4] * 2][rank])
@@ -228,6 +226,7 @@ def test_a_failure_on_one_rank_leaves_all_serving(tmp_path, device, transport):
     for name in "ab":
         torch.manual_seed(0)
         folders.append(save_packed_layer(tmp_path / name, EXPERTS))
+    flip_a_bit(folders[1], [1])
     run_ranks(2, fail_on_one_rank, folders, device, transport=transport)
 
 

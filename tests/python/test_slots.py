@@ -159,17 +159,17 @@ def test_a_rank_of_four_reads_a_quarter(tmp_path, device):
 
 def test_a_failed_read_leaves_the_old_placement_serving(tmp_path, device):
     folder = save_packed_layer(tmp_path, 8)
+    flip_a_bit(folder, [6])
     rank = load_rank(folder, 0, 2, device, placement=[[0, 1, 2, 3], [4, 5, 6, 7]])
     inputs = random_inputs(50, HIDDEN, 8, device=device)
     call = replayable(lambda: rank(*inputs), device)
     before, wanted = call().clone(), [[4, 5, 6, 3], [0, 1, 2, 7]]
-    flip_a_bit(folder, [6])
     with pytest.raises(moeq.Error, match=r"model\.safetensors.*experts\.6\.packed.*checksum"):
         moeq.rebalance(rank, wanted)
     assert rank.placement[0].tolist() == [0, 1, 2, 3]
     assert torch.equal(call(), before)
 
-    flip_a_bit(folder, [6])
+    wanted = [[4, 5, 7, 3], [0, 1, 2, 6]]
     moeq.rebalance(rank, wanted)
     assert torch.equal(call(), load_rank(folder, 0, 2, device, placement=wanted)(*inputs))
 
