@@ -125,10 +125,14 @@ class StreamedModel:
             model.set_submodule(name, self._experts[layer])
         modules = dict(model.named_modules())
         for name in inventory.linears:
-            # Layers for multi-token prediction are stored, but are no part of the model.
-            if name in modules:
-                opener = partial(self.checkpoint.linear_block, name)
-                model.set_submodule(name, _Linear(opener, modules[name].bias))
+            plain = modules.get(name)
+            if not isinstance(plain, torch.nn.Linear):
+                raise _core.Error(f"{folder}: {name}: the model has no such linear layer")
+            opener = partial(self.checkpoint.linear_block, name)
+            block = opener()
+            if (shape := (block.matrices[0].rows, block.matrices[0].columns)) != plain.weight.shape:
+                raise wrong_shape(folder, name, shape, plain.weight.shape)
+            model.set_submodule(name, _Linear(opener, plain.bias))
 
     def _read(self, name: str, shape: torch.Size) -> torch.Tensor:
         stored = self._stored_names.get(_core.common_name(name))
@@ -136,7 +140,7 @@ class StreamedModel:
         if stored is None and name in _TIED and self.config.tie_word_embeddings:
             stored = next(filter(None, map(self._stored_names.get, _TIED)), None)
         if stored is None:
-            require_optional(self.folder, name)
+            require_optional(self.folder, name, self._stored_names)
             return torch.zeros(shape, device=self.device)
         tensor = read_tensor(self.checkpoint, stored)
         if tensor.shape != shape:

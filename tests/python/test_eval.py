@@ -130,6 +130,9 @@ def test_what_cannot_be_compared_is_refused(tiny, text, tmp_path):
     assert_refused(refused(source, path=write_text(tmp_path / "1.txt", TOKENS[0, 0])), "one token")
     assert_refused(refused(edited(source, tmp_path / "nan", None, spoil_the_norm)), "found a perp")
     assert_refused(refused(edited(source, tmp_path / "short", None, drop_a_norm)), "q_norm")
+    cli("quantize", source, tmp_path / "dense", "--dense", "w8a8")
+    wider = edited(tmp_path / "dense", tmp_path / "wider", lambda c: c.update(head_dim=64))
+    assert_refused(refused(wider), "_proj", "found the shape")
 
 
 def test_the_documented_harness_run_scores_the_quantized_model(tiny, tmp_path, monkeypatch):

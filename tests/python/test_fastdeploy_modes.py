@@ -177,7 +177,7 @@ def test_dense_blocks_may_straddle_the_parts_of_a_fused_matrix(tiny, tmp_path):
     torch.testing.assert_close(found, expected)
 
 
-def test_static_scales_are_the_largest_inputs_of_each_expert(source, text, modes):
+def test_static_scales_are_four_times_the_largest_inputs_of_each_expert(source, text, modes):
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     experts, calls = experts_of(model, 1), []
     experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
