@@ -17,6 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/Json.cmake)
+include(cmake/Regex.cmake)
 
 if(MOEQ_CUDA STREQUAL AUTO)
   include(CheckLanguage)
