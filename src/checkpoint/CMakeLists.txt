@@ -11,6 +11,7 @@ target_sources(moeq_internal PRIVATE
   file.cpp
   journal.cpp
   json.cpp
+  key_order.cpp
   mix_quant.cpp
   model.cpp
   module_reader.cpp
@@ -18,8 +19,8 @@ target_sources(moeq_internal PRIVATE
   packed_reader.cpp
   packed_writer.cpp
   paddle_names.cpp
-  pattern.cpp
   positive_scales.cpp
+  python_regex.cpp
   quantizer.cpp
   reader.cpp
   safetensors.cpp
@@ -34,3 +35,9 @@ target_sources(moeq_internal PRIVATE
 )
 set_source_files_properties(writer.cpp TARGET_DIRECTORY moeq_internal
   PROPERTIES COMPILE_DEFINITIONS MOEQ_VERSION="${PROJECT_VERSION}")
+
+# The one file that sees Boost.
+add_library(moeq_pattern OBJECT pattern.cpp)
+target_include_directories(moeq_pattern PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(moeq_pattern PRIVATE boost_regex_headers)
+target_sources(moeq_internal PRIVATE $<TARGET_OBJECTS:moeq_pattern>)

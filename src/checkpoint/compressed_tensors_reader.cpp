@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/compressed_tensors_scheme.hpp"
+#include "checkpoint/key_order.hpp"
 #include "checkpoint/module_reader.hpp"
 #include "checkpoint/pattern.hpp"
 #include "core/error.hpp"
@@ -18,7 +19,7 @@ const std::set<std::string> kLinearClasses = {"Linear", "Module"};
 struct Group {
   std::string name;
   Scheme scheme;
-  std::string format;
+  std::string format;  // Its own, or else empty: the tensors tell.
 };
 
 // `targets` keeps the names that Mixtral's modules have in transformers' memory.
@@ -31,13 +32,35 @@ std::string name_in_memory(std::string name) {
   return name;
 }
 
-// Fused experts are few modules, but they are looked up once for each of their matrices.
-int64_t count_modules(const Folder& folder) {
-  std::vector<std::string> names = folder.store.names_starting_with("");
-  for (std::string& name : names) name = parent_of(name);
-  const int64_t modules = std::ssize(names) - std::ssize(std::ranges::unique(names));
-  return std::max(modules, std::ssize(kProjections) * folder.shape.experts *
-                               std::ssize(folder.shape.sparse_layers));
+// The library's MoEExpertPacker stacks the tensors of experts that were quantized one by one.
+bool is_stack(const std::string& module) { return parent_of(module).ends_with(".experts"); }
+
+// It leaves the patterns as they are, so they name the modules that a stack was made from.
+std::string name_before_stacking(const std::string& stack, int64_t expert, bool is_second_half) {
+  std::string leaf = leaf_of(stack);
+  if (leaf == "gate_up_proj") leaf = kPlainProjections[is_second_half ? kUp : kGate];
+  return concat(parent_of(stack), ".", expert, ".", leaf);
+}
+
+// Of a fused module, only this expert's share is read.
+bool holds_only(const StoredTensor& tensor, std::byte value, const Module& module) {
+  const int64_t slices = std::max<int64_t>(module.slices, 1);
+  const int64_t first = tensor.bytes * module.slice / slices;
+  const int64_t count = (tensor.bytes * (module.slice + 1) / slices) - first;
+  return std::ranges::count(tensor.read_elements<std::byte>(first, count), value) == count;
+}
+
+void require_all_experts(const Json& config, const ModelShape& shape) {
+  if (config.empty()) return;
+  choice_at(config, "method", {"prune"});
+  const Json& counts = member(config, "num_experts");
+  for (const std::size_t layer : shape.sparse_layers) {
+    const Json count = counts.is_array() && layer < counts.size() ? counts[layer] : Json();
+    if (count != shape.experts) {
+      fail("num_experts: found ", excerpt(count), " for layer ", layer, ", expected the model's ",
+           shape.experts, ": moeq runs no layer that has lost experts");
+    }
+  }
 }
 
 void refuse_run_time_transforms(const Json& config) {
@@ -53,50 +76,74 @@ void refuse_run_time_transforms(const Json& config) {
   }
 }
 
+// The library ignores keys that it does not know, so only these can change the result. Scales for
+// a KV cache cannot, where the cache holds floats.
+void refuse_what_is_not_applied(const Json& settings, const ModelShape& shape) {
+  in_context("transform_config",
+             [&] { refuse_run_time_transforms(member(settings, "transform_config")); });
+  in_context("sparsity_config",
+             [&] { choice_at(member(settings, "sparsity_config"), "format", {"dense"}, "dense"); });
+  in_context("moe_sparsity_config",
+             [&] { require_all_experts(member(settings, "moe_sparsity_config"), shape); });
+}
+
+// A script that casts a model back to floats may leave its config as it was.
+bool has_quantized_tensors(const TensorStore& store) {
+  return std::ranges::any_of(store.names_starting_with(""), [](const std::string& name) {
+    return leaf_of(name).starts_with("weight_");
+  });
+}
+
+// Some files wrap the settings once more, which transformers undoes.
+const Json& unwrapped(const Json& settings) {
+  const Json& inner = member(settings, "quantization_config");
+  return inner.is_object() ? inner : settings;
+}
+
 class CompressedTensorsReader final : public ModuleReader {
  public:
   CompressedTensorsReader(const Folder& folder, const Json& settings)
-      : ModuleReader(folder), settings_(settings) {
-    const int64_t modules = count_modules(folder);
-    ignore_ = PatternSet(strings_at(settings, "ignore"), modules);
-    in_context("transform_config",
-               [&] { refuse_run_time_transforms(member(settings, "transform_config")); });
-    in_context("sparsity_config", [&] {
-      choice_at(member(settings, "sparsity_config"), "format", {"dense"}, "dense");
-    });
-    // Json sorts its keys, as the library does when it writes them, and a later group wins a
-    // target.
+      : ModuleReader(folder),
+        settings_(unwrapped(settings)),
+        is_quantized_(has_quantized_tensors(folder.store)),
+        ignore_(strings_at(settings_, "ignore")) {
+    refuse_what_is_not_applied(settings, folder.shape);
+    refuse_what_is_not_applied(settings_, folder.shape);
+    if (member(settings_, "config_groups").is_null()) return;
+    const Json& groups = object_at(settings_, "config_groups");
     std::vector<std::string> targets;
-    for (const auto& item : object_at(settings, "config_groups").items()) {
-      in_context("config_groups: " + item.key(), [&] {
-        Json json = item.value();
+    // Of two groups with one target, the later in the file has it.
+    for (const std::string& name : keys_as_written(folder.config_text, folder.config, groups)) {
+      in_context("config_groups: " + name, [&] {
+        Json json = groups[name];
         if (json.is_array()) {
-          json = ct::preset_group(item.key());
-          json["targets"] = item.value();
+          json = ct::preset_group(name);
+          json["targets"] = groups[name];
         }
-        const Group group = parse_group(item.key(), json);
-        for (const std::string& target : strings_at(json, "targets")) {
-          group_of_target_[target] = group;
-          targets.push_back(target);
-        }
+        groups_.push_back(parse_group(name, json));
+        std::ranges::move(strings_at(json, "targets"), std::back_inserter(targets));
+        group_of_target_.resize(targets.size(), groups_.size() - 1);
       });
     }
-    targets_ = PatternSet(targets, modules);
+    targets_ = PatternSet(targets);
   }
 
-  [[nodiscard]] std::string format() const override { return "compressed-tensors"; }
-
-  void require_whole_model() const override {
-    if (!member(settings_, "kv_cache_scheme").is_null()) {
-      fail(folder().config_path.string(), ": found a kv_cache_scheme, which moeq does not apply; ",
-           "expected null. load_experts opens this checkpoint's experts all the same");
-    }
+  [[nodiscard]] std::string format() const override {
+    return is_quantized_ ? "compressed-tensors" : ModuleReader::format();
   }
 
   [[nodiscard]] std::vector<std::string> unmatched_patterns(
       const std::set<std::string>& modules) const override {
     std::set<std::string> names = modules;
-    for (const std::string& module : modules) names.insert(name_in_memory(module));
+    for (const std::string& module : modules) {
+      if (!is_stack(module) || !is_linear_module(module)) continue;
+      names.insert(parent_of(module));
+      for (int expert = 0; expert < folder().shape.experts; ++expert) {
+        for (const bool half : {false, true})
+          names.insert(name_before_stacking(module, expert, half));
+      }
+    }
+    for (const std::string& name : std::set(names)) names.insert(name_in_memory(name));
     std::vector<std::string> result;
     in_context(folder().config_path.string(), [&] {
       result = targets_.unmatched(names);
@@ -110,42 +157,72 @@ class CompressedTensorsReader final : public ModuleReader {
   [[nodiscard]] Group parse_group(const std::string& name, const Json& json) const {
     if (!json.is_object())
       fail("found ", excerpt(json), ", expected a scheme or a list of targets");
-    const Json& owner = member(json, "format").is_null() ? settings_ : json;
     const Scheme scheme = ct::parse_group(json);
     if (!scheme.is_quantized()) return {name, scheme, ""};
-    choice_at(owner, "format",
-              {ct::kPacked, "int-quantized", "float-quantized", "naive-quantized", ct::kMixed},
+    // The library takes no layout from the model's format, but older ones named others there.
+    choice_at(member(json, "format").is_null() ? settings_ : json, "format",
+              {ct::kPacked, "int-quantized", "float-quantized", "naive-quantized",
+               "mxfp8-quantized", ct::kMixed, "dense", "fakequant"},
               ct::kMixed);
-    return {name, scheme, string_at(owner, "format", ct::kMixed)};
+    const std::string format = string_at(json, "format", "");
+    return {name, scheme, format == ct::kMixed ? "" : format};
   }
 
   // The library's precedence: ignore, then a full name, then the pattern that sorts first, then the
   // class.
-  [[nodiscard]] const Group* resolve(const std::string& module) const {
-    const auto by_class = [](const PatternSet& patterns) -> const std::string* {
-      for (const std::string& name : kLinearClasses) {
-        if (patterns.has_name(name)) return &name;
-      }
+  [[nodiscard]] const Group* resolve(const Module& module) const {
+    const auto ignores = [&](const std::string& name) { return ignore_.has_name(name); };
+    if (ignore_.find(module.name) != nullptr || std::ranges::any_of(kLinearClasses, ignores)) {
       return nullptr;
-    };
-    if (ignore_.find(module) != nullptr || by_class(ignore_) != nullptr) return nullptr;
-    const std::string* target = targets_.find(module);
-    const std::string alias = name_in_memory(module);
-    if (target == nullptr && alias != module) target = targets_.find(alias);
-    if (target == nullptr) target = by_class(targets_);
-    return target == nullptr ? nullptr : &group_of_target_.at(*target);
+    }
+    std::vector<std::string> names = {module.name};
+    if (is_stack(module.name) && !targets_.has_name(module.name)) {
+      names.insert(names.begin(), unstacked(module));
+    }
+    for (const std::string& name : names) {
+      auto target = targets_.place_of_match(name);
+      const std::string alias = name_in_memory(name);
+      if (!target && alias != name) target = targets_.place_of_match(alias);
+      if (target) return &groups_[group_of_target_[*target]];
+    }
+    for (const std::string& name : kLinearClasses) {
+      const auto target = targets_.has_name(name) ? targets_.place_of_match(name) : std::nullopt;
+      if (target) return &groups_[group_of_target_[*target]];
+    }
+    return nullptr;
+  }
+
+  static std::string unstacked(const Module& module) {
+    return name_before_stacking(module.name, module.slice, module.first_row > 0);
+  }
+
+  // Whether floats are right although a group has the module. Tools skip a draft layer without a
+  // word, and the packer ignores all the experts in the name of some.
+  [[nodiscard]] bool may_be_float(const Module& module) const {
+    if (!is_quantized_ || is_draft(module.name, folder().shape)) return true;
+    if (ignore_.find(name_in_memory(module.name)) != nullptr) return true;
+    return is_stack(module.name) &&
+           (ignore_.has_name(parent_of(module.name)) || ignore_.find(unstacked(module)) != nullptr);
+  }
+
+  // How float weights beside scales become codes. A model that was not compressed is saved so.
+  [[nodiscard]] Packing packing_of_floats() const {
+    const std::size_t status = choice_at(
+        settings_, "quantization_status",
+        {"compressed", "decompressed", "initialized", "calibration", "frozen"}, "initialized");
+    return status < 2 ? Packing::Dequantized : Packing::Unrounded;
   }
 
   [[nodiscard]] StoredMatrix open(const Module& module) const override {
-    const Group* group =
-        in_context(folder().config_path.string(), [&] { return resolve(module.name); });
+    const std::string config = folder().config_path.string();
+    const Group* group = in_context(config, [&] { return resolve(module); });
     const bool declared = group != nullptr && group->scheme.is_quantized();
     const bool has_packed = store().contains(module.tensor("weight_packed"));
-    const StoredTensor& weight =
-        store().at(has_packed || (declared && group->format == ct::kPacked &&
-                                  !store().contains(module.weight(store())))
-                       ? module.tensor("weight_packed")
-                       : module.weight(store()));
+    const bool lacks_packed = declared && !store().contains(module.weight(store())) &&
+                              (group->format.empty() ? member(settings_, "format") == ct::kPacked
+                                                     : group->format == ct::kPacked);
+    const StoredTensor& weight = store().at(
+        has_packed || lacks_packed ? module.tensor("weight_packed") : module.weight(store()));
     const bool is_float =
         std::ranges::any_of(kFloatTypes, [&](DType dtype) { return weight.is(dtype); });
     if (!declared) {
@@ -153,33 +230,61 @@ class CompressedTensorsReader final : public ModuleReader {
       fail(weight.where(), ": found quantized ", weight.type,
            " weights, expected float ones: config.json ignores this module or gives it no scheme");
     }
-    if (is_float) {
-      fail(weight.where(), ": found ", weight.type, " weights, expected ", group->scheme.describe(),
-           " as ", group->name, " declares (quantization_status is ",
-           excerpt(member(settings_, "quantization_status")), ")");
+    if (is_float && !store().contains(module.tensor("weight_scale"))) {
+      if (in_context(config, [&] { return may_be_float(module); })) {
+        return open_unquantized(store(), module);
+      }
+      fail(weight.where(), ": found ", weight.type, " weights without scales, expected ",
+           group->scheme.describe(), " as ", group->name, " declares");
     }
-    if (group->format != ct::kMixed && has_packed != (group->format == ct::kPacked)) {
+    if (is_float && !has_packed) {
+      return open_as(group->scheme, module, weight,
+                     in_context(config, [&] { return packing_of_floats(); }));
+    }
+    if (!group->format.empty() && has_packed != (group->format == ct::kPacked)) {
       fail(weight.where(), ": found ", has_packed ? "packed" : "unpacked", " weights, expected ",
            group->format, " as ", group->name, " declares");
     }
     if (has_packed && group->scheme.weights == WeightType::Fp8) {
       fail(weight.where(), ": found packed integers, expected FP8 as ", group->name, " declares");
     }
-    return open_quantized(store(), module,
-                          {.scheme = group->scheme,
-                           .packing = has_packed ? Packing::Int32Offset : Packing::None,
-                           .codes = weight.name,
-                           .scales = module.tensor("weight_scale"),
-                           .zero_points = module.tensor("weight_zero_point"),
-                           .groups = module.tensor("weight_g_idx"),
-                           .input_scale = module.tensor("input_scale"),
-                           .shape = has_packed ? module.tensor("weight_shape") : ""});
+    return open_as(group->scheme, module, weight,
+                   has_packed ? Packing::Int32Offset : Packing::None);
+  }
+
+  [[nodiscard]] StoredMatrix open_as(const Scheme& scheme, Module module,
+                                     const StoredTensor& weight, Packing packing) const {
+    module.may_be_joined = is_stack(module.name) && module.slice_rows == 2 * module.rows;
+    const std::string shape = module.tensor("weight_shape");
+    const bool has_shape = packing == Packing::Int32Offset || store().contains(shape);
+    StoredMatrix matrix = open_quantized(store(), module,
+                                         {.scheme = scheme,
+                                          .packing = packing,
+                                          .codes = weight.name,
+                                          .scales = module.tensor("weight_scale"),
+                                          .zero_points = module.tensor("weight_zero_point"),
+                                          .groups = module.tensor("weight_g_idx"),
+                                          .input_scale = module.tensor("input_scale"),
+                                          .shape = has_shape ? shape : ""});
+    // Old files and uncompressed ones keep tensors that say nothing: zeros, and groups of -1.
+    for (const auto& [suffix, idle] : {std::pair{"weight_zero_point", std::byte{0}},
+                                       {"input_zero_point", std::byte{0}},
+                                       {"weight_g_idx", std::byte{0xFF}}}) {
+      const std::string name = module.tensor(suffix);
+      if (store().contains(name) && std::ranges::count(matrix.tensors, name) == 0 &&
+          holds_only(store().at(name), idle, module)) {
+        matrix.tensors.push_back(name);
+      }
+    }
+    return matrix;
   }
 
   const Json& settings_;
+  bool is_quantized_;
   PatternSet ignore_;
   PatternSet targets_;
-  std::map<std::string, Group> group_of_target_;
+  std::vector<Group> groups_;
+  std::vector<std::size_t> group_of_target_;
 };
 
 }  // namespace

@@ -1,7 +1,9 @@
 #include "checkpoint/compressed_tensors_scheme.hpp"
 
 #include <algorithm>
-#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <set>
 #include <sstream>
 
 #include "core/error.hpp"
@@ -11,12 +13,45 @@
 namespace moeq::compressed_tensors {
 namespace {
 
-// The arguments of weights or of activations, with the library's defaults filled in.
+// The library checks its settings with pydantic, which takes 4.0 and "4" for an integer.
+void respell_integer(Json& value) {
+  double number = value.is_number_float() ? value.get<double>() : 0.5;
+  if (value.is_string()) {
+    const auto& text = value.get_ref<const std::string&>();
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data(), end, number).ptr != end) return;
+  }
+  if (std::abs(number) <= kMaxColumns && number == std::floor(number)) value = int64_t(number);
+}
+
+void respell_boolean(Json& value) {
+  const std::string text = lower_case(value.is_string() ? value.get<std::string>() : value.dump());
+  const auto is_in = [&](const std::set<std::string>& words) { return words.contains(text); };
+  if (is_in({"1", "1.0", "true", "t", "yes", "y", "on"})) value = true;
+  if (is_in({"0", "0.0", "false", "f", "no", "n", "off"})) value = false;
+}
+
+// The arguments of weights or of activations, each in the spelling that the library writes.
+Json respelt(Json json) {
+  require_known_keys(
+      json, {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure",
+             "sub_block_structure", "scale_block_structure", "dynamic", "actorder", "scale_dtype",
+             "zp_dtype", "observer", "observer_kwargs"});
+  for (const char* key : {"num_bits", "group_size"}) respell_integer(json[key]);
+  for (const char* key : {"symmetric", "dynamic", "actorder"}) respell_boolean(json[key]);
+  for (const char* key : {"type", "strategy", "actorder"}) {
+    if (json[key].is_string()) json[key] = lower_case(json[key]);
+  }
+  if (const std::string dtype = string_at(json, "scale_dtype", "torch.");
+      !dtype.starts_with("torch.")) {
+    json["scale_dtype"] = "torch." + dtype;
+  }
+  return json;
+}
+
+// With the library's defaults filled in.
 struct Arguments {
   explicit Arguments(const Json& json) {
-    require_known_keys(
-        json, {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure",
-               "dynamic", "actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"});
     bits = integer_at(json, "num_bits", 1, 64, 8);
     is_float = choice_at(json, "type", {"int", "float"}, "int") == 1;
     symmetric = boolean_at(json, "symmetric", true);
@@ -27,6 +62,9 @@ struct Arguments {
       fail("found 4-bit floats (NVFP4 or MXFP4), expected int4, int8 or FP8");
     dynamic = boolean_at(json, "dynamic", false);
     if (strategy == "group" && group_size <= 0) fail("found groups without a group_size");
+    for (const char* key : {"sub_block_structure", "scale_block_structure"}) {
+      if (!member(json, key).is_null()) fail("found a ", key, ", which moeq does not apply");
+    }
   }
 
   int64_t bits;
@@ -67,9 +105,6 @@ void parse_weights(const Json& json, Scheme& scheme) {
   if (weights.dynamic) fail("dynamic: found true, expected stored scales");
   scheme.weights = weights.bits == 4 ? WeightType::Int4 : WeightType::Int8;
   if (weights.is_float) scheme.weights = WeightType::Fp8;
-  if (const std::string scales = string_at(json, "scale_dtype", ""); scales == "torch.uint8") {
-    fail("scale_dtype: found ", scales, " (MXFP8), expected float scales");
-  }
   scheme.zero_points = !weights.symmetric;
   choice_at(json, "strategy", {"tensor", "channel", "group", "block"}, weights.strategy);
   if (weights.strategy == "tensor") scheme.group_rows = 0;
@@ -89,6 +124,13 @@ void parse_activations(const Json& json, Scheme& scheme) {
   if (input.bits != 8) fail("num_bits: found ", input.bits, ", expected 8");
   if (!input.symmetric)
     fail("symmetric: found false, expected true: activations have no zero points");
+  // The library rounds the scales that it computes to this type.
+  if (input.dynamic) {
+    choice_at(json, "scale_dtype",
+              {"torch.float32", "torch.float", "torch.float64", "torch.double", "torch.bfloat16",
+               "torch.float16", "torch.half"},
+              "torch.float32");
+  }
   scheme.activations = input.is_float ? ActivationType::Fp8 : ActivationType::Int8;
   if (input.dynamic && input.strategy == "token") {
     scheme.scaling = ActivationScaling::PerToken;
@@ -147,11 +189,11 @@ Scheme parse_group(const Json& group) {
   Scheme scheme;
   if (has("weights")) {
     const Json& json = object_at(group, "weights");
-    in_context("weights", [&] { parse_weights(json, scheme); });
+    in_context("weights", [&] { parse_weights(respelt(json), scheme); });
   }
   if (has("input_activations")) {
     const Json& json = object_at(group, "input_activations");
-    in_context("input_activations", [&] { parse_activations(json, scheme); });
+    in_context("input_activations", [&] { parse_activations(respelt(json), scheme); });
   }
   scheme.require_runnable(kMaxColumns);
   return scheme;
@@ -159,19 +201,22 @@ Scheme parse_group(const Json& group) {
 
 Json preset_group(const std::string& name) {
   const auto named = [](const char* recipe) { return Recipe::named(recipe).scheme; };
-  static const std::map<std::string, Scheme> kPresets = {{"W8A8", named("w8a8")},
-                                                         {"INT8", named("w8a8")},
-                                                         {"W4A16", named("w4a16")},
-                                                         {"W4A16_ASYM", named("w4a16-asym")},
-                                                         {"W4A8", named("w4a8")},
-                                                         {"W4AFP8", named("w4afp8")},
-                                                         {"FP8_DYNAMIC", named("fp8-channel")},
-                                                         {"FP8_BLOCK", named("fp8-block")},
-                                                         {"FP8",
-                                                          {.weights = WeightType::Fp8,
-                                                           .group_rows = 0,
-                                                           .activations = ActivationType::Fp8,
-                                                           .scaling = ActivationScaling::Static}}};
+  static const std::map<std::string, Scheme> kPresets = {
+      {"W8A8", named("w8a8")},
+      {"INT8", named("w8a8")},
+      {"W4A16", named("w4a16")},
+      {"W4A16_ASYM", named("w4a16-asym")},
+      {"W4A8", named("w4a8")},
+      {"W8A16", {.weights = WeightType::Int8, .group_size = 128}},
+      {"MXFP8A16", {.weights = WeightType::Fp8, .group_size = 32}},
+      {"W4AFP8", named("w4afp8")},
+      {"FP8_DYNAMIC", named("fp8-channel")},
+      {"FP8_BLOCK", named("fp8-block")},
+      {"FP8",
+       {.weights = WeightType::Fp8,
+        .group_rows = 0,
+        .activations = ActivationType::Fp8,
+        .scaling = ActivationScaling::Static}}};
   const std::string key = upper_case(name);
   if (key == "UNQUANTIZED") return Json::object();
   std::vector<std::string> names;

@@ -27,6 +27,15 @@ std::array<Module, 3> ModuleReader::find_expert(int layer, int expert) const {
                       Module{gate_up, size, shape.hidden, shape.experts, expert, 2 * size, size},
                       Module{down, shape.hidden, size, shape.experts, expert, shape.hidden, 0}};
   };
+  const auto stacked = [&](const std::string& prefix, const ProjectionNames& names) {
+    std::array modules = separate(prefix, names);
+    for (Module& module : modules) {
+      module.slices = shape.experts;
+      module.slice = expert;
+      module.slice_rows = module.rows;
+    }
+    return modules;
+  };
   const auto is_present = [&](const Module& module) {
     const std::array suffixes = {"", ".weight", ".weight_packed", ".weight_scale"};
     return std::ranges::any_of(suffixes,
@@ -36,11 +45,16 @@ std::array<Module, 3> ModuleReader::find_expert(int layer, int expert) const {
   std::vector<std::array<Module, 3>> found;
   for (const char* block : {".mlp", ".block_sparse_moe"}) {
     const std::string prefix = layer_name(layer) + block;
-    const std::string own = concat(prefix, ".experts.", expert, ".");
-    for (const auto& naming :
-         {separate(own, kPlainProjections), separate(own, kMixtralProjections),
-          fused(prefix + ".experts.gate_up_proj", prefix + ".experts.down_proj"),
-          fused(prefix + ".input_linear", prefix + ".output_linear")}) {
+    const std::string all = prefix + ".experts.";
+    const std::string own = concat(all, expert, ".");
+    const std::array apart = stacked(all, kPlainProjections);
+    const std::array together = fused(all + "gate_up_proj", all + "down_proj");
+    // These two have their down in common.
+    const bool is_apart = is_present(apart[kGate]) || is_present(apart[kUp]);
+    if (is_apart && is_present(together[kGate])) found.push_back(together);
+    for (const auto& naming : {separate(own, kPlainProjections), separate(own, kMixtralProjections),
+                               is_apart ? apart : together, stacked(all, kMixtralProjections),
+                               fused(prefix + ".input_linear", prefix + ".output_linear")}) {
       if (std::ranges::any_of(naming, is_present)) found.push_back(naming);
     }
   }

@@ -1,178 +1,212 @@
-// A counted repeat is compiled into copies, of which libstdc++ would allow 5 MB for each pattern.
-#define _GLIBCXX_REGEX_STATE_LIMIT 5000  // NOLINT(*-reserved-identifier)
+// The steps that all patterns of a set may take on one name.
+#define BOOST_REGEX_MAX_STATE_COUNT 100000
+#define BOOST_REGEX_STANDALONE
 
 #include "checkpoint/pattern.hpp"
 
 #include <algorithm>
-#include <cctype>
-#include <regex>
+#include <boost/regex.hpp>
+#include <list>
+#include <map>
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/python_regex.hpp"
 #include "core/error.hpp"
 
 namespace moeq {
 namespace {
 
-// Of the match that this thread is at. The matcher also makes iterators from nothing, so they
-// cannot carry it.
-struct Meter {
-  int64_t steps_left = 0;
-  std::uintptr_t stack_start = 0;
-};
-thread_local Meter meter;
+constexpr std::string_view kPrefix = "re:";
+constexpr std::size_t kMaxPatterns = 1024;
+constexpr std::size_t kMaxPatternLength = 65'536;
+constexpr std::size_t kMaxLengthOfAllPatterns = 1'000'000;
+constexpr std::size_t kMaxListedNames = 1'000'000;
 
-// The standard matcher backtracks, and recurses as it goes. It reads the name through this
-// iterator, which ends the match when it has taken too many steps or too much stack.
-class MeteredIterator {
- public:
-  using iterator_category = std::bidirectional_iterator_tag;
-  using value_type = char;
-  using difference_type = std::ptrdiff_t;
-  using pointer = const char*;
-  using reference = const char&;
+// Boost keeps to its limit only where it cannot measure the text. For a string it would allow steps
+// by the square of the pattern's length.
+using Name = std::list<char>;
+using Captures = boost::match_results<Name::const_iterator>;
 
-  // A match, and each lookahead within it, first sets up one for every state of the pattern.
-  MeteredIterator() { --meter.steps_left; }
-  explicit MeteredIterator(const char* position) : position_(position) {}
+std::string context_of(const std::string& pattern) {
+  constexpr std::size_t kLength = 100;
+  // A cut could split a character.
+  std::string start = pattern.substr(0, kLength);
+  std::ranges::replace_if(start, [](unsigned char c) { return c > 127; }, '?');
+  return concat("the pattern \"", start, pattern.size() > kLength ? "..." : "\"");
+}
 
-  reference operator*() const { return *position_; }
-  MeteredIterator& operator++() {
-    ++position_;
-    return *this;
+boost::regex compile(const std::string& perl) {
+  try {
+    boost::regex regex;
+    regex.imbue(std::locale::classic());
+    regex.assign(perl, boost::regex::perl | boost::regex::no_mod_m | boost::regex::mod_s);
+    return regex;
+  } catch (const std::runtime_error& error) {
+    // Its later sentences quote the expression, which is no longer as the user wrote it.
+    const std::string message = error.what();
+    fail("not a regular expression that moeq can read: ", message.substr(0, message.find("  ")));
   }
-  MeteredIterator& operator--() {
-    --position_;
-    return *this;
-  }
-  MeteredIterator operator++(int) { return MeteredIterator(position_++); }
-  MeteredIterator operator--(int) { return MeteredIterator(position_--); }
+}
 
-  // Every step of the matcher asks whether it is at the start or the end.
-  bool operator==(const MeteredIterator& other) const {
-    constexpr std::uintptr_t kMaxStack = 1 << 20;
-    const auto stack = reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0));
-    if (--meter.steps_left < 0 || stack + kMaxStack < meter.stack_start) {
-      fail("it backtracks too long, expected a simpler one");
-    }
-    return position_ == other.position_;
+// False if Boost gives up.
+bool run(const boost::regex& regex, const Name& name, Captures& captures) {
+  try {
+    boost::regex_search(name.begin(), name.end(), captures, regex, boost::match_continuous);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
   }
-
- private:
-  const char* position_ = nullptr;
-};
-
-// Python's syntax, as far as ECMAScript means the same by it. What it would read differently is
-// refused here, and what it cannot read at all by the library.
-std::string translate(std::string_view python) {
-  std::string result;
-  for (std::size_t i = 0; i < python.size(); ++i) {
-    const std::string_view rest = python.substr(i);
-    const auto refuse = [&](std::size_t length) {
-      fail("found ", rest.substr(0, length), ", which moeq does not support in a pattern");
-    };
-    if (rest.size() >= 2 && rest[0] == '\\') {
-      const bool is_class = std::string_view("dDwWsSbB").find(rest[1]) != std::string_view::npos;
-      if (rest[1] == 'A' || rest[1] == 'Z') {
-        result += rest[1] == 'A' ? '^' : '$';
-      } else if (std::isalnum(static_cast<unsigned char>(rest[1])) != 0 && !is_class) {
-        refuse(2);
-      } else {
-        result += rest.substr(0, 2);
-      }
-      ++i;
-      continue;
-    }
-    // An empty lookahead would let the matcher fail without a step being counted.
-    for (const std::string_view token : {"[]", "[^]", "[:", "*+", "++", "?+", "}+", "(?!)"}) {
-      if (rest.starts_with(token)) refuse(token.size());
-    }
-    result += rest[0];
-  }
-  return result;
 }
 
 }  // namespace
 
-Pattern::Pattern(std::string text) : text_(std::move(text)) {
-  if (!text_.starts_with("re:")) return;
-  in_context("the pattern " + excerpt(text_), [&] {
-    if (text_.size() > kMaxPatternLength) {
-      fail("found ", text_.size(), " characters, expected at most ", kMaxPatternLength);
-    }
-    try {
-      // Captures would be work that is not counted.
-      const std::regex regex(translate(text_.substr(3)),
-                             std::regex::ECMAScript | std::regex::nosubs);
-      regex_ = [regex](const std::string& name, int64_t& steps) {
-        meter = {kMaxStepsOfAMatch, reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0))};
-        const bool found = std::regex_search(MeteredIterator(name.data()),
-                                             MeteredIterator(name.data() + name.size()), regex,
-                                             std::regex_constants::match_continuous);
-        steps += kMaxStepsOfAMatch - meter.steps_left;
-        return found;
-      };
-    } catch (const std::regex_error& error) {
-      fail("not a regular expression that moeq can read: ", error.what());
-    }
-  });
-}
+// Names, given one by one or as a pattern that lists them, can be as many as the model has modules,
+// so they are looked up. The other patterns run as one expression, so that one limit holds for all.
+class PatternSet::Matcher {
+ public:
+  struct Entry {
+    std::string text;
+    std::size_t place = 0;
+  };
 
-bool Pattern::matches(const std::string& name, int64_t& steps) const {
-  if (!regex_) return name == text_;
-  if (name.size() > kMaxModuleNameLength) {
-    fail("found the module ", excerpt(name), ", expected a name of at most ", kMaxModuleNameLength,
-         " characters");
-  }
-  try {
-    return regex_(name, steps);
-  } catch (const Error& error) {
-    fail("the pattern ", excerpt(text_), " on ", name, ": ", error.what());
-  }
-}
-
-PatternSet::PatternSet(const std::vector<std::string>& texts, int64_t modules) : modules_(modules) {
-  for (const std::string& text : std::set(texts.begin(), texts.end())) {
-    Pattern pattern(text);
-    if (pattern.is_regex()) {
-      if (patterns_.size() == kMaxPatternsInASet) {
-        fail("found more than ", kMaxPatternsInASet, " patterns in a list, expected at most that");
+  explicit Matcher(const std::vector<std::string>& texts) {
+    // The full names first, as they take precedence.
+    std::map<std::pair<bool, std::string_view>, std::size_t> places;
+    for (std::size_t i = 0; i < texts.size(); ++i) {
+      places[{texts[i].starts_with(kPrefix), texts[i]}] = i;
+    }
+    for (const auto& [key, place] : places) {
+      entries_.push_back({texts[place], place});
+      if (key.first) {
+        add_pattern(key.second.substr(kPrefix.size()));
+      } else {
+        by_name_.emplace(key.second, entries_.size() - 1);
       }
-      patterns_.push_back(std::move(pattern));
-    } else {
-      names_.insert(text);
+    }
+    if (!expressions_.empty()) join();
+  }
+
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+
+  [[nodiscard]] const Entry* full_name(const std::string& name) const {
+    const auto found = by_name_.lower_bound({name, 0});
+    if (found == by_name_.end() || found->first != name) return nullptr;
+    const Entry& entry = entries_[found->second];
+    return entry.text.starts_with(kPrefix) ? nullptr : &entry;
+  }
+
+  [[nodiscard]] const Entry* first_match(const std::string& name) const {
+    if (const Entry* entry = full_name(name)) return entry;
+    const std::vector<std::size_t> found = matches(name);
+    return found.empty() ? nullptr : &entries_[std::ranges::min(found)];
+  }
+
+  [[nodiscard]] std::vector<std::size_t> matches(const std::string& name) const {
+    std::vector<std::size_t> found;
+    for (auto at = by_name_.lower_bound({name, 0}); at != by_name_.end() && at->first == name;
+         ++at) {
+      found.push_back(at->second);
+    }
+    if (expressions_.empty()) return found;
+    const Name characters(name.begin(), name.end());
+    Captures captures;
+    if (!run(joined_, characters, captures)) refuse_backtracking(name, characters);
+    for (const Expression& expression : expressions_) {
+      if (captures[expression.capture].matched) found.push_back(expression.entry);
+    }
+    return found;
+  }
+
+ private:
+  struct Expression {
+    std::size_t entry = 0;
+    std::string perl;
+    int capture = 0;  // Of the joined expression, which is set if this one matches.
+  };
+
+  void add_pattern(std::string_view python) {
+    const std::size_t entry = entries_.size() - 1;
+    if (auto names = listed_names(python, kMaxListedNames - listed_)) {
+      listed_ += names->size();
+      for (std::string& name : *names) by_name_.emplace(std::move(name), entry);
+      return;
+    }
+    if (expressions_.size() == kMaxPatterns) {
+      fail("found more than ", kMaxPatterns, " patterns in a list, expected at most that");
+    }
+    in_context(context_of(entries_[entry].text), [&] {
+      if (python.size() > kMaxPatternLength) {
+        fail("found ", python.size(), " characters, expected at most ", kMaxPatternLength,
+             ", or a plain list of names, of which there may be ", kMaxListedNames, " in all");
+      }
+      expressions_.push_back({entry, in_perl_syntax(python)});
+    });
+    length_ += python.size();
+    if (length_ > kMaxLengthOfAllPatterns) {
+      fail("found patterns of more than ", kMaxLengthOfAllPatterns,
+           " characters in a list, expected at most that");
     }
   }
-}
 
-// Each module has an equal share. A running total would refuse only once the time was spent, and in
-// the end any model whose experts are opened again and again.
-bool PatternSet::matches(const Pattern& pattern, const std::string& name, int64_t& steps) const {
-  const bool found = pattern.matches(name, steps);
-  if (const int64_t share = kMaxStepsOfASet / modules_; steps > share) {
-    fail("found a list of ", patterns_.size(), " patterns that takes more than ", share,
-         " matching steps on ", name, ", expected at most ", kMaxStepsOfASet, " on all ", modules_,
-         " modules together: use fewer or simpler patterns, or full names");
+  // Each in a lookahead that always holds, so that all are tried from the name's start.
+  void join() {
+    std::string joined;
+    int captures = 0;
+    for (Expression& expression : expressions_) {
+      const boost::regex alone = in_context(context_of(entries_[expression.entry].text),
+                                            [&] { return compile(expression.perl); });
+      expression.capture = captures + 1;
+      captures += 1 + static_cast<int>(alone.mark_count());
+      joined += concat("(?=(", expression.perl, ")|)");
+    }
+    joined_ = compile(joined);
   }
-  return found;
-}
+
+  [[noreturn]] void refuse_backtracking(const std::string& name, const Name& characters) const {
+    const std::string limit = concat(BOOST_REGEX_MAX_STATE_COUNT, " matching steps on ", name);
+    for (const Expression& expression : expressions_) {
+      if (Captures captures; !run(compile(expression.perl), characters, captures)) {
+        fail(context_of(entries_[expression.entry].text),
+             ": it backtracks too long, expected at most ", limit);
+      }
+    }
+    fail("found a list of ", expressions_.size(), " patterns that takes more than ", limit,
+         ", expected fewer or simpler patterns, or full names");
+  }
+
+  std::vector<Entry> entries_;  // In order of precedence.
+  std::set<std::pair<std::string, std::size_t>> by_name_;
+  std::vector<Expression> expressions_;
+  boost::regex joined_;
+  std::size_t listed_ = 0;
+  std::size_t length_ = 0;
+};
+
+PatternSet::PatternSet(const std::vector<std::string>& texts)
+    : matcher_(std::make_shared<const Matcher>(texts)) {}
 
 const std::string* PatternSet::find(const std::string& name) const {
-  if (const auto exact = names_.find(name); exact != names_.end()) return &*exact;
-  int64_t steps = 0;
-  const auto match = std::ranges::find_if(
-      patterns_, [&](const Pattern& pattern) { return matches(pattern, name, steps); });
-  return match == patterns_.end() ? nullptr : &match->text();
+  const Matcher::Entry* entry = matcher_->first_match(name);
+  return entry == nullptr ? nullptr : &entry->text;
+}
+
+std::optional<std::size_t> PatternSet::place_of_match(const std::string& name) const {
+  const Matcher::Entry* entry = matcher_->first_match(name);
+  return entry == nullptr ? std::nullopt : std::optional(entry->place);
+}
+
+bool PatternSet::has_name(const std::string& name) const {
+  return matcher_->full_name(name) != nullptr;
 }
 
 std::vector<std::string> PatternSet::unmatched(const std::set<std::string>& names) const {
-  std::vector<std::string> result;
-  std::ranges::set_difference(names_, names, std::back_inserter(result));
-  std::vector<Pattern> rest = patterns_;
+  std::vector<bool> is_matched(matcher_->entries().size());
   for (const std::string& name : names) {
-    int64_t steps = 0;
-    std::erase_if(rest, [&](const Pattern& pattern) { return matches(pattern, name, steps); });
+    for (const std::size_t entry : matcher_->matches(name)) is_matched[entry] = true;
   }
-  for (const Pattern& pattern : rest) result.push_back(pattern.text());
+  std::vector<std::string> result;
+  for (std::size_t entry = 0; entry < is_matched.size(); ++entry) {
+    if (!is_matched[entry]) result.push_back(matcher_->entries()[entry].text);
+  }
   return result;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "core/float_formats.hpp"
 #include "layout/layout.hpp"
 
 namespace moeq {
@@ -22,6 +23,12 @@ void settle_size(Module& module, const StoredTensor& tensor, const Shape& size) 
   if (module.slices == 0) module.slice_rows = module.rows;
 }
 
+// Some writers drop the dimensions of size 1.
+Shape squeezed(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 // A tensor that is a grid over the module's slices and rows.
 struct Grid {
   Grid() = default;
@@ -31,13 +38,16 @@ struct Grid {
         width(width),
         first_row(module.first_row),
         first_line(module.slice * ceil_div(module.slice_rows, rows_per_line)) {
+    if (const int64_t lines = ceil_div(module.rows, rows_per_line);
+        module.may_be_joined &&
+        (squeezed(tensor.shape) == squeezed({module.slices, 2 * lines, width}) ||
+         (lines == 1 && tensor.shape == Shape{module.slices, 2 * width}))) {
+      first_line = ((2 * module.slice) + (first_row / module.rows)) * lines;
+      first_row = 0;
+      return;
+    }
     Shape expected = {ceil_div(module.slice_rows, rows_per_line), width};
     if (module.slices > 0) expected.insert(expected.begin(), module.slices);
-    // Some writers drop the dimensions of size 1.
-    const auto squeezed = [](Shape shape) {
-      std::erase(shape, 1);
-      return shape;
-    };
     if (tensor.shape.size() >= expected.size() || squeezed(tensor.shape) != squeezed(expected)) {
       tensor.require_shape(expected);
     }
@@ -79,6 +89,10 @@ class BandReader {
     } else if (packing_ == Packing::Int8Pairs) {
       codes.require_dtype({DType::Int8, DType::UInt8});
       width = ceil_div(columns_, 2);
+    } else if (holds_floats()) {
+      float_type_ = codes.require_dtype(kFloatTypes);
+      if (scheme_.reordered)
+        fail(codes.where(), ": found floats in reordered groups, expected codes");
     } else {
       codes.require_dtype({scheme_.weights == WeightType::Fp8 ? DType::Float8 : DType::Int8});
     }
@@ -103,13 +117,54 @@ class BandReader {
 
   QuantizedRows operator()(int64_t first, int64_t count) const {
     QuantizedRows band(scheme_, count, columns_);
-    read_codes(first, band);
     read_scales(first, band);
     if (scheme_.zero_points) read_zero_points(first, band);
+    if (holds_floats()) {
+      round_floats(first, band);
+    } else {
+      read_codes(first, band);
+    }
     return band;
   }
 
  private:
+  [[nodiscard]] bool holds_floats() const {
+    return packing_ == Packing::Unrounded || packing_ == Packing::Dequantized;
+  }
+
+  // A code, and the number that it stands for.
+  [[nodiscard]] std::pair<std::uint8_t, float> nearest_code(float value) const {
+    if (scheme_.weights == WeightType::Fp8) {
+      const std::uint8_t code = float_to_fp8(value);
+      return {code, fp8_to_float(code)};
+    }
+    const auto limit = static_cast<float>(1 << (scheme_.weight_bits() - 1));
+    const float code = round_to_even(clamp_float(value, -limit, limit - 1));
+    return {static_cast<std::int8_t>(code), code};
+  }
+
+  void round_floats(int64_t first, QuantizedRows& band) const {
+    const auto weights = codes_.tensor->read_floats(codes_.start(first), band.rows * columns_);
+    const bool is_exact = packing_ == Packing::Dequantized;
+    const DType precision =
+        is_exact || scheme_.scale_type != float_type_ ? DType::Float32 : float_type_;
+    const int64_t length = scheme_.group_length(columns_);
+    for (int64_t i = 0; i < std::ssize(weights); ++i) {
+      const int64_t group = (i / columns_ * band.groups) + (i % columns_ / length);
+      const auto scale = static_cast<float>(band.scales[group]);
+      const float zero = scheme_.zero_points ? static_cast<float>(band.zero_points[group]) : 0;
+      float scaled = round_to(precision, weights[i] / scale);
+      if (scheme_.zero_points) scaled = round_to(precision, scaled + zero);
+      const auto [code, value] = nearest_code(scaled);
+      if (!is_finite(weights[i]) || is_nan(scaled) ||
+          (is_exact && round_to(float_type_, (value - zero) * scale) != weights[i])) {
+        fail(codes_.tensor->where(), ": found ", weights[i], " in row ", first + (i / columns_),
+             ", expected a ", is_exact ? "code times" : "finite multiple of", " its scale ", scale);
+      }
+      band.codes[i] = code;
+    }
+  }
+
   void require_int4(const StoredTensor& tensor, std::span<const std::byte> values) const {
     if (scheme_.weights != WeightType::Int4) return;
     for (const std::byte value : values) {
@@ -188,6 +243,7 @@ class BandReader {
 
   Scheme scheme_;
   Packing packing_;
+  DType float_type_{};
   int64_t columns_;
   Grid codes_;
   Grid scales_;
@@ -227,12 +283,16 @@ float read_input_scale(const StoredTensor& tensor, const Module& module) {
   return scale;
 }
 
-Shape read_shape(const StoredTensor& tensor) {
-  if (tensor.shape != Shape{3}) tensor.require_shape({2});
+// Where the shapes of the slices are stacked, that of this slice.
+Shape read_shape(const StoredTensor& tensor, const Module& module) {
+  const bool is_stacked = module.slices > 0 && tensor.shape.size() == 2;
+  if (!is_stacked && tensor.shape != Shape{3}) tensor.require_shape({2});
+  const int64_t first = is_stacked ? per_slice(tensor, module, 2).start(0) : 0;
+  const int64_t count = is_stacked ? 2 : tensor.shape[0];
   if (tensor.require_dtype({DType::Int64, DType::Int32}) == DType::Int64) {
-    return tensor.read_elements<int64_t>(0, tensor.shape[0]);
+    return tensor.read_elements<int64_t>(first, count);
   }
-  const auto sizes = tensor.read_elements<std::int32_t>(0, tensor.shape[0]);
+  const auto sizes = tensor.read_elements<std::int32_t>(first, count);
   return {sizes.begin(), sizes.end()};
 }
 
@@ -247,12 +307,12 @@ StoredMatrix open_quantized(const TensorStore& store, Module module, const Stora
     settle_size(module, codes, size);
   } else {
     const StoredTensor& tensor = store.at(storage.shape);
-    const Shape declared = read_shape(tensor);
+    const Shape declared = read_shape(tensor, module);
     settle_size(module, tensor, declared);
-    if (!std::ranges::equal(std::span(declared).last(2),
-                            Shape{module.slice_rows, module.columns})) {
-      fail(tensor.where(), ": found ", shape_text(declared), ", expected ",
-           shape_text({module.slice_rows, module.columns}));
+    module.may_be_joined = module.may_be_joined && tensor.shape == Shape{module.slices, 4};
+    const Shape expected = {module.may_be_joined ? module.rows : module.slice_rows, module.columns};
+    if (!std::ranges::equal(std::span(declared).last(2), expected)) {
+      fail(tensor.where(), ": found ", shape_text(declared), ", expected ", shape_text(expected));
     }
     result.tensors.push_back(storage.shape);
   }

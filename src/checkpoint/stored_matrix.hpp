@@ -25,6 +25,8 @@ struct Module {
   int64_t slice = 0;
   int64_t slice_rows = 0;
   int64_t first_row = 0;
+  // Gate and up may have been quantized apart and then joined, each with scales of its own.
+  bool may_be_joined = false;
 };
 
 enum class Packing : std::uint8_t {
@@ -32,6 +34,8 @@ enum class Packing : std::uint8_t {
   Int32Offset,  // Codes plus 2^(bits - 1), lowest first, in int32 words; zero points along the
                 // rows.
   Int8Pairs,    // Two's-complement nibbles, the even column in the low one.
+  Unrounded,    // Floats, which are divided by the scales and rounded in their own precision.
+  Dequantized,  // Floats, each of which is a code times its scale.
 };
 
 // The scheme's scale type is taken from the tensor. Names that the scheme does not need are unused.

@@ -8,6 +8,7 @@ import re
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.format import infer_module_format
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.quantization.lifecycle.forward import dequantize, fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
@@ -20,7 +21,7 @@ _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def _scheme_of(config, module):
-    if is_match(module, _LINEAR, config.ignore):
+    if is_match(module, _LINEAR, config.ignore or []):
         return None
     schemes = {t: scheme for scheme in config.config_groups.values() for t in scheme.targets}
     names = module, module.replace("block_sparse_moe", "mlp")
@@ -30,14 +31,15 @@ def _scheme_of(config, module):
 
 def _weight(config, scheme, state):
     state = {key: t.float() if key.endswith("scale") else t for key, t in state.items()}
-    if scheme is None:
+    if scheme is None or scheme.weights is None:
         return state["weight"].float()
     if scheme.weights.strategy == "block":
         # The decompressor would guess the block size from the shapes, wrongly for short blocks.
         return dequantize(
             state["weight"], state["weight_scale"], args=scheme.weights, dtype=torch.float32
         )
-    compressor = BaseCompressor.get_value_from_registry(scheme.format or config.format)
+    form = scheme.format or infer_module_format(torch.nn.Linear, scheme).value
+    compressor = BaseCompressor.get_value_from_registry(form)
     return compressor.decompress(state, scheme)["weight"].float()
 
 
@@ -86,6 +88,16 @@ def library_weights(folder):
     config, states = _read(folder)
     experts = {module: state for module, state in states.items() if ".experts." in module}
     return {m: _weight(config, _scheme_of(config, m), state) for m, state in experts.items()}
+
+
+def library_experts(folder):
+    """The function that a checkpoint of one layer of experts stands for."""
+    config, states = _read(folder)
+    projections = {}
+    for module, state in states.items():
+        *_, expert, name = module.split(".")
+        projections.setdefault(int(expert), {})[name] = _linear(config, module, state)
+    return _experts(projections)
 
 
 def library_model(folder, float_folder):

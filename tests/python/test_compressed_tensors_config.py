@@ -132,7 +132,6 @@ def top(**changes):
             top(sparsity_config={"format": "sparse-24-bitmask"}),
             ["sparsity_config", "sparse-24-bitmask"],
         ),
-        (top(kv_cache_scheme={"num_bits": 8}), ["kv_cache_scheme"]),
         (lambda s: first_group(s).update(format="marlin-24"), ["marlin-24"]),
         (lambda s: first_group(s).update(format="pack-quantized"), ["unpacked", "pack-quantized"]),
         (lambda s: first_group(s).update(output_activations={}), ["output_activations"]),
@@ -141,7 +140,10 @@ def top(**changes):
         (weights(group_size=48), ["group size of 48"]),
         (weights(group_size=64), ["weight_scale", "[128, 2]", "[128, 4]"]),
         (weights(symmetric=False), ["weight_zero_point", "missing"]),
-        (weights(symmetric="true"), ["symmetric", "without quotes"]),
+        (weights(symmetric="maybe"), ["symmetric", "maybe"]),
+        (weights(type="codebook"), ["type", "codebook"]),
+        (weights(sub_block_structure=[1, 32]), ["sub_block_structure"]),
+        (activations(scale_dtype="uint8"), ["input_activations", "scale_dtype", "uint8"]),
         (weights(actorder="group"), ["weight_g_idx", "missing"]),
         (weights(groupsize=128), ["groupsize"]),
         (activations(symmetric=False), ["input_activations", "symmetric"]),
@@ -184,6 +186,23 @@ def test_tensors_are_checked_against_the_config(variant, tmp_path, change, words
 def test_a_kv_cache_scheme_leaves_the_experts_alone(source, variant):
     folder = variant(top(kv_cache_scheme={"num_bits": 8}))
     assert torch.equal(moeq.load_experts(folder).blocks, moeq.load_experts(source).blocks)
+
+
+def test_a_draft_layer_may_be_float_although_it_is_a_target(source, variant):
+    def add_draft(tensors):
+        for name in ("self_attn.q_proj", "mlp.experts.0.up_proj", "eh_proj"):
+            tensors[f"model.layers.2.{name}.weight"] = torch.ones(128, 256).bfloat16()
+
+    assert inspect(variant(tensors=add_draft))["layers"] == inspect(source)["layers"]
+
+
+def test_a_config_that_was_left_over_float_weights_plays_no_part(tiny, source, tmp_path):
+    clean = tiny(hidden=256, size=128)
+    stale = edited(clean, tmp_path / "stale", lambda config: config.update(read_config(source)))
+    tokens = torch.tensor([[1, 2, 3]])
+    for options in ({}, {"quantization": "w8a8"}):
+        found, expected = (moeq.load_model(f, **options)(tokens).logits for f in (stale, clean))
+        assert torch.equal(found, expected)
 
 
 def test_negative_scales_mean_what_they_say(source, variant, tmp_path, device):

@@ -51,10 +51,17 @@ CASES = {
         compressed_tensors([f"re:{i}a{{4000}}" for i in range(50_000)]),
         {},
     ),
-    "expected at most 4096": lambda: (compressed_tensors(["re:" + "(" * 10**6]), {}),
-    "not a regular expression": lambda: (compressed_tensors(["re:(a{9999}){9999}"]), {}),
+    "expected at most 65536": lambda: (compressed_tensors(["re:" + "(" * 10**6]), {}),
+    "patterns of more than 1000000 characters": lambda: (
+        compressed_tensors([f"re:{i}" + "a|" * 30_000 for i in range(50)]),
+        {},
+    ),
+    "there may be 1000000 in all": lambda: (
+        compressed_tensors(["re:(" + "|" * 10**7 + ")$"]),
+        {},
+    ),
     # Each is harmless, and the model has the size of DeepSeek-V3.
-    "1000 patterns that takes more than 21345 matching steps": lambda: (
+    "1000 patterns that takes more than 100000 matching steps": lambda: (
         compressed_tensors([f"re:.*.*x{i}" for i in range(1000)])
         | {"num_hidden_layers": 61, "num_experts": 256, "num_local_experts": 256},
         {},
