@@ -88,6 +88,11 @@ void translate_config(Json& config, const ModelShape& shape, const TensorStore& 
 void translate_back(Json& config, std::map<std::string, StoredTensor>& tensors) {
   // Such a config is in transformers' dialect, whatever the layout of the tensors.
   if (config.contains("transformers_version") || config.contains("rope_parameters")) return;
+  // So is that of an export by moeq's first release, which has checksums and no other record.
+  if (const StoredTensor& any = tensors.begin()->second;
+      any.guard != nullptr && !any.metadata->contains(kHadamardKey)) {
+    return;
+  }
 
   require_plain_rotary(config);
   if (member(config, "remove_tail_layer") != 0) require_plain(config, "remove_tail_layer", false);

@@ -6,6 +6,10 @@
 
 namespace moeq::fastdeploy {
 
+// Of a shard's metadata, in moeq's exports. Nothing in the tensors tells how they were rotated, and
+// config.json can be another run's.
+inline constexpr const char* kHadamardKey = "moeq:hadamard_block_size";
+
 // Respells transformers' config so that FastDeploy builds the same model from it, or refuses it.
 void translate_config(Json& config, const ModelShape& shape, const TensorStore& store);
 

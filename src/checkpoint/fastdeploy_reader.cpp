@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/fastdeploy_config.hpp"
 #include "checkpoint/fastdeploy_layout.hpp"
 #include "checkpoint/module_reader.hpp"
 #include "checkpoint/paddle_names.hpp"
@@ -55,6 +56,12 @@ class StoredProjection {
     }
     codes_.require_dtype({DType::Int8, DType::UInt8});
     codes_.require_shape({inputs_ / 2, outputs_});
+    if (const auto written = codes_.metadata->find(fd::kHadamardKey);
+        written != codes_.metadata->end() && written->second != concat(settings.hadamard_block)) {
+      fail(codes_.where(), ": found weights that were written with a hadamard_block_size of ",
+           written->second, ", expected ", settings.hadamard_block,
+           " as in the mix_quant settings");
+    }
     if (store.contains(module.tensor("activation_scale")) != is_static_) {
       fail(codes_.where(), ": found ", is_static_ ? "no" : "an",
            " activation_scale, though moe_dynamic_quant is ", is_static_ ? "not true" : "true");

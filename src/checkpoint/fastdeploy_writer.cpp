@@ -322,6 +322,7 @@ void plan_fastdeploy(const Model& model, const Inventory& inventory, MixQuant se
   settings.dense_is_stored = plan_dense(model, inventory, result.items);
   if (settings.dense_is_stored) settings.dense = "block_wise_fp8";
   settings.write_to(result.config);
+  result.shards.metadata[fd::kHadamardKey] = concat(settings.hadamard_block);
   result.shards.always_index = true;
 }
 

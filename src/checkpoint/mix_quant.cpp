@@ -60,8 +60,6 @@ void MixQuant::write_to(Json& config) const {
 void MixQuant::remove_from(Json& config) {
   for (const char* key : {"is_quantized", "is_moe_quantized", "is_permuted", "moe_dynamic_quant"})
     config.erase(key);
-  // Like them it describes how the source is stored: a compressed-tensors export may have it.
-  config.erase("experts_implementation");
 }
 
 }  // namespace moeq

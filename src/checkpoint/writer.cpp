@@ -59,7 +59,9 @@ MixQuant fit_to_fastdeploy(Model& model, const WriteRequest& request) {
 
 void plan(Model& model, const WriteRequest& request, Export& result) {
   result.config = model.folder().config;
+  // Both describe how the source is stored.
   result.config.erase("compression_config");
+  result.config.erase("experts_implementation");
   if (member(result.config, "text_config").is_object())
     result.config["text_config"].erase("quantization_config");
   MixQuant::remove_from(result.config);

@@ -13,6 +13,8 @@ from helpers import (
     read_tensors,
     run_cli,
 )
+from safetensors import safe_open
+from safetensors.torch import save_file
 from test_fastdeploy_modes import to_paddle_style
 from tiny_models import EXPERTS
 
@@ -151,6 +153,23 @@ def test_a_config_that_transformers_wrote_keeps_its_meaning(source, exported, tm
 
     folder = edited(exported, tmp_path / "mixed", as_in_the_source)
     assert torch.equal(logits(folder), logits(exported))
+
+
+def test_an_export_of_the_first_release_keeps_its_meaning(exported, tmp_path):
+    """It had the source's config, to which transformers' defaults apply."""
+    folder = edited(exported, tmp_path / "released", without("rope_theta", "moe_use_aux_free"))
+    [shard] = folder.glob("*.safetensors")
+    with safe_open(shard, "pt") as file:
+        metadata = {key: value for key, value in file.metadata().items() if "moeq:" not in key}
+    save_file({name: t.clone() for name, t in read_tensors(folder).items()}, shard, metadata)
+    meant = edited(exported, tmp_path / "meant", without(rope_theta=500000.0))
+    assert torch.equal(logits(folder), logits(meant))
+
+
+def test_the_rotation_is_tied_to_the_weights(exported, tmp_path):
+    change = lambda config: config["quantization_config"].update(hadamard_block_size=64)  # noqa: E731
+    with pytest.raises(moeq.Error, match="hadamard_block_size of 128, expected 64"):
+        moeq.load_experts(edited(exported, tmp_path / "other", change), 1)
 
 
 def test_paddle_style_biases_are_split_and_added(tiny, tmp_path):
