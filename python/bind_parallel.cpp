@@ -59,7 +59,6 @@ void bind_slots(nb::module_& module) {
 }
 
 void bind_digests(nb::module_& module) {
-  module.def("config_path", [](const Model& model) { return model.folder().config_path; });
   module.def("fingerprint", &LayerSource::fingerprint, WithoutGil());
   module.def("add_digest", [](Tensor bytes, std::uint32_t seed, Tensor total) {
     const TensorView data = borrow("bytes", bytes);

@@ -76,6 +76,7 @@ nb::tuple read_tensor(const Model& model, const std::string& name) {
   bytes.resize(tensor.bytes);
   {
     const nb::gil_scoped_release release;
+    prefer_huge_pages(bytes.data(), tensor.bytes);
     tensor.read_whole({static_cast<std::byte*>(bytes.data()), bytes.size()});
   }
   return nb::make_tuple(bytes, dtype_name(dtype), tensor.shape);
@@ -233,8 +234,7 @@ void bind_checkpoints(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Path&, const std::optional<Quantization>&>(), "path"_a,
            "quantization"_a.none())
-      .def_prop_ro("renames_tensors",
-                   [](const Model& self) { return self.folder().store.shows_views(); })
+      .def_prop_ro("config_path", [](const Model& self) { return self.folder().config_path; })
       .def("read_tensor", read_tensor)
       .def_prop_ro("config", [](const Model& self) { return json_text(self.folder().config); })
       .def_prop_ro("sparse_layers", [](const Model& self) { return self.shape().sparse_layers; })

@@ -51,7 +51,7 @@ if(with_cuda)
   )
   set_source_files_properties(cuda/round_weights.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()
-  list(APPEND sources cuda/no_device.cpp cuda/no_digest.cpp)
+  list(APPEND sources cuda/no_device.cpp)
 endif()
 
 # Everything, with its internal headers: for the binding, the tests and the public library.

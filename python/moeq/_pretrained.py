@@ -113,7 +113,7 @@ def build_config(checkpoint: _core.Model, quantization: dict[str, Any] | None) -
             config = build()
         except Exception as error:
             keys = " or ".join(filter(is_to_blame, [*settings][:_MOST_SUSPECTS]))
-            parts = (_core.config_path(checkpoint), one_line(keys), _reason(error))
+            parts = (checkpoint.config_path, one_line(keys), _reason(error))
             raise _core.Error(": ".join(str(part) for part in parts if part)) from None
     if quantization is not None:
         config.quantization_config = quantization
@@ -124,7 +124,7 @@ def read_generation_config(folder: Path, checkpoint: _core.Model) -> Any:
     """transformers would take a file that it cannot parse for a missing one, and lose its stops."""
     path = folder / "generation_config.json"
     if not path.exists():
-        with blaming(_core.config_path(checkpoint)):
+        with blaming(checkpoint.config_path):
             return transformers.GenerationConfig.from_model_config(settings_of(checkpoint))
     with blaming(path):
         return transformers.GenerationConfig.from_dict(_read_settings(path))

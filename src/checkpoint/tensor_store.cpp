@@ -162,7 +162,6 @@ void TensorStore::show_instead(std::map<std::string, StoredTensor> views) {
   require_all_tensors();
   entries_.clear();
   for (auto& [name, view] : views) entries_[name].tensor = std::move(view);
-  shows_views_ = true;
 }
 
 }  // namespace moeq

@@ -46,7 +46,6 @@ class TensorStore {
 
   // From now on the store shows these views of its tensors in their place.
   void show_instead(std::map<std::string, StoredTensor> views);
-  [[nodiscard]] bool shows_views() const { return shows_views_; }
 
  private:
   struct Entry {
@@ -63,7 +62,6 @@ class TensorStore {
   std::map<std::string, Entry> entries_;
   std::map<std::string, std::string> error_of_shard_;
   std::vector<std::shared_ptr<const SourceFile>> files_;
-  bool shows_views_ = false;
   mutable std::mutex copies_mutex_;
 };
 

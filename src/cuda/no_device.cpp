@@ -1,6 +1,7 @@
 // Stands in for all that calls CUDA, in a build without nvcc.
 #include "core/error.hpp"
 #include "cuda/device.hpp"
+#include "cuda/digest.hpp"
 #include "cuda/rounder.hpp"
 
 namespace moeq::cuda {
@@ -18,6 +19,10 @@ Buffer allocate(int /*device*/, int64_t /*bytes*/) { refuse(); }
 void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*bytes*/) { refuse(); }
 void run_layer(const Call& /*call*/, const Plan& /*plan*/) { refuse(); }
 void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
+void add_digest(const exchange::Digest& /*digest*/, std::uint64_t* /*total*/, int /*device*/,
+                void* /*stream*/) {
+  refuse();
+}
 
 CurrentDevice::CurrentDevice(int /*device*/) { refuse(); }
 // NOLINTNEXTLINE(performance-trivially-destructible): not so with CUDA.

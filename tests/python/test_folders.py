@@ -1,6 +1,7 @@
 """What reaches the output beside the weights, and what kinds of folder it may be."""
 
 import json
+import os
 import stat
 
 import moeq
@@ -35,6 +36,13 @@ def test_known_side_files_come_along_and_the_rest_are_listed(source, tmp_path):
     assert names_in(tmp_path / "out") == WRITTEN_ANYWAY | known
     [warning] = result.err.splitlines()
     assert set(warning.rpartition(": ")[2].split(", ")) == private | {"wandb"}
+
+
+def test_a_name_that_is_not_utf_8_is_listed_and_refused_as_text(source, tmp_path):
+    name = os.fsdecode(b"caf\xe9 \xe4\xb8\xad\x1b.log")
+    add_files(source, name)
+    assert run_cli("quantize", source, tmp_path / "out").err.endswith(": caf? \u4e2d?.log\n")
+    assert_refused(run_cli("inspect", source / name), "caf? \u4e2d?.log: found a file")
 
 
 def test_the_code_that_the_configs_name_comes_along_with_what_it_imports(tiny, tmp_path):
