@@ -8,16 +8,19 @@ set(sources
   core/text.cpp
   layout/layout.cpp
   layout/pack.cpp
+  cpu/error_check.cpp
   cpu/exchange.cpp
   cpu/kernels.cpp
   cpu/layer.cpp
   cpu/product.cpp
+  cpu/refiner.cpp
   cpu/strip_avx2.cpp
   cpu/strip_avx512.cpp
   cpu/strip_portable.cpp
   cpu/strip_reference.cpp
   cpu/swiglu.cpp
   cpu/tasks.cpp
+  cpu/terms.cpp
   cuda/plan.cpp
   cuda/workspace.cpp
   moe/arguments.cpp

@@ -59,12 +59,4 @@ bool multiplies_integers(const Scheme& scheme, Kernels kernels) {
          (scheme.weights == WeightType::Int8 && !scheme.zero_points);
 }
 
-Scheme as_computed(Scheme scheme, Kernels kernels) {
-  if (multiplies_integers(scheme, kernels) && scheme.activations != ActivationType::Int8) {
-    scheme.activations = ActivationType::Int8;
-    scheme.scaling = ActivationScaling::PerGroup;
-  }
-  return scheme;
-}
-
 }  // namespace moeq::cpu

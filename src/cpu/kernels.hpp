@@ -20,10 +20,7 @@ Kernels kernels_named(std::string_view name);
 // Those that the environment variable MOEQ_CPU_KERNELS names, or else the fastest.
 Kernels best_kernels();
 
-// Whether the weights' codes meet int8 activations, whatever activations are declared.
+// Whether the weights' codes meet int8 codes. FP8 and 16-bit activations then become int8 terms.
 bool multiplies_integers(const Scheme& scheme, Kernels kernels);
-
-// The scheme, with the activations that these kernels really use.
-Scheme as_computed(Scheme scheme, Kernels kernels);
 
 }  // namespace moeq::cpu

@@ -1,6 +1,8 @@
 #include "cpu/layer.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <optional>
 #include <vector>
 
 #include "core/buffer.hpp"
@@ -8,6 +10,7 @@
 #include "core/parallel.hpp"
 #include "core/tensor.hpp"
 #include "cpu/product.hpp"
+#include "cpu/refiner.hpp"
 #include "cpu/swiglu.hpp"
 #include "cpu/tasks.hpp"
 
@@ -59,27 +62,54 @@ class Pass {
         tokens_(tokens) {}
 
   void run() {
-    sort_slots();
+    compute([](int64_t /*slot*/) { return true; });
+    redo_magnified_slots();
+    for_each_row(tokens_, layout_.outputs(), [&](int64_t token, auto sum) { combine(token, sum); });
+  }
+
+ private:
+  // Sets the outputs of the slots that are `wanted`.
+  template <class Wanted>
+  void compute(const Wanted& wanted) {
+    sort_slots(wanted);
     const int64_t rows = std::ssize(token_of_row_);
     const int64_t width = layout_.is_dense() ? 0 : layout_.intermediate();
-    const Buffer scratch = host_buffer(rows * (layout_.outputs() + width) * int64_t{sizeof(float)});
-    outputs_ = at_byte<float>(scratch.get(), 0);
+    scratch_ = host_buffer(rows * (layout_.outputs() + width) * int64_t{sizeof(float)});
+    outputs_ = at_byte<float>(scratch_.get(), 0);
     hidden_ = outputs_ + (rows * layout_.outputs());
+    magnifying_strips_.assign(rows, 0);
     if (!layout_.is_dense()) {
       multiply(kGate, hidden_);
       multiply(kUp, hidden_);
     }
     multiply(kDown, outputs_);
-    for_each_row(tokens_, layout_.outputs(), [&](int64_t token, auto sum) { combine(token, sum); });
   }
 
- private:
-  void sort_slots() {
+  // The hidden values are only as precise as an ordinary down needs them. Where down ignores or
+  // cancels most of them, the slot is computed again in floats.
+  void redo_magnified_slots() {
+    const int64_t strips = layout_.block(0).last().row_tiles;
+    const auto is_magnified = [&](int count) { return 3 * count > strips; };
+    if (std::ranges::none_of(magnifying_strips_, is_magnified)) return;
+    Pass again(layout_, blocks_, batch_, kernels_, first_token_, tokens_);
+    again.without_terms_ = true;
+    again.compute(
+        [&](int64_t slot) { return is_magnified(magnifying_strips_[row_of_slot_[slot]]); });
+    const int64_t width = layout_.outputs();
+    for (std::size_t slot = 0; slot < row_of_slot_.size(); ++slot) {
+      if (const int64_t row = again.row_of_slot_[slot]; row >= 0) {
+        std::copy_n(again.outputs_ + (row * width), width, outputs_ + (row_of_slot_[slot] * width));
+      }
+    }
+  }
+
+  template <class Wanted>
+  void sort_slots(const Wanted& wanted) {
     std::vector<std::vector<int64_t>> slots_of_expert(layout_.experts());
     row_of_slot_.assign(tokens_ * batch_.top_k, -1);
     for (int64_t slot = 0; slot < std::ssize(row_of_slot_); ++slot) {
       const int expert = batch_.expert_of((first_token_ * batch_.top_k) + slot, layout_.experts());
-      if (expert >= 0) slots_of_expert[expert].push_back(slot);
+      if (expert >= 0 && wanted(slot)) slots_of_expert[expert].push_back(slot);
     }
     for (int expert = 0; expert < layout_.experts(); ++expert) {
       const std::vector<int64_t>& slots = slots_of_expert[expert];
@@ -97,12 +127,29 @@ class Pass {
           values);
   }
 
+  [[nodiscard]] bool takes_x(Projection projection) const {
+    return projection != kDown || layout_.is_dense();
+  }
+
+  void read_input(Projection projection, int64_t row, std::span<float> values) const {
+    if (takes_x(projection)) {
+      read_x(token_of_row_[row], values);
+    } else {
+      std::copy_n(hidden_ + (row * std::ssize(values)), values.size(), values.begin());
+    }
+  }
+
   [[nodiscard]] const std::byte* block_of(int expert) const {
     return blocks_ + layout_.offset(expert);
   }
 
   [[nodiscard]] Product product_of(int expert, Projection projection) const {
-    return {layout_.block(expert).matrix_of(projection), kernels_};
+    return {layout_.block(expert).matrix_of(projection), kernels_, without_terms_};
+  }
+
+  [[nodiscard]] Role role_of(Projection projection, const MatrixLayout& matrix) const {
+    if (projection == kDown) return layout_.is_dense() ? Role::Dense : Role::Down;
+    return matrix.gated ? Role::GateAndUp : Role::LoneFactor;
   }
 
   // A fused expert has nothing left to do for up.
@@ -112,13 +159,13 @@ class Pass {
 
   // Prepares a token once for all its experts if they take it alike, and otherwise once for each.
   [[nodiscard]] Inputs prepare_inputs(Projection projection) const {
-    const bool takes_x = projection != kDown || layout_.is_dense();
     const MatrixLayout& any = layout_.block(0).matrix_of(projection);
-    const bool by_token = takes_x && !layout_.is_mixed() && !any.scheme.has_own_input() &&
-                          tokens_ < std::ssize(token_of_row_);
+    const bool by_token = takes_x(projection) && !layout_.is_mixed() &&
+                          !any.scheme.has_own_input() && tokens_ < std::ssize(token_of_row_);
     int64_t stride = 0;
     for (const BlockLayout& kind : layout_.kinds()) {
-      stride = std::max(stride, Product(kind.matrix_of(projection), kernels_).input_bytes());
+      stride = std::max(
+          stride, Product(kind.matrix_of(projection), kernels_, without_terms_).input_bytes());
     }
     const int64_t count = by_token ? tokens_ : std::ssize(token_of_row_);
     Inputs inputs{host_buffer(count * stride), {}};
@@ -126,22 +173,23 @@ class Pass {
       const int64_t index = by_token ? token_of_row_[row] - first_token_ : row;
       inputs.of_row.push_back(inputs.memory.get() + (index * stride));
     }
-    for_each_row(count, any.columns, [&](int64_t index, std::span<float> values) {
-      const int expert = by_token ? jobs_.front().expert : expert_of_row_[index];
-      if (!needs(expert, projection)) return;
-      if (takes_x) {
-        read_x(by_token ? first_token_ + index : token_of_row_[index], values);
-      } else {
-        std::copy_n(hidden_ + (index * any.columns), any.columns, values.begin());
-      }
-      product_of(expert, projection)
-          .prepare(block_of(expert), values, inputs.memory.get() + (index * stride));
-    });
+    for_each_row(count, any.column_tiles * kTileColumns,
+                 [&](int64_t index, std::span<float> values) {
+                   const int expert = by_token ? jobs_.front().expert : expert_of_row_[index];
+                   if (!needs(expert, projection)) return;
+                   if (by_token) {
+                     read_x(first_token_ + index, values.first(any.columns));
+                   } else {
+                     read_input(projection, index, values.first(any.columns));
+                   }
+                   product_of(expert, projection)
+                       .prepare(block_of(expert), values, inputs.memory.get() + (index * stride));
+                 });
     return inputs;
   }
 
   // After gate and up, `output` holds SwiGLU.
-  void multiply(Projection projection, float* output) const {
+  void multiply(Projection projection, float* output) {
     std::vector<MatrixWork> work;
     work.reserve(jobs_.size());
     for (const Job& job : jobs_) {
@@ -155,7 +203,7 @@ class Pass {
                  [&](int64_t index) { run_task(tasks[index], projection, inputs, output); });
   }
 
-  void run_task(const Task& task, Projection projection, const Inputs& all, float* output) const {
+  void run_task(const Task& task, Projection projection, const Inputs& all, float* output) {
     const Job& job = jobs_[task.matrix];
     const Product product = product_of(job.expert, projection);
     const MatrixLayout& matrix = product.matrix();
@@ -174,17 +222,33 @@ class Pass {
       }
     };
 
+    std::optional<Refiner> refiner;
+    if (product.has_terms()) {
+      refiner.emplace(product, block_of(job.expert), inputs, role_of(projection, matrix),
+                      [&](int64_t input, std::span<float> values) {
+                        read_input(projection, first_row + input, values);
+                      });
+    }
     std::array<StripSums, kMaxStripInputs> sums;  // NOLINT(*-member-init): multiply sets them.
     const int64_t first = task.first_row_tile;
     const bool in_streams = task.inputs == 1 && product.has_streams();
     const int64_t step = in_streams ? task.row_tiles / kStreams : 0;
     for (int64_t tile = first; tile < first + step; ++tile) {
       product.multiply_streams(block_of(job.expert), tile, step, inputs, sums.data());
-      for (int i = 0; i < kStreams; ++i) store(sums[i], 0, tile + (i * step));
+      for (int i = 0; i < kStreams; ++i) {
+        if (refiner) refiner->refine(tile + (i * step), &sums[i]);
+        store(sums[i], 0, tile + (i * step));
+      }
     }
     for (int64_t tile = first + (kStreams * step); tile < first + task.row_tiles; ++tile) {
       product.multiply(block_of(job.expert), tile, inputs, sums.data());
+      if (refiner) refiner->refine(tile, sums.data());
       for (int64_t i = 0; i < task.inputs; ++i) store(sums[i], i, tile);
+    }
+    for (int64_t i = 0; refiner && i < task.inputs; ++i) {
+      if (const int count = refiner->magnifying_strips(i); count > 0) {
+        std::atomic_ref(magnifying_strips_[first_row + i]) += count;
+      }
     }
   }
 
@@ -211,10 +275,13 @@ class Pass {
   Kernels kernels_;
   int64_t first_token_;
   int64_t tokens_;
+  bool without_terms_ = false;
   std::vector<Job> jobs_;
   std::vector<int64_t> row_of_slot_;
   std::vector<int64_t> token_of_row_;
   std::vector<int> expert_of_row_;
+  std::vector<int> magnifying_strips_;  // Of down, by row.
+  Buffer scratch_;
   float* hidden_ = nullptr;
   float* outputs_ = nullptr;
 };

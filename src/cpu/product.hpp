@@ -6,25 +6,39 @@
 
 #include "cpu/kernels.hpp"
 #include "cpu/strip.hpp"
+#include "cpu/terms.hpp"
 
 namespace moeq::cpu {
 
 class Product {
  public:
-  Product(const MatrixLayout& matrix, Kernels kernels);
+  // `without_terms` takes the float kernel where the integer one would need terms.
+  Product(const MatrixLayout& matrix, Kernels kernels, bool without_terms = false);
 
   [[nodiscard]] const MatrixLayout& matrix() const { return matrix_; }
+
+  [[nodiscard]] int64_t padded_columns() const { return matrix_.column_tiles * kTileColumns; }
+
+  // Whether a prepared input is only the first of its terms, so that its sums need a Refiner.
+  [[nodiscard]] bool has_terms() const {
+    return takes_integers() && matrix_.scheme.activations != ActivationType::Int8;
+  }
+  [[nodiscard]] TermFormat term_format() const;
 
   // A multiple of the cache line.
   [[nodiscard]] int64_t input_bytes() const;
 
-  // Rotates and quantizes one row, overwriting its values. Unless the scheme has_own_input(), the
-  // result serves every block of this layout.
+  // Rotates and quantizes one row, in `values` of padded_columns(). With terms, it leaves the rest
+  // there. Unless the scheme has_own_input(), the result serves every block of this layout.
   void prepare(const std::byte* block, std::span<float> values, std::byte* input) const;
 
   // Sets one StripSums for each of up to kMaxStripInputs prepared inputs.
   void multiply(const std::byte* block, int64_t row_tile, std::span<const std::byte* const> inputs,
                 StripSums* sums) const;
+
+  // The same for one tile, with what the inputs have for that tile.
+  void multiply_tile(const std::byte* block, int64_t row_tile, int64_t column_tile,
+                     std::span<const std::byte* const> inputs, StripSums* sums) const;
 
   [[nodiscard]] bool has_streams() const { return stream_ != nullptr; }
 
@@ -34,6 +48,9 @@ class Product {
 
  private:
   enum class Form : std::uint8_t { PlainFloats, PackedFloats, Int8, Int16 };
+
+  [[nodiscard]] bool takes_integers() const { return form_ == Form::Int8 || form_ == Form::Int16; }
+  void run(const Strip& strip) const;
 
   const MatrixLayout& matrix_;
   Form form_ = Form::PackedFloats;

@@ -31,16 +31,14 @@ exchange::FindSlots finding(const SlotState& state, const Batch& batch, void* ou
 }
 
 // Tokens travel quantized only if every expert of the layer would quantize them in that same way.
-exchange::MessageFormat format_for(const LayerLayout& layout, cpu::Kernels kernels,
-                                   const Batch& batch) {
+exchange::MessageFormat format_for(const LayerLayout& layout, const Batch& batch) {
   const exchange::MessageFormat plain{batch.top_k, static_cast<int>(layout.inputs()), batch.dtype};
-  const Scheme first = cpu::as_computed(layout.block(0).matrix_of(kGate).scheme, kernels);
+  const Scheme& first = layout.block(0).matrix_of(kGate).scheme;
   for (const BlockLayout& kind : layout.kinds()) {
     for (const Projection projection : {kGate, kUp}) {
-      const Scheme& declared = kind.matrix_of(projection).scheme;
-      const Scheme used = cpu::as_computed(declared, kernels);
-      if (declared.has_own_input() || declared.hadamard_block != 1 ||
-          declared.power_of_two_scales || used.activations == ActivationType::Unquantized ||
+      const Scheme& used = kind.matrix_of(projection).scheme;
+      if (used.has_own_input() || used.hadamard_block != 1 || used.power_of_two_scales ||
+          used.activations == ActivationType::Unquantized ||
           used.activations != first.activations || used.scaling != first.scaling) {
         return plain;
       }
@@ -69,14 +67,13 @@ void find_own_slots(const SlotState& state, int rank, const TensorView& topk_ids
   run(step, state);
 }
 
-Dispatch::Dispatch(const LayerLayout& layout, cpu::Kernels kernels, SlotState state,
+Dispatch::Dispatch(const LayerLayout& layout, cpu::Kernels /*kernels*/, SlotState state,
                    const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights)
     : state_(std::move(state)) {
   take_x(batch_, x, device(), layout.inputs());
   take_ids(batch_, topk_ids, device(), batch_.tokens);
   take_weights(batch_, topk_weights, device());
-  // The GPU quantizes as declared, like the reference.
-  format_ = format_for(layout, device().is_cuda() ? cpu::Kernels::Reference : kernels, batch_);
+  format_ = format_for(layout, batch_);
 }
 
 std::vector<int64_t> Dispatch::signature() const {

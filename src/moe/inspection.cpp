@@ -15,11 +15,11 @@ Json kernels_of(const Scheme& scheme) {
   }
   constexpr std::array kOperands = {"FP8", "int8", "fp16", "bf16"};
   const cpu::Kernels kernels = cpu::best_kernels();
-  std::string on_cpu =
-      concat(cpu::name_of(kernels), cpu::multiplies_integers(scheme, kernels) ? " int8" : " float");
-  on_cpu += cpu::as_computed(scheme, kernels) == scheme
-                ? ", as declared"
-                : "; activations become int8 in groups of 128";
+  const bool integers = cpu::multiplies_integers(scheme, kernels);
+  const std::string on_cpu = concat(cpu::name_of(kernels), integers ? " int8" : " float",
+                                    integers && scheme.activations != ActivationType::Int8
+                                        ? "; activations become sums of int8 terms"
+                                        : ", as declared");
   const auto operand = static_cast<std::size_t>(cuda::operand_of(codec_of(scheme)));
   return {{"gpu", std::string(kOperands.at(operand)) + " tensor cores"}, {"cpu", on_cpu}};
 }

@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_executable(moeq_tests
   checkpoint_test.cpp
+  cpu_outlier_test.cpp
   cpu_test.cpp
   gpu_plans_test.cpp
   gpu_rounding_test.cpp

@@ -78,33 +78,42 @@ TEST_P(CpuTest, Avx2AndAvx512GiveTheSameBits) {
   EXPECT_EQ(multiply(layer_, x_, Kernels::Avx2), multiply(layer_, x_, Kernels::Avx512));
 }
 
-// Sums in double, with the activations that the kernels say they use. Where int8 stands in for
-// others, the reference can only give a loose bound.
-void expect_exact_products(const MatrixSource& matrix, std::span<const float> xs, Kernels kernels) {
-  const std::vector<float> y = multiply(Layer({{matrix}}), xs, kernels);
-  const QuantizedRows plain = matrix.read(0, matrix.rows);
-  const Scheme used = as_computed(matrix.scheme, kernels);
-  const bool clips = used != matrix.scheme && matrix.scheme.scaling == ActivationScaling::Static;
-  const float limit = clips ? kFp8Max * matrix.input_scale : INFINITY;
+// Makes inputs that their first int8 term holds exactly: whole steps of each tile's largest. FP8
+// has no 127 equal steps, so there a tile has only that and zero.
+void round_to_one_term(const MatrixSource& matrix, std::span<float> xs) {
   std::vector<int64_t> order(matrix.columns);
   std::iota(order.begin(), order.end(), 0);
   if (matrix.scheme.reordered) {
     std::ranges::stable_sort(order, {}, [&](int64_t k) { return matrix.group_of_input[k]; });
   }
-  std::vector<float> x(matrix.columns);
+  const float steps = matrix.scheme.activations == ActivationType::Fp8 ? 1 : 127;
+  for (int64_t i = 0; i < std::ssize(xs); ++i) {
+    const int64_t k = i % matrix.columns;
+    float& x = xs[i - k + order[k]];
+    x = k % kTileColumns == 0 ? -1 : std::round(std::clamp(x / 2, -1.0F, 1.0F) * steps) / steps;
+    x *= static_cast<float>(1 + ((i / matrix.columns + k / kTileColumns) % 6));
+  }
+}
+
+// Against sums in double.
+void expect_exact_products(const MatrixSource& matrix, std::vector<float> xs, Kernels kernels) {
+  if (multiplies_integers(matrix.scheme, kernels) &&
+      matrix.scheme.activations != ActivationType::Int8) {
+    round_to_one_term(matrix, xs);
+  }
+  const std::vector<float> y = multiply(Layer({{matrix}}), xs, kernels);
+  const QuantizedRows plain = matrix.read(0, matrix.rows);
   std::vector<float> weights(matrix.columns);
   for (int64_t token = 0; token < std::ssize(xs) / matrix.columns; ++token) {
-    for (int64_t k = 0; k < matrix.columns; ++k) {
-      x[k] = std::clamp(xs[(token * matrix.columns) + order[k]], -limit, limit);
-    }
-    simulate_input(x, used, matrix.input_scale);
+    const auto x = std::span(xs).subspan(token * matrix.columns, matrix.columns);
+    simulate_input(x, matrix.scheme, matrix.input_scale);
     for (int64_t row = 0; row < matrix.rows; ++row) {
       plain.dequantize(row, matrix.group_of_input, weights);
       double sum = 0;
       double size = 0;
       for (int64_t k = 0; k < matrix.columns; ++k) {
-        sum += double{weights[order[k]]} * x[k];
-        size += std::abs(weights[order[k]] * x[k]);
+        sum += double{weights[k]} * x[k];
+        size += std::abs(weights[k] * x[k]);
       }
       ASSERT_NEAR(y[(token * matrix.rows) + row], sum, 1e-6 * size)
           << name_of(kernels) << ", " << matrix.rows << " x " << matrix.columns;
@@ -117,7 +126,7 @@ TEST_P(CpuTest, RandomShapesAreMultipliedExactly) {
   for (int round = 0; round < 8; ++round) {
     const int rows = up_to(140);
     const MatrixSource matrix = random_matrix(GetParam().scheme, rows, up_to(420), random_);
-    const auto xs = std::span(x_).first(up_to(7) * matrix.columns);
+    const std::vector xs(x_.begin(), x_.begin() + (up_to(7) * matrix.columns));
     for (const Kernels kernels : fast_kernels()) expect_exact_products(matrix, xs, kernels);
   }
 }

@@ -51,6 +51,26 @@ Output plain_evaluation(const Layer& layer, const Inputs& inputs) {
   return output;
 }
 
+// Rounding scatters a row's values and leaves its length along the expected row, so this can be
+// held much tighter than the distance. It shows a wrong scale or routing weight.
+::testing::AssertionResult gains_match(const Output& found, const Output& expected, double bound) {
+  for (int64_t token = 0; token < std::ssize(expected.bits) / expected.columns; ++token) {
+    const std::vector<float> left = found.row(token);
+    const std::vector<float> right = expected.row(token);
+    double along = 0;
+    double norm = 0;
+    for (int64_t i = 0; i < expected.columns; ++i) {
+      along += double{left[i]} * right[i];
+      norm += double{right[i]} * right[i];
+    }
+    if (!(std::abs(along - norm) <= bound * norm)) {
+      return ::testing::AssertionFailure() << "row " << token << " is " << along / norm
+                                           << " times the expected one, over 1 +- " << bound;
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
 // A few tokens and many take different kernels, on the GPU and on the CPU.
 constexpr std::array kTokenCounts = {70, 4};
 
@@ -111,31 +131,32 @@ class LayerTest : public ::testing::TestWithParam<std::tuple<Runner, NamedScheme
            scheme().activations != ActivationType::Int8;
   }
 
-  // One product. FP8 rounding is 2.7% of a value on average, and int8 rounding in groups 0.7%;
-  // where the one stands in for the other, the distance is both. A row in which a few outputs
-  // dominate can be at nearly three times the average.
-  static double dense_bound() {
-    if (!substitutes_int8()) return kRounding;
-    return scheme().activations == ActivationType::Fp8 ? 0.05 : 0.02;
-  }
+  // One product. An int8 term is 0.7% off on average. A row in which a few outputs dominate can be
+  // at nearly three times that.
+  static double dense_bound() { return substitutes_int8() ? 0.02 : kRounding; }
 
-  // A whole expert. A hidden value that differs in its last bits can fall on the other side of a
-  // rounding boundary, and is then a whole step off. The GPU keeps hidden values in bf16, which
-  // does that to about one in 30; float sums do it to a few rows only.
+  // A whole expert. A hidden value that differs a little can fall on the other side of a rounding
+  // boundary, and is then a whole step off. The GPU keeps hidden values in bf16, which does that to
+  // about one in 30, and int8 terms do it to one in 10. Float sums do it to none of these rows.
   static double expert_bound() {
-    if (substitutes_int8()) return scheme().activations == ActivationType::Fp8 ? 0.12 : 0.04;
-    if (scheme().activations == ActivationType::Unquantized) return 2 * kRounding;
-    return runner().name == "gpu" ? 0.04 : 0.025;
+    const bool fp8 = scheme().activations == ActivationType::Fp8;
+    if (substitutes_int8()) return fp8 ? 0.06 : 0.04;
+    if (runner().name != "gpu" || scheme().activations == ActivationType::Unquantized) {
+      return 2 * kRounding;
+    }
+    return fp8 ? 0.04 : 0.03;
   }
 
   static void expect_matches_reference(const Layer& layer, const Inputs& inputs) {
+    SCOPED_TRACE(concat(inputs.tokens, " tokens, ", layer.layout.inputs(), " inputs, ",
+                        layer.layout.intermediate(), " in the middle"));
     const Output expected = runner().name == "reference"
                                 ? plain_evaluation(layer, inputs)
                                 : run_on_cpu(layer, inputs, cpu::Kernels::Reference);
-    EXPECT_TRUE(rows_match(run(layer, inputs), expected,
-                           layer.layout.is_dense() ? dense_bound() : expert_bound()))
-        << inputs.tokens << " tokens, " << layer.layout.inputs() << " inputs, "
-        << layer.layout.intermediate() << " in the middle";
+    const Output found = run(layer, inputs);
+    const bool dense = layer.layout.is_dense();
+    EXPECT_TRUE(rows_match(found, expected, dense ? dense_bound() : expert_bound()));
+    EXPECT_TRUE(gains_match(found, expected, dense ? 0.01 : 0.0175));
   }
 
   Layer small_layer() { return Layer::uniform(scheme(), 5, 256, 192, random_); }
@@ -174,7 +195,7 @@ TEST_P(LayerTest, EveryHadamardBlockMatches) {
     const Inputs inputs(layer.layout, 3, 1, random_);
     // Rotated values are sums, whose last bits depend on the order; see expert_bound.
     EXPECT_TRUE(rows_match(run(layer, inputs), plain_evaluation(layer, inputs),
-                           std::max(dense_bound(), 0.01)))
+                           runner().name == "gpu" ? 0.01 : dense_bound()))
         << rotated.hadamard_block;
   }
 }
@@ -286,8 +307,10 @@ TEST_P(BackendTest, AMixedLayerRunsEachExpertAsDeclared) {
     const Layer alone({layer.sources[expert]});
     const Output expected = GetParam().run(alone, inputs);
     if (!alone.layout.kinds()[0].is_fused()) {
-      EXPECT_TRUE(rows_match(expected, plain_evaluation(alone, inputs),
-                             GetParam().name.starts_with("avx") ? 0.04 : 2 * kRounding));
+      const Output plain = plain_evaluation(alone, inputs);
+      EXPECT_TRUE(
+          rows_match(expected, plain, GetParam().name.starts_with("avx") ? 0.025 : 2 * kRounding));
+      EXPECT_TRUE(gains_match(expected, plain, 0.01));
     }
     for (int token = 0; token < inputs.tokens; ++token) {
       if (ids[token] != expert) continue;

@@ -81,6 +81,7 @@ def assert_same_tensors(found, expected):
 
 def distance(found, expected):
     found, expected = found.cpu().double(), expected.cpu().double()
+    assert found.shape == expected.shape
     return float((found - expected).norm() / expected.norm())
 
 
@@ -98,11 +99,19 @@ def assert_equal_but_for_ties(found, expected, bound, share):
     """For two fp32 evaluations that sum in different orders and then quantize activations.
 
     A value on a rounding boundary can fall either way, and with the int8 divisor 127.5 each row's
-    largest value is on one. So `share` of the rows must be within `bound`, and the whole within
-    what rounded intermediate results give. In a model, attention passes a step on to later tokens.
+    largest value is on one. So `share` of the rows must be within `bound`. Each of the others may
+    be a few steps off, which scatters its values but does not scale it. In a model, attention
+    passes a step on to later tokens.
     """
-    assert (row_distances(found, expected) < bound).float().mean() >= share
-    assert distance(found, expected) < 0.015
+    rows = row_distances(found, expected)
+    found, expected = found.cpu().double(), expected.cpu().double()
+    gains = (found * expected).sum(dim=-1) / expected.square().sum(dim=-1)
+    close, worst = float((rows < bound).float().mean()), float(rows.max())
+    whole, gain_error = distance(found, expected), float((gains - 1).abs().max())
+    assert close >= share, f"{close:.0%} of the rows are within {bound}"
+    assert worst < 0.025, f"a row is {worst:.2%} off"
+    assert whole < 0.01, f"the whole is {whole:.2%} off"
+    assert gain_error < 0.008, f"a row is scaled by {gain_error:.2%}"
 
 
 def random_inputs(tokens, hidden, experts, top_k=2, dtype=torch.bfloat16, device="cpu"):

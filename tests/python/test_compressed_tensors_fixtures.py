@@ -69,12 +69,8 @@ def test_the_gpu_matches_the_logits(fixture_path, name):
 def test_the_fast_cpu_path_is_within_its_documented_distance(fixture_path, name):
     y, expected = run_layer(fixture_path(name), torch.bfloat16)
     if name.startswith("w4afp8"):
-        # Int8 groups stand in for FP8, and are nearer to no quantization at all.
-        assert distance(y, expected["moe_output"]) < 0.06
-        assert (
-            min(distance(y, expected[key]) for key in ("moe_output", "moe_output_weight_only"))
-            < 0.02
-        )
+        # Int8 terms stand in for FP8, and take some hidden values across a rounding boundary.
+        assert distance(y, expected["moe_output"]) < 0.035
     else:
         substitutes = name.startswith("w4a16-g128")
         assert distance(y, expected["moe_output"]) < (0.02 if substitutes else 0.004)

@@ -1,0 +1,83 @@
+#include "cpu/refiner.hpp"
+
+#include "core/cpu_features.hpp"
+
+namespace moeq::cpu {
+namespace {
+
+MOEQ_VECTORIZED void add(StripSums& __restrict sums, const StripSums& __restrict more) {
+  for (int i = 0; i < kTileRows; ++i) sums[i] += more[i];
+}
+
+}  // namespace
+
+Refiner::Refiner(const Product& product, const std::byte* block,
+                 std::span<const std::byte* const> inputs, Role role, Read read)
+    : product_(product),
+      block_(block),
+      inputs_(inputs),
+      read_(std::move(read)),
+      check_(product.matrix(), block, role),
+      is_down_(role == Role::Down) {
+  const TermFormat format = product.term_format();
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    first_errors_[i] = format.errors(inputs[i]);
+    norms_[i] = format.norms(inputs[i]);
+  }
+}
+
+void Refiner::refine(int64_t row_tile, StripSums* sums) {
+  const std::size_t count = inputs_.size();
+  check_.start_strip(row_tile);
+  std::uint64_t pending = check_.too_coarse(sums, std::span(first_errors_).first(count));
+  for (std::size_t index = 0; pending != 0; ++index) {
+    std::array<Norms, kMaxStripInputs> errors{};  // Those without any pass.
+    for (std::size_t i = 0; i < count; ++i) {
+      if (has_bit(pending, i)) errors[i] = product_.term_format().errors(later_term(i, index));
+    }
+    add_terms(row_tile, pending, index, sums);
+    pending = check_.too_coarse(sums, std::span(errors).first(count));
+  }
+  if (!is_down_) return;
+  const std::uint64_t magnified = check_.magnifying(sums, std::span(norms_).first(count));
+  for (std::size_t i = 0; (magnified >> i) != 0; ++i)
+    magnifying_[i] += has_bit(magnified, i) ? 1 : 0;
+}
+
+const std::byte* Refiner::later_term(std::size_t input, std::size_t index) {
+  later_.resize(inputs_.size());
+  auto& [rest, terms] = later_[input];
+  if (index < terms.size()) return terms[index].data();
+
+  const TermFormat format = product_.term_format();
+  std::vector<std::byte> term(format.bytes());
+  if (terms.empty()) {
+    rest.resize(product_.padded_columns());
+    read_(input, std::span(rest).first(product_.matrix().columns));
+    product_.prepare(block_, rest, term.data());
+  }
+  format.take(rest, terms.empty() ? inputs_[input] : terms.back().data(), term.data());
+  return terms.emplace_back(std::move(term)).data();
+}
+
+// Tile by tile, so that inputs with outliers in the same place share the decoding.
+void Refiner::add_terms(int64_t row_tile, std::uint64_t pending, std::size_t index,
+                        StripSums* sums) {
+  const TermFormat format = product_.term_format();
+  std::array<const std::byte*, kMaxStripInputs> inputs{};
+  std::array<StripSums*, kMaxStripInputs> targets{};
+  std::array<StripSums, kMaxStripInputs> products;  // NOLINT(*-member-init): multiply sets them.
+  for (int64_t tile = 0; tile < format.tiles; ++tile) {
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      if (!has_bit(pending, i)) continue;
+      inputs[count] = format.tile(later_[i].terms[index].data(), tile);
+      if (inputs[count] != nullptr) targets[count++] = sums + i;
+    }
+    if (count == 0) continue;
+    product_.multiply_tile(block_, row_tile, tile, std::span(inputs).first(count), products.data());
+    for (std::size_t i = 0; i < count; ++i) add(*targets[i], products[i]);
+  }
+}
+
+}  // namespace moeq::cpu
