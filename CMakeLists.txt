@@ -42,6 +42,8 @@ endif()
 if(MOEQ_DEVELOP)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Werror>")
+  # GCC 13 takes every reference that a function returns to point into its temporary arguments.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-dangling-reference>")
   # libstdc++ 12 uses a function that it deprecates, and sanitized loops do not vectorize.
   add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations;-Wno-pass-failed>")
 endif()

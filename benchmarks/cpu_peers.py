@@ -16,12 +16,12 @@ from pathlib import Path
 import moeq
 import torch
 from ggml_layer import Ggml, GgmlExperts, build
-from moeq._bench.cell import sample_rows, worst_distance
-from moeq._bench.experts import QuantizedLayer
+from moeq._bench.cell import check, sample_rows, worst_distance
+from moeq._bench.experts import CheckedLayer
 from moeq._bench.timing import read_call
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
 
-# The peer of each scheme, and how far a row may be from the unquantized layer's.
+# The peer of each scheme, and how far its rows may be from the unquantized layer's.
 PEERS = {"w4afp8": ("Q4_0", 0.25), "w8a8": ("Q8_0", 0.05)}
 CPU = torch.device("cpu")
 
@@ -40,7 +40,7 @@ def time_in_turns(contenders: list[Calls], rounds: int) -> list[float]:
     return [statistics.median(own[1:]) for own in times]
 
 
-def check(name: str, output: torch.Tensor, batch: Batch, bound: float) -> None:
+def check_peer(name: str, output: torch.Tensor, batch: Batch, bound: float) -> None:
     gate_up, down = batch.workload.distinct_weights(CPU)
     rows, (ids, weights) = sample_rows(len(output)), batch.choices[0]
     expected = pytorch_layer(gate_up, down, batch.x[rows], ids[rows] % len(down), weights[rows])
@@ -53,7 +53,7 @@ def compare(
     ggml: Ggml, workload: Workload, scheme: str, options: argparse.Namespace
 ) -> Iterator[list[object]]:
     peer_name, bound = PEERS[scheme]
-    ours, theirs = QuantizedLayer(workload, scheme, CPU), GgmlExperts(ggml, workload, peer_name)
+    ours, theirs = CheckedLayer(workload, scheme, CPU), GgmlExperts(ggml, workload, peer_name)
     read, read_bytes = read_call(CPU)
     for tokens in options.tokens:
         batch = Batch.random(workload, tokens, "uniform", CPU)
@@ -61,8 +61,8 @@ def compare(
             [partial(layer, x, *choice) for choice in batch.choices]
             for layer, x in ((ours.experts, batch.x), (theirs, batch.x.float()))
         ]
-        for name, calls in zip((scheme, peer_name), contenders, strict=True):
-            check(name, calls[0](), batch, bound)
+        check(scheme, contenders[0][-1](), ours.experts._layout, partial(ours.reference, batch))
+        check_peer(peer_name, contenders[1][0](), batch, bound)
         for threads in options.threads:
             torch.set_num_threads(threads)
             ggml.set_threads(threads)

@@ -49,7 +49,8 @@ struct Quantization {
   // Of the rotation before the down projection: a power of two that divides the expert size, and 1
   // for none. By default w4afp8 and w8a8 take the largest up to 128, and the others none.
   std::optional<int> hadamard_block{};
-  // Modules to leave unquantized: full names, or "re:" and a pattern that matches their start.
+  // Modules to leave unquantized: full names, those of their parents, or "re:" and a pattern that
+  // matches their start. One that matches nothing is refused.
   std::vector<std::string> ignore{};
   // "search" for the scales with the least error (the default), "minmax" to round as LLM Compressor
   // does, or "fastdeploy" (the default with a config).

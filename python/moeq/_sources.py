@@ -17,6 +17,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILES = [
     "*.safetensors",
     "*.json",
+    "adapter_model.bin",  # So that it is refused, as in a local folder.
     "*.txt",
     "*.model",
     "*.tiktoken",

@@ -43,7 +43,7 @@ class CheckedLayer(QuantizedLayer):
         self._blocks = self.experts.blocks.view(workload.experts, -1)
         shuffle_rows(self._blocks, self.experts._layout)
 
-    def _reference(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+    def reference(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         """Each token meets a layer of its own experts only, which is all that the host holds."""
         top_k = batch.workload.top_k
         layout, slots = _layout_with(self.experts, top_k), torch.arange(top_k)[None]
@@ -62,7 +62,7 @@ class CheckedLayer(QuantizedLayer):
         timing = time_calls(calls, x.device)
 
         name = f"{self.scheme}, {workload.name}, {batch.routing} routing"
-        distance = check(name, timing.output, layout, partial(self._reference, batch))
+        distance = check(name, timing.output, layout, partial(self.reference, batch))
         check_repeats(name, timing.output, calls[-1])
 
         size = batch.bytes(len(self.experts.blocks) // workload.experts)
