@@ -2,9 +2,22 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <new>
 
 namespace moeq {
+namespace {
+
+// Of the whole huge pages in the memory. It is only advice, so a system may refuse it.
+void advise(void* memory, int64_t bytes, int advice) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  auto space = static_cast<std::size_t>(bytes);
+  if (space < 2 * kHugePage) return;
+  std::align(kHugePage, kHugePage, memory, space);
+  madvise(memory, space / kHugePage * kHugePage, advice);
+}
+
+}  // namespace
 
 Buffer host_buffer(int64_t bytes) {
   constexpr std::align_val_t kAlignment{512};
@@ -13,13 +26,28 @@ Buffer host_buffer(int64_t bytes) {
   return {memory, [](std::byte* memory) { ::operator delete(memory, kAlignment); }};
 }
 
-void prefer_huge_pages(void* memory, int64_t bytes) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  auto space = static_cast<std::size_t>(bytes);
-  if (space < 2 * kHugePage) return;
-  std::align(kHugePage, kHugePage, memory, space);
-  // It is only advice, so a system without huge pages may refuse it.
-  madvise(memory, space / kHugePage * kHugePage, MADV_HUGEPAGE);
+Buffer scratch_buffer(int64_t bytes) {
+  // The allocator itself keeps smaller ones.
+  constexpr int64_t kLeastToKeep = 16 << 20;
+  if (bytes < kLeastToKeep) return host_buffer(bytes);
+
+  struct Spare {
+    Buffer memory;
+    int64_t bytes;
+  };
+  static std::atomic<Spare*> kept = nullptr;
+  std::unique_ptr<Spare> spare(kept.exchange(nullptr));
+  if (!spare || spare->bytes < bytes) {
+    spare.reset();
+    spare = std::make_unique<Spare>(Spare{host_buffer(bytes), bytes});
+  }
+  std::byte* memory = spare->memory.get();
+  return {memory, [used = spare.release()](std::byte* memory) {
+            advise(memory, used->bytes, MADV_FREE);
+            const std::unique_ptr<Spare> other(kept.exchange(used));
+          }};
 }
+
+void prefer_huge_pages(void* memory, int64_t bytes) { advise(memory, bytes, MADV_HUGEPAGE); }
 
 }  // namespace moeq

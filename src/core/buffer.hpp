@@ -12,6 +12,10 @@ using Buffer = std::shared_ptr<std::byte>;
 
 Buffer host_buffer(int64_t bytes);
 
+// For what every call needs anew. The last large one is kept, since the system would otherwise
+// clear its pages each time. It may take them back whenever it is short of memory.
+Buffer scratch_buffer(int64_t bytes);
+
 // For memory that has not been written yet. It then faults in sooner, and streams faster.
 void prefer_huge_pages(void* memory, int64_t bytes);
 

@@ -95,6 +95,18 @@ constexpr std::uint8_t float_to_fp8(float value) {
   return static_cast<std::uint8_t>(is_nan(value) ? 0x7F : sign | magnitude);
 }
 
+// The same as both of the above, for any value but NaN. Beside an addend of 2^20 times its binade,
+// a value keeps three bits of its fraction. Below 2^-6 the steps of FP8 stay as they are.
+constexpr float round_to_fp8(float value) {
+  const auto bits = std::bit_cast<std::int32_t>(value);
+  const std::int32_t magnitude = std::min(bits & 0x7FFFFFFF, std::bit_cast<std::int32_t>(kFp8Max));
+  const std::int32_t binade =
+      std::max(magnitude & 0x7F800000, std::bit_cast<std::int32_t>(0x1p-6F));
+  const auto addend = std::bit_cast<float>(binade + (20 << 23));
+  const float rounded = (std::bit_cast<float>(magnitude) + addend) - addend;
+  return std::bit_cast<float>(std::bit_cast<std::int32_t>(rounded) | (bits & ~0x7FFFFFFF));
+}
+
 // std::clamp by value, which compiles to vector minimum and maximum.
 constexpr float clamp_float(float value, float low, float high) {
   const float raised = value > low ? value : low;

@@ -80,13 +80,12 @@ bool rows_pass(Role role, const StripSums& sums, const StripSums& scales, float 
 
 // A bit for each input that does not pass.
 MOEQ_VECTORIZED std::uint64_t failures_of(Role role, const StripSums* sums,
-                                          std::span<const Norms> errors, const StripSums& scales,
-                                          float norm_of_scales, float gain) {
+                                          std::span<const float> errors, const StripSums& scales,
+                                          float norm_of_scales) {
   static_assert(kMaxStripInputs <= 64);
   std::uint64_t bits = 0;
   for (std::size_t i = 0; i < errors.size(); ++i) {
-    if (!rows_pass(role, sums[i], scales, norm_of_scales, errors[i].of_row * gain))
-      bits |= std::uint64_t{1} << i;
+    if (!rows_pass(role, sums[i], scales, norm_of_scales, errors[i])) bits |= std::uint64_t{1} << i;
   }
   return bits;
 }
@@ -121,37 +120,24 @@ MOEQ_VECTORIZED float code_size_of(const MatrixLayout& matrix, const std::byte* 
   return std::max(std::sqrt(static_cast<float>(mean_square)), is_int4 ? 3.0F : 35.0F);
 }
 
-// `Bits` is a signed integer as wide as a stored scale.
-template <class Bits>
-void find_largest(const MatrixLayout& matrix, const std::byte* tile, int64_t tiles,
-                  StripSums& rows) {
-  std::array<Bits, kTileRows> largest{};
-  for (; tiles > 0; --tiles, tile += matrix.tile_bytes) {
-    const auto* scales = at_byte<Bits>(tile, matrix.scales_offset);
-    for (int i = 0; i < kTileRows; ++i) {
-      largest[i] = std::max<Bits>(largest[i], scales[i] & std::numeric_limits<Bits>::max());
+MOEQ_VECTORIZED void read_scales(const MatrixLayout& matrix, const std::byte* tile,
+                                 StripSums& __restrict rows) {
+  const auto separate = [&](const auto* pairs, int shift) {
+    for (int pair = 0; pair < kTilePairs; ++pair) {
+      rows[pair] = std::bit_cast<float>(std::uint32_t{pairs[2 * pair]} << shift);
+      rows[kTilePairs + pair] = std::bit_cast<float>(std::uint32_t{pairs[(2 * pair) + 1]} << shift);
     }
-  }
-  constexpr int kShift = 32 - (8 * sizeof(Bits));
-  for (int pair = 0; pair < kTilePairs; ++pair) {
-    rows[pair] = std::bit_cast<float>(std::int32_t{largest[2 * pair]} << kShift);
-    rows[kTilePairs + pair] = std::bit_cast<float>(std::int32_t{largest[(2 * pair) + 1]} << kShift);
-  }
-}
-
-// Of each row's scales in some tiles.
-MOEQ_VECTORIZED void largest_scales(const MatrixLayout& matrix, const std::byte* first_tile,
-                                    int64_t tiles, StripSums& rows) {
+  };
   if (matrix.stored_scale_type == DType::BFloat16) {
-    find_largest<std::int16_t>(matrix, first_tile, tiles, rows);
+    separate(at_byte<std::uint16_t>(tile, matrix.scales_offset), 16);
   } else {
-    find_largest<std::int32_t>(matrix, first_tile, tiles, rows);
+    separate(at_byte<std::uint32_t>(tile, matrix.scales_offset), 0);
   }
 }
 
 MOEQ_VECTORIZED void to_shares(StripSums& scales, const StripSums& largest) {
   for (int i = 0; i < kTileRows; ++i) {
-    scales[i] = scales[i] == 0 ? 0 : square(std::max(scales[i] / largest[i], 0x1p-30F));
+    scales[i] = scales[i] == 0 ? 0 : square(std::max(std::abs(scales[i]) / largest[i], 0x1p-30F));
   }
 }
 
@@ -172,43 +158,55 @@ MOEQ_VECTORIZED StripSums mean_scales(std::span<const StripSums> shares, const S
 }  // namespace
 
 ErrorCheck::ErrorCheck(const MatrixLayout& matrix, const std::byte* block, Role role)
-    : matrix_(matrix), block_(block), role_(role), code_size_(code_size_of(matrix, block)) {}
+    : matrix_(matrix), block_(block), role_(role) {
+  const float code_size = code_size_of(matrix, block);
+  error_gain_ = code_size / slack_of(matrix.scheme, role);
+  norm_gain_ = role == Role::Down ? code_size * (kOutputLimit / kMostMagnification) : 0;
+}
 
-void ErrorCheck::start_strip(int64_t row_tile) {
+void ErrorCheck::start_strip(int64_t row_tile, const StripSums& largest_scales) {
   first_tile_ = block_ + matrix_.tile_offset(row_tile, 0);
-  largest_scales(matrix_, first_tile_, matrix_.column_tiles, largest_of_row_);
-  norm_ = norm_of(largest_of_row_);
+  largest_of_row_ = &largest_scales;
+  if (role_ != Role::GateAndUp) norm_ = norm_of(largest_scales);
   shares_.clear();
 }
 
+float ErrorCheck::level_of(const Norms& errors, const Norms& norms) const {
+  return std::max(errors.of_row * error_gain_, norms.of_row * norm_gain_);
+}
+
+// As if each row had its largest scale throughout.
+std::uint64_t ErrorCheck::doubtful(const StripSums* sums, std::span<const float> levels) const {
+  return failures_of(role_, sums, levels, *largest_of_row_, norm_);
+}
+
 std::uint64_t ErrorCheck::too_coarse(const StripSums* sums, std::span<const Norms> errors) {
-  return failures(sums, errors, code_size_ / slack_of(matrix_.scheme, role_));
+  return failures(sums, errors, error_gain_);
 }
 
 std::uint64_t ErrorCheck::magnifying(const StripSums* sums, std::span<const Norms> norms) {
-  return failures(sums, norms, code_size_ * (kOutputLimit / kMostMagnification));
+  return failures(sums, norms, norm_gain_);
 }
 
 std::uint64_t ErrorCheck::failures(const StripSums* sums, std::span<const Norms> errors,
                                    float gain) {
-  // Most inputs pass even if each row has its largest scale throughout, which is quick to try.
-  std::uint64_t bits = failures_of(role_, sums, errors, largest_of_row_, norm_, gain);
-  if (bits == 0) return 0;
-  if (shares_.empty()) {
-    shares_.resize(matrix_.column_tiles);
-    for (int64_t tile = 0; tile < matrix_.column_tiles; ++tile) {
-      largest_scales(matrix_, first_tile_ + (tile * matrix_.tile_bytes), 1, shares_[tile]);
-      to_shares(shares_[tile], largest_of_row_);
-    }
-  }
+  std::uint64_t bits = 0;
   for (std::size_t i = 0; i < errors.size(); ++i) {
-    if (!has_bit(bits, i)) continue;
-    const StripSums means = mean_scales(shares_, largest_of_row_, errors[i]);
-    if (failures_of(role_, sums + i, errors.subspan(i, 1), means, norm_of(means), gain) == 0) {
-      bits ^= std::uint64_t{1} << i;
-    }
+    const std::array error = {errors[i].of_row * gain};
+    if (doubtful(sums + i, error) == 0) continue;
+    if (shares_.empty()) find_shares();
+    const StripSums means = mean_scales(shares_, *largest_of_row_, errors[i]);
+    bits |= failures_of(role_, sums + i, error, means, norm_of(means)) << i;
   }
   return bits;
+}
+
+void ErrorCheck::find_shares() {
+  shares_.resize(matrix_.column_tiles);
+  for (int64_t tile = 0; tile < matrix_.column_tiles; ++tile) {
+    read_scales(matrix_, first_tile_ + (tile * matrix_.tile_bytes), shares_[tile]);
+    to_shares(shares_[tile], *largest_of_row_);
+  }
 }
 
 }  // namespace moeq::cpu

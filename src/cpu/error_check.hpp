@@ -26,26 +26,35 @@ class ErrorCheck {
  public:
   ErrorCheck(const MatrixLayout& matrix, const std::byte* block, Role role);
 
-  void start_strip(int64_t row_tile);
+  // `largest_scales` are the magnitudes of each row's, and must last until the next strip.
+  void start_strip(int64_t row_tile, const StripSums& largest_scales);
+
+  // What doubtful() takes for an input.
+  [[nodiscard]] float level_of(const Norms& errors, const Norms& norms) const;
 
   // These return a bit for each of up to kMaxStripInputs inputs.
+
+  // Those that might fail either of the next two checks. It is quick, and leaves few.
+  [[nodiscard]] std::uint64_t doubtful(const StripSums* sums, std::span<const float> levels) const;
 
   // Those whose sums are too near to what the errors of their terms come to.
   [[nodiscard]] std::uint64_t too_coarse(const StripSums* sums, std::span<const Norms> errors);
 
-  // Those whose sums are far smaller than inputs of these norms would give at random. The matrix
-  // then magnifies any error that its input came with.
+  // For down: those whose sums are far smaller than inputs of these norms would give at random. The
+  // matrix then magnifies any error that its input came with.
   [[nodiscard]] std::uint64_t magnifying(const StripSums* sums, std::span<const Norms> norms);
 
  private:
   std::uint64_t failures(const StripSums* sums, std::span<const Norms> errors, float gain);
+  void find_shares();
 
   const MatrixLayout& matrix_;
   const std::byte* block_;
   Role role_;
-  float code_size_;
+  float error_gain_ = 0;  // From the error of an input to that of a row, over its scale.
+  float norm_gain_ = 0;
   const std::byte* first_tile_ = nullptr;
-  StripSums largest_of_row_{};     // Of the scales' magnitudes.
+  const StripSums* largest_of_row_ = nullptr;
   float norm_ = 0;                 // Of those.
   std::vector<StripSums> shares_;  // By tile: (scale / largest_of_row)^2. Empty until needed.
 };

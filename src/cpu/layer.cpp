@@ -21,7 +21,7 @@ namespace {
 constexpr int64_t kScratchFloats = int64_t{1} << 26;
 
 // Fewer values than this are not worth a thread.
-constexpr int64_t kValuesPerThread = 8192;
+constexpr int64_t kValuesPerThread = 3072;
 
 // An expert that has slots, and its rows of the scratch memory.
 struct Job {
@@ -74,7 +74,7 @@ class Pass {
     sort_slots(wanted);
     const int64_t rows = std::ssize(token_of_row_);
     const int64_t width = layout_.is_dense() ? 0 : layout_.intermediate();
-    scratch_ = host_buffer(rows * (layout_.outputs() + width) * int64_t{sizeof(float)});
+    scratch_ = scratch_buffer(rows * (layout_.outputs() + width) * int64_t{sizeof(float)});
     outputs_ = at_byte<float>(scratch_.get(), 0);
     hidden_ = outputs_ + (rows * layout_.outputs());
     magnifying_strips_.assign(rows, 0);
@@ -230,19 +230,21 @@ class Pass {
                       });
     }
     std::array<StripSums, kMaxStripInputs> sums;  // NOLINT(*-member-init): multiply sets them.
+    std::array<StripSums, kStreams> scales;       // NOLINT(*-member-init)
     const int64_t first = task.first_row_tile;
     const bool in_streams = task.inputs == 1 && product.has_streams();
     const int64_t step = in_streams ? task.row_tiles / kStreams : 0;
     for (int64_t tile = first; tile < first + step; ++tile) {
-      product.multiply_streams(block_of(job.expert), tile, step, inputs, sums.data());
+      product.multiply_streams(block_of(job.expert), tile, step, inputs, sums.data(),
+                               scales.data());
       for (int i = 0; i < kStreams; ++i) {
-        if (refiner) refiner->refine(tile + (i * step), &sums[i]);
+        if (refiner) refiner->refine(tile + (i * step), scales[i], &sums[i]);
         store(sums[i], 0, tile + (i * step));
       }
     }
     for (int64_t tile = first + (kStreams * step); tile < first + task.row_tiles; ++tile) {
-      product.multiply(block_of(job.expert), tile, inputs, sums.data());
-      if (refiner) refiner->refine(tile, sums.data());
+      product.multiply(block_of(job.expert), tile, inputs, sums.data(), scales.data());
+      if (refiner) refiner->refine(tile, scales[0], sums.data());
       for (int64_t i = 0; i < task.inputs; ++i) store(sums[i], i, tile);
     }
     for (int64_t i = 0; refiner && i < task.inputs; ++i) {

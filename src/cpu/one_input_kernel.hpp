@@ -48,6 +48,7 @@ template <class Lines, int kStrips>
         __builtin_prefetch(tiles[i] + offset + kAheadBytes);
       }
       scales.read(matrix, tiles[i]);
+      scales.raise(strips[i].largest_scales);
       for (int pair = 0; pair < kTilePairs; pair += Dot::Isa::kLanes) {
         const auto [upper, lower] = lines.rows(&sums[i][pair]);
         add_to_total<Dot>(*strips[i].sums, pair, upper, scales, input);

@@ -1,6 +1,7 @@
 #include "cpu/product.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "core/cpu_features.hpp"
@@ -32,6 +33,11 @@ MOEQ_VECTORIZED void store_codes(std::span<const float> codes, float scale, std:
     input->sum = static_cast<float>(sum);
     input->scale = scale;
   }
+}
+
+// For a known size GCC would inline a string instruction, which is slower to start than the call.
+[[gnu::noinline]] void clear(StripSums* sums, std::size_t count) {
+  std::memset(static_cast<void*>(sums), 0, count * sizeof(StripSums));
 }
 
 }  // namespace
@@ -100,7 +106,7 @@ void Product::prepare(const std::byte* block, std::span<float> values, std::byte
 }
 
 void Product::run(const Strip& strip) const {
-  std::fill_n(strip.sums, strip.inputs.size(), StripSums{});
+  clear(strip.sums, strip.inputs.size());
   if (strip.inputs.size() == 1 && has_streams()) {
     stream_({&strip, 1});
   } else {
@@ -109,8 +115,10 @@ void Product::run(const Strip& strip) const {
 }
 
 void Product::multiply(const std::byte* block, int64_t row_tile,
-                       std::span<const std::byte* const> inputs, StripSums* sums) const {
-  run({matrix_, block, row_tile, inputs, sums});
+                       std::span<const std::byte* const> inputs, StripSums* sums,
+                       StripSums* largest_scales) const {
+  if (has_terms()) clear(largest_scales, 1);
+  run({matrix_, block, row_tile, inputs, sums, has_terms() ? largest_scales : nullptr});
 }
 
 void Product::multiply_tile(const std::byte* block, int64_t row_tile, int64_t column_tile,
@@ -122,10 +130,13 @@ void Product::multiply_tile(const std::byte* block, int64_t row_tile, int64_t co
 }
 
 void Product::multiply_streams(const std::byte* block, int64_t first, int64_t step,
-                               std::span<const std::byte* const> inputs, StripSums* sums) const {
-  std::fill_n(sums, kStreams, StripSums{});
+                               std::span<const std::byte* const> inputs, StripSums* sums,
+                               StripSums* largest_scales) const {
+  clear(sums, kStreams);
+  if (has_terms()) clear(largest_scales, kStreams);
   const auto strip = [&](int i) {
-    return Strip{matrix_, block, first + (i * step), inputs, sums + i};
+    return Strip{matrix_, block,    first + (i * step),
+                 inputs,  sums + i, has_terms() ? largest_scales + i : nullptr};
   };
   stream_(std::array<Strip, kStreams>{strip(0), strip(1), strip(2)});
 }

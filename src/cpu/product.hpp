@@ -32,9 +32,10 @@ class Product {
   // there. Unless the scheme has_own_input(), the result serves every block of this layout.
   void prepare(const std::byte* block, std::span<float> values, std::byte* input) const;
 
-  // Sets one StripSums for each of up to kMaxStripInputs prepared inputs.
+  // Sets one StripSums for each of up to kMaxStripInputs prepared inputs. With terms, it also
+  // sets each row's largest scale.
   void multiply(const std::byte* block, int64_t row_tile, std::span<const std::byte* const> inputs,
-                StripSums* sums) const;
+                StripSums* sums, StripSums* largest_scales) const;
 
   // The same for one tile, with what the inputs have for that tile.
   void multiply_tile(const std::byte* block, int64_t row_tile, int64_t column_tile,
@@ -42,9 +43,10 @@ class Product {
 
   [[nodiscard]] bool has_streams() const { return stream_ != nullptr; }
 
-  // With one input: sets a StripSums for each of the kStreams row tiles first, first + step, ...
+  // With one input: sets both for each of the kStreams row tiles first, first + step, ...
   void multiply_streams(const std::byte* block, int64_t first, int64_t step,
-                        std::span<const std::byte* const> inputs, StripSums* sums) const;
+                        std::span<const std::byte* const> inputs, StripSums* sums,
+                        StripSums* largest_scales) const;
 
  private:
   enum class Form : std::uint8_t { PlainFloats, PackedFloats, Int8, Int16 };

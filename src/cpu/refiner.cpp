@@ -17,31 +17,37 @@ Refiner::Refiner(const Product& product, const std::byte* block,
       block_(block),
       inputs_(inputs),
       read_(std::move(read)),
-      check_(product.matrix(), block, role),
-      is_down_(role == Role::Down) {
+      check_(product.matrix(), block, role) {
   const TermFormat format = product.term_format();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    first_errors_[i] = format.errors(inputs[i]);
-    norms_[i] = format.norms(inputs[i]);
+    levels_[i] = check_.level_of(format.errors(inputs[i]), format.norms(inputs[i]));
   }
 }
 
-void Refiner::refine(int64_t row_tile, StripSums* sums) {
+void Refiner::refine(int64_t row_tile, const StripSums& largest_scales, StripSums* sums) {
   const std::size_t count = inputs_.size();
-  check_.start_strip(row_tile);
-  std::uint64_t pending = check_.too_coarse(sums, std::span(first_errors_).first(count));
+  check_.start_strip(row_tile, largest_scales);
+  const std::uint64_t doubtful = check_.doubtful(sums, std::span(levels_).first(count));
+  if (doubtful == 0) return;
+
+  const TermFormat format = product_.term_format();
+  std::array<Norms, kMaxStripInputs> all{};
+  // The other inputs get norms of zero, which pass.
+  const auto norms_of = [&](std::uint64_t which, const auto& of_input) {
+    for (std::size_t i = 0; i < count; ++i) all[i] = has_bit(which, i) ? of_input(i) : Norms{};
+    return std::span(all).first(count);
+  };
+  std::uint64_t pending = check_.too_coarse(
+      sums, norms_of(doubtful, [&](std::size_t i) { return format.errors(inputs_[i]); }));
   for (std::size_t index = 0; pending != 0; ++index) {
-    std::array<Norms, kMaxStripInputs> errors{};  // Those without any pass.
-    for (std::size_t i = 0; i < count; ++i) {
-      if (has_bit(pending, i)) errors[i] = product_.term_format().errors(later_term(i, index));
-    }
+    const auto errors =
+        norms_of(pending, [&](std::size_t i) { return format.errors(later_term(i, index)); });
     add_terms(row_tile, pending, index, sums);
-    pending = check_.too_coarse(sums, std::span(errors).first(count));
+    pending = check_.too_coarse(sums, errors);
   }
-  if (!is_down_) return;
-  const std::uint64_t magnified = check_.magnifying(sums, std::span(norms_).first(count));
-  for (std::size_t i = 0; (magnified >> i) != 0; ++i)
-    magnifying_[i] += has_bit(magnified, i) ? 1 : 0;
+  const std::uint64_t magnified = check_.magnifying(
+      sums, norms_of(doubtful, [&](std::size_t i) { return format.norms(inputs_[i]); }));
+  for (std::size_t i = 0; i < count; ++i) magnifying_[i] += has_bit(magnified, i) ? 1 : 0;
 }
 
 const std::byte* Refiner::later_term(std::size_t input, std::size_t index) {

@@ -19,7 +19,7 @@ class Refiner {
           Role role, Read read);
 
   // Takes what the product made of the inputs' first terms.
-  void refine(int64_t row_tile, StripSums* sums);
+  void refine(int64_t row_tile, const StripSums& largest_scales, StripSums* sums);
 
   // For down: the number of strips so far that magnified the errors of this input.
   [[nodiscard]] int magnifying_strips(int64_t input) const { return magnifying_[input]; }
@@ -39,9 +39,7 @@ class Refiner {
   std::span<const std::byte* const> inputs_;
   Read read_;
   ErrorCheck check_;
-  bool is_down_;
-  std::array<Norms, kMaxStripInputs> first_errors_{};
-  std::array<Norms, kMaxStripInputs> norms_{};
+  std::array<float, kMaxStripInputs> levels_{};
   std::array<int, kMaxStripInputs> magnifying_{};
   std::vector<LaterTerms> later_;
 };

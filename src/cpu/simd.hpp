@@ -125,6 +125,18 @@ struct TileScales {
     }
   }
 
+  // Here that hides behind the wait for memory. Reading the scales again afterwards would not.
+  void raise(StripSums* largest) const {
+    using Ints = typename Isa::Ints;
+    if (largest == nullptr) return;
+    unrolled<kTileRows / Isa::kLanes>([&](auto i) {
+      float* rows = &(*largest)[i * Isa::kLanes];
+      const Ints magnitudes = load<Ints>(&scales[0][i * Isa::kLanes]) & 0x7FFFFFFF;
+      const Ints before = load<Ints>(rows);
+      store(rows, magnitudes > before ? magnitudes : before);
+    });
+  }
+
   static int groups_of(const MatrixLayout& matrix) {
     return kMaxGroups == 1 ? 1 : matrix.groups_per_tile;
   }
@@ -150,6 +162,7 @@ void for_each_tile(const Strip& strip, Scales& scales, const Work& work) {
     const std::byte* tile = strip.tile(column_tile);
     Prefetcher prefetcher(tile, matrix.tile_bytes);
     scales.read(matrix, tile);
+    scales.raise(strip.largest_scales);
     work(tile, column_tile, prefetcher);
     prefetcher.advance<kOtherLines>();
   }

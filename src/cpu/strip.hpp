@@ -26,6 +26,8 @@ struct Strip {
   int64_t row_tile;
   std::span<const std::byte* const> inputs;
   StripSums* sums;  // One for each input, to which the products are added.
+  // If set, the integer kernels raise it to the magnitude of each of its rows' scales.
+  StripSums* largest_scales = nullptr;
 };
 
 // With one input, so many strips that lie far apart are read side by side. A core's prefetchers

@@ -7,6 +7,13 @@
 #include "quant/hadamard.hpp"
 
 namespace moeq {
+namespace {
+
+MOEQ_VECTORIZED void multiply(std::span<float> values, float factor) {
+  for (float& value : values) value *= factor;
+}
+
+}  // namespace
 
 MOEQ_VECTORIZED float largest_magnitude(std::span<const float> values) {
   std::int32_t largest = 0;
@@ -29,7 +36,7 @@ MOEQ_VECTORIZED float quantize_activations(std::span<float> values, const Scheme
       std::max(scheme.scaling == ActivationScaling::Static ? static_scale : dynamic_scale, FLT_MIN),
       dropped_scale_bits(scheme));
   if (fp8) {
-    for (float& value : values) value = fp8_to_float(float_to_fp8(value / scale));
+    for (float& value : values) value = round_to_fp8(value / scale);
   } else {
     for (float& value : values) value = int8_code(value / scale);
   }
@@ -43,8 +50,7 @@ void simulate_input(std::span<float> row, const Scheme& scheme, float static_sca
       scheme.scaling == ActivationScaling::PerGroup ? kActivationGroup : row.size();
   for (std::size_t begin = 0; begin < row.size(); begin += length) {
     const auto group = row.subspan(begin, std::min(length, row.size() - begin));
-    const float scale = quantize_activations(group, scheme, static_scale);
-    for (float& value : group) value *= scale;
+    multiply(group, quantize_activations(group, scheme, static_scale));
   }
 }
 

@@ -261,8 +261,10 @@ double share_refined(const Layer& layer, Projection projection, std::span<const 
     product.prepare(layer.bytes.get(), values, term.get());
     for (int64_t tile = 0; tile < matrix.row_tiles; ++tile, ++strips) {
       cpu::StripSums sums{};
-      product.multiply(layer.bytes.get(), tile, std::array<const std::byte*, 1>{term.get()}, &sums);
-      check.start_strip(tile);
+      cpu::StripSums scales{};
+      product.multiply(layer.bytes.get(), tile, std::array<const std::byte*, 1>{term.get()}, &sums,
+                       &scales);
+      check.start_strip(tile, scales);
       const cpu::TermFormat format = product.term_format();
       refined +=
           static_cast<double>(check.too_coarse(&sums, std::array{format.errors(term.get())}));

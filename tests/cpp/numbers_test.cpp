@@ -76,6 +76,19 @@ TEST(Activations, Int8DividesBy127AndAHalfAndRoundsToEven) {
   EXPECT_EQ(values, (std::vector<float>{127, -128, 0, 2, 2, -3, 0}));
 }
 
+// Each bf16 value and its neighbours in fp32, which takes in every tie and both of its sides.
+TEST(Activations, RoundingToFp8IsNarrowingAndWidening) {
+  for (std::uint32_t high = 0; high < 0x10000; ++high) {
+    for (const std::uint32_t low : {0U, 1U, 0xFFFFU}) {
+      const auto value = std::bit_cast<float>((high << 16) | low);
+      if (std::isnan(value)) continue;
+      ASSERT_EQ(std::bit_cast<int>(round_to_fp8(value)),
+                std::bit_cast<int>(fp8_to_float(float_to_fp8(value))))
+          << value;
+    }
+  }
+}
+
 TEST(Activations, Fp8ScalesTo448AndAStaticScaleClips) {
   Scheme scheme{.activations = ActivationType::Fp8};
   std::vector<float> values = {-896, 34, 38, 0.004F};
