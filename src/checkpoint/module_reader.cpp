@@ -74,7 +74,7 @@ void ModuleReader::refuse_other_tensors(const std::string& module, const StoredB
     const bool is_dense_bias = block.matrices.size() == 1 && rest == ".bias";
     const bool is_of_module =
         rest.starts_with('.') || rest == "_bias" || rest.starts_with("_scale");
-    if (is_of_module && !is_dense_bias &&
+    if (is_of_module && !is_dense_bias && !is_cache_scale(name) &&
         std::ranges::find(block.tensors, name) == block.tensors.end()) {
       fail(store().at(name).where(), ": moeq does not apply this tensor; expected only those of ",
            block.matrices.back().scheme.describe());

@@ -42,9 +42,10 @@ def inspect(folder):
 
 def assert_refused(result, *words):
     assert result.code != 0
-    assert len(result.err.splitlines()) == 1, result.err
+    *warnings, refusal = result.err.splitlines()
+    assert all(line.startswith("moeq: warning: ") for line in warnings), result.err
     for word in words:
-        assert word in result.err
+        assert word in refusal
 
 
 def read_tensors(folder):

@@ -227,7 +227,7 @@ def test_windows_come_from_all_over_a_text_and_have_its_start_token(tmp_path, mo
     assert (medians - torch.tensor([0, 30, 60])).abs().max() < 5
 
 
-def test_what_cannot_be_calibrated_is_refused_and_leaves_nothing(tiny, text, tmp_path):
+def test_what_cannot_be_calibrated_is_refused_and_leaves_no_checkpoint(tiny, text, tmp_path):
     source = tiny(tokenizer=True)
 
     def refused(folder, *flags):
@@ -243,6 +243,8 @@ def test_what_cannot_be_calibrated_is_refused_and_leaves_nothing(tiny, text, tmp
     assert_refused(refused(tiny(), "--calibration", text), "no tokenizer")
     assert_refused(refused(source, "--static"), "--static needs --calibration")
     assert_refused(refused(source, "--calibration", text, "--static", "--scheme", "w4a16"), "w4a16")
+    assert not list(tmp_path.glob("out/*"))
     spoiled = edited(source, tmp_path / "spoiled", tensors=spoil_a_norm)
-    assert_refused(refused(spoiled, "--calibration", text), "NaN or Inf", "layer 1")
-    assert not list((tmp_path / "out").iterdir())
+    result = refused(spoiled, "--calibration", text)
+    assert_refused(result, "NaN or Inf", "layer 1", "What is finished stays in")
+    assert [path.name for path in tmp_path.glob("out/*")] == [".packed.moeq-partial"]

@@ -43,8 +43,11 @@ def rewritten(source, target, change=None, config=None, shards=1):
         with safe_open(path, "pt") as file:
             metadata |= file.metadata()
         path.unlink()
+    dtypes = {name: t.dtype for name, t in tensors.items()}
     if change:
         change(tensors)
+    for name in (name for name, t in tensors.items() if t.dtype != dtypes.get(name)):
+        metadata.pop(f"crc32c:{name}", None)  # It is another tensor now.
     files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(sorted(tensors))}
     for file in set(files.values()):
         own = {name: t for name, t in tensors.items() if files[name] == file}
@@ -283,7 +286,7 @@ def test_a_hadamard_block_of_512_never_becomes_another(tiny, tmp_path, form, blo
     assert re.search(recorded, config)
     cli("verify", target, "--against", source)
     (target / "config.json").write_text(re.sub(recorded, r"\g<1>512", config))
-    assert_every_reader_refuses(target, *words)
+    assert_every_reader_refuses(target, *(words if form == "moeq" else ["of 256, expected 512"]))
 
 
 def recipes():

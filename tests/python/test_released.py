@@ -3,11 +3,9 @@
 import json
 
 import moeq
-import oracle
 import pytest
-import torch
 from helpers import SCHEMES, cli, distance, inspect, worst_row
-from released import RELEASED, TOKENS, digest_of_weights, weights_of
+from released import RELEASED, TOKENS, digest_of_weights
 from safetensors.torch import load_file
 
 every_checkpoint = pytest.mark.parametrize(
@@ -43,21 +41,10 @@ def test_the_reference_gives_what_it_gave(folder):
     assert distance(moeq.load_model(folder, backend="reference")(TOKENS).logits, logits) < 0.02
 
 
-def with_exact_activations(folder, inputs):
-    """The layer by the oracle, from the weights that the digest vouches for."""
-    gate, up, down = zip(*weights_of(folder), strict=True)
-    block = inspect(folder)["layers"][0]["groups"][0]["hadamard_block"]
-    gate_up = [*map(torch.cat, zip(gate, up, strict=True))]
-    return oracle.layer(gate_up, down, *inputs, second=lambda row, _: oracle.hadamard(row, block))
-
-
 @every_checkpoint
 def test_the_kernels_give_what_the_reference_gave(folder, device):
     inputs, y = recorded(folder, "y")
     found = moeq.load_experts(folder, 0, device=device)(*(t.to(device) for t in inputs)).cpu()
-    # The CPU rounds to int8 in place of FP8, which is nearer to not rounding at all.
-    if device == "cpu" and folder.name.startswith("w4afp8"):
-        y = with_exact_activations(folder, inputs)
     # The bounds are those of docs/schemes.md.
     assert worst_row(found, y) < (0.008 if device == "cuda" and "a16" in folder.name else 0.04)
     # Rounding errors have no direction, so a wrong scale shows long before that.
