@@ -18,11 +18,11 @@ from pathlib import Path
 
 import torch
 from moeq import _core
-from moeq._calibrate import WINDOW, Calibrator
-from moeq._evaluate import Figures, compare, streamed_logits, summarize
-from moeq._expert_inputs import ExpertInputs, Moments, Observer
+from moeq._calibration.calibrate import WINDOW, Calibrator
+from moeq._calibration.evaluate import Figures, compare, streamed_logits, summarize
+from moeq._calibration.expert_inputs import ExpertInputs, Hessians, Observer
+from moeq._calibration.streamed import Batch, StreamedModel, declared_experts
 from moeq._sources import find_checkpoint
-from moeq._streamed import Batch, StreamedModel, declared_experts
 from safetensors.torch import load_file, save_file
 
 CPU = torch.device("cpu")
@@ -89,7 +89,7 @@ class WithRotatedX(StreamedModel):
 
 
 class KeptInputs(ExpertInputs):
-    """The moments are the float model's, so all rows can share them."""
+    """The Hessians are the float model's, so all rows can share them."""
 
     def __init__(
         self, model: StreamedModel, windows: torch.Tensor, folder: Path, rotates_x: bool
@@ -97,16 +97,16 @@ class KeptInputs(ExpertInputs):
         super().__init__(model, windows)
         self._folder, self._rotates_x = folder, rotates_x
 
-    def moments(
+    def hessians(
         self, index: int, expert: int, weights: list[torch.Tensor], observe: Observer
-    ) -> Moments:
+    ) -> Hessians:
         path = self._folder / f"{index}.{expert}.pt"
         if not path.exists():
-            torch.save(vars(super().moments(index, expert, weights, observe)), path)
-        moments = Moments(**torch.load(path))
+            torch.save(vars(super().hessians(index, expert, weights, observe)), path)
+        hessians = Hessians(**torch.load(path))
         if self._rotates_x:
-            moments.of_input = rotate(rotate(moments.of_input).T)
-        return moments
+            hessians.of_input = rotate(rotate(hessians.of_input).T)
+        return hessians
 
 
 class Study:
@@ -151,12 +151,12 @@ class Study:
         logits: list[torch.Tensor] = torch.load(self._once("logits.pt", save), mmap=True)
         return logits
 
-    def _write(self, row: Row, target: Path, moments: Path | None) -> None:
+    def _write(self, row: Row, target: Path, hessians: Path | None) -> None:
         source, calibration = self.source, None
         if row.rotates_x:
             source = self._once("rotated-source", partial(write_with_rotated_x, source))
-        if moments:
-            inputs = KeptInputs(self.model, self.calibration_windows, moments, row.rotates_x)
+        if hessians:
+            inputs = KeptInputs(self.model, self.calibration_windows, hessians, row.rotates_x)
             calibration = _core.Calibration(Calibrator(inputs), static_scales=False)
         elif row.static:  # Its scales need the inputs themselves, which are not kept.
             calibrator = Calibrator(ExpertInputs(self.model, self.calibration_windows))
@@ -166,7 +166,7 @@ class Study:
         quantization.rounding = "fastdeploy" if row.quantizer == "fastdeploy" else "search"
         _core.write_checkpoint(source, target, quantization, "moeq", lambda *_: None, calibration)
 
-    def _gather_moments(self, folder: Path) -> None:
+    def _gather_hessians(self, folder: Path) -> None:
         """They come with calibrating once, which here gives the default scheme's row."""
         folder.mkdir()
         row = Row("moeq", "w4afp8", BLOCK, calibrated=True)
@@ -176,8 +176,8 @@ class Study:
     def _checkpoint(self, row: Row) -> Path:
         if row.quantizer != "llmcompressor":
             shares = row.calibrated and not row.static
-            moments = self._once("moments", self._gather_moments) if shares else None
-            return self._once(row.name, lambda target: self._write(row, target, moments))
+            hessians = self._once("hessians", self._gather_hessians) if shares else None
+            return self._once(row.name, lambda target: self._write(row, target, hessians))
         return self._once(row.name, partial(self._compress, row))
 
     def _compress(self, row: Row, target: Path) -> None:

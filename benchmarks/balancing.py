@@ -17,7 +17,7 @@ from float_checkpoint import write_float_checkpoint
 from loading import quantize
 from moeq._bench.timing import time_calls
 from moeq._bench.workloads import Batch, Workload
-from moeq._devices import check_device, default_device
+from moeq._torch.devices import check_device, default_device
 
 Inputs = tuple[torch.Tensor, ...]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import moeq
 import torch
 from accuracy import BLOCK, CPU, Row, Study
-from moeq._evaluate import compare, streamed_logits, summarize
-from moeq._streamed import Batch, StreamedModel, declared_experts
+from moeq._calibration.evaluate import compare, streamed_logits, summarize
+from moeq._calibration.streamed import Batch, StreamedModel, declared_experts
 
 ROWS = [Row("moeq", "w4afp8", BLOCK), Row("moeq", "w4a16")]
 # Of the tokens that are also computed as declared. Each window's first, with its outliers, is one.

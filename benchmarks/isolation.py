@@ -1,12 +1,13 @@
 """Runs measurements in a child process: after a kernel's fault, a process cannot use the GPU."""
 
 import multiprocessing
+import os
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from pebble import ProcessExpired, ProcessPool
 
 # A new child takes several seconds, so a fault in every cell must not be retried in every cell.
 _MOST_RESTARTS = 4
@@ -31,50 +32,34 @@ def _gpu_is_usable() -> bool:
 
 
 @torch.inference_mode()
-def _serve(connection: Connection) -> None:
-    while True:
-        job, arguments = connection.recv()
-        try:
-            connection.send(("done", job(*arguments)))
-        except Exception as error:
-            traceback.print_exc()
-            connection.send(("failed" if _gpu_is_usable() else "fatal", describe_error(error)))
+def _attempt(job: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return job(*arguments)
+    except Exception as error:
+        traceback.print_exc()
+        if not _gpu_is_usable():
+            os._exit(1)
+        raise JobError(describe_error(error)) from None
 
 
 class Child:
     def __init__(self, seconds_per_job: float) -> None:
         self._seconds_per_job = seconds_per_job
         self._restarts = 0
-        self._start()
-
-    def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
-        self._process.start()
-        theirs.close()
+        self._pool = ProcessPool(max_workers=1, context=multiprocessing.get_context("spawn"))
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
+        self._pool.stop()
+        self._pool.join()
 
     def run(self, job: Callable[..., Any], *arguments: Any) -> Any:
         if self._restarts > _MOST_RESTARTS:
             raise JobError(f"not run, after {self._restarts} jobs that ended their process")
         try:
-            self._connection.send((job, arguments))
-            if self._connection.poll(self._seconds_per_job):
-                outcome, value = self._connection.recv()
-            else:
-                outcome, value = "fatal", f"no result after {self._seconds_per_job:g} seconds"
-        except (EOFError, OSError):
-            self._process.join()
-            outcome, value = "fatal", f"the process ended with status {self._process.exitcode}"
-        if outcome == "done":
-            return value
-        if outcome == "fatal":
-            self.close()
-            self._restarts += 1
-            if self._restarts <= _MOST_RESTARTS:
-                self._start()
-        raise JobError(value)
+            return self._pool.submit(_attempt, self._seconds_per_job, job, *arguments).result()
+        except TimeoutError:
+            reason = f"no result after {self._seconds_per_job:g} seconds"
+        except ProcessExpired as error:
+            reason = f"the process ended with status {error.exitcode}"
+        self._restarts += 1
+        raise JobError(reason)

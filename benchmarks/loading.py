@@ -22,9 +22,9 @@ from float_checkpoint import write_float_checkpoint
 from moeq import _cli, _core
 from moeq._bench.timing import empty_bytes
 from moeq._bench.workloads import Workload
-from moeq._devices import check_device, default_device
-from moeq._modules import Experts
 from moeq._sources import parse_quantization
+from moeq._torch.devices import check_device, default_device
+from moeq._torch.modules import Experts
 
 _PIECE_BYTES = 16 << 20
 

@@ -23,13 +23,14 @@ from typing import Any
 import torch
 from humming_formats import FORMATS
 from isolation import Child, JobError
-from moeq import _core, _ops
+from moeq import _core
 from moeq._bench.cell import has_8_bit_products
 from moeq._bench.experts import CheckedLayer, time_pytorch
 from moeq._bench.table import describe_machine
-from moeq._bench.timing import Ceilings, release_cached_memory
+from moeq._bench.timing import Roofline, release_cached_memory
 from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
 from moeq._sources import parse_quantization
+from moeq._torch import ops
 from peer_report import HUMMING, MOEQ, PYTORCH, TARGETS, failures, report
 
 Run = dict[str, Any]
@@ -51,11 +52,11 @@ def _batch(workload: Workload, tokens: int) -> Batch:
     return Batch.random(workload, tokens, "uniform", _GPU)
 
 
-def _measure_machine() -> tuple[str, Ceilings]:
-    return torch.cuda.get_device_name(_GPU), Ceilings.measure(_GPU)
+def _measure_machine() -> tuple[str, Roofline]:
+    return torch.cuda.get_device_name(_GPU), Roofline.measure(_GPU)
 
 
-def _floor(workload: Workload, scheme: str, tokens: int, ceilings: Ceilings) -> float:
+def _floor(workload: Workload, scheme: str, tokens: int, roofline: Roofline) -> float:
     # The layout alone gives an expert's size. No weight is read.
     gate_up = torch.empty(1, 2 * workload.size, workload.hidden)
     down = torch.empty(1, workload.hidden, workload.size)
@@ -63,17 +64,17 @@ def _floor(workload: Workload, scheme: str, tokens: int, ceilings: Ceilings) -> 
     assert quantization is not None
     layout = _core.LayerSource.quantizing(gate_up, down, quantization).layout
     batch = _batch(workload, tokens)
-    size = batch.bytes(_ops.layer_of(layout).bytes)
-    return ceilings.floor(size, batch.operations(), has_8_bit_products(layout))
+    size = batch.bytes(ops.layer_of(layout).bytes)
+    return roofline.microseconds(size, batch.operations(), has_8_bit_products(layout))
 
 
 def _time_pytorch(workload: Workload, tokens: int) -> Run:
     return {"microseconds": time_pytorch([_batch(workload, tokens)])[0]}
 
 
-def _time_moeq(workload: Workload, scheme: str, tokens: int, ceilings: Ceilings) -> Run:
+def _time_moeq(workload: Workload, scheme: str, tokens: int, roofline: Roofline) -> Run:
     layer = _layer(CheckedLayer, workload, scheme)
-    cell = layer.measure(_batch(workload, tokens), ceilings, stages=False)
+    cell = layer.measure(_batch(workload, tokens), roofline, stages=False)
     return {"microseconds": cell.microseconds, "distance": cell.distance, "tiles": cell.tiles}
 
 

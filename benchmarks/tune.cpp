@@ -1,5 +1,6 @@
-// Times the tile plans of a layer, stage by stage. The cost model in src/cuda/plan.cpp is fitted to
-// its output, and a star marks what that model chooses. Every plan must give the same bits.
+// Times the tile plans of a layer, stage by stage. The cost model in src/cuda/sm90/plan.cpp is
+// fitted to its output, and a star marks what that model chooses. Every plan must give the same
+// bits.
 //
 //   moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...
 //   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
@@ -14,13 +15,14 @@
 #include "core/crc32c.hpp"
 #include "core/error.hpp"
 #include "core/tensor.hpp"
-#include "cuda/device.hpp"
-#include "cuda/kernels.hpp"
-#include "cuda/workspace.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/launch.hpp"
+#include "cuda/sm90/launcher.hpp"
+#include "cuda/sm90/workspace.hpp"
 #include "layout/pack.hpp"
 #include "quant/recipe.hpp"
 
-namespace moeq::cuda {
+namespace moeq::cuda::sm90 {
 namespace {
 
 constexpr int kDenseCopies = 16;  // Together they do not fit into the cache.
@@ -79,9 +81,9 @@ double time_calls(Call call, const Plan& plan, int calls) {
   for (int i = 0; i < calls; ++i) {
     run_layer(call, plan);
     if (call.layout.is_dense()) {
-      call.blocks += call.layout.bytes();
+      call.blocks.base += call.layout.bytes();
     } else {
-      call.batch.ids = at_byte(call.batch.ids, 4 * call.batch.slots());
+      call.batch.ids = at_byte(call.batch.ids, 4 * call.batch.choices());
     }
   }
   check(cudaStreamEndCapture(stream, &graph), "capturing");
@@ -142,7 +144,9 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
                     .y = y.get(),
                     .ids = layout.is_dense() ? nullptr : ids.get(),
                     .weights = layout.is_dense() ? nullptr : weights.get()};
-  Call call{layout, blocks, batch, workspace.get(), 0, cudaStreamPerThread};
+  const Buffer addresses = layout.is_dense() ? nullptr : upload(layout.addresses());
+  const AddressTable table{blocks, at_byte<ExpertAddress>(addresses.get(), 0), layout.experts()};
+  Call call{layout, table, batch, workspace.get(), 0, cudaStreamPerThread};
 
   const std::vector<Plan> plans = plans_worth_timing({layout, tokens, top_k, describe_gpu(0)});
   std::optional<std::uint32_t> first_checksum;
@@ -152,7 +156,7 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
     check(cudaMemsetAsync(y.get(), 0xFF, result.size(), cudaStreamPerThread), "clearing");
     double before = 0;
     const int kernels = layout.is_dense() ? 2 : 5;
-    for (call.kernel_limit = 1; call.kernel_limit <= kernels; ++call.kernel_limit) {
+    for (call.stage_limit = 1; call.stage_limit <= kernels; ++call.stage_limit) {
       const double time = time_calls(call, plan, calls);
       std::printf(" %7.1f", time - before);
       before = time;
@@ -204,11 +208,11 @@ void tune(const std::vector<std::string>& args) {
 }
 
 }  // namespace
-}  // namespace moeq::cuda
+}  // namespace moeq::cuda::sm90
 
 int main(int argc, char** argv) {
   try {
-    moeq::cuda::tune({argv + 1, argv + argc});
+    moeq::cuda::sm90::tune({argv + 1, argv + argc});
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;

@@ -11,19 +11,17 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
 from moeq._bench.timing import release_cached_memory, time_calls
-from moeq._devices import check_device
 from moeq._experts import quantize_experts
+from moeq._torch.devices import check_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _QWEN3_30B = {
@@ -119,21 +117,16 @@ class _Stopwatch:
 
 def _generate(model: Any, prompts: torch.Tensor, experts: str) -> float:
     stopwatch = _Stopwatch()
-    # On a GPU, this hook of generate switches from grouped_mm to batched_mm after the prefill.
-    # Later versions of transformers have no such hook, so there the switch is made here.
-    hook = getattr(model, "_optimize_model_for_decode", None)
-    if hook is None and experts == "batched_mm":
+    if experts == "batched_mm":
         stopwatch.after_prefill = partial(model.set_experts_implementation, experts)
-    switch = hook if experts == "batched_mm" else nullcontext
-    with patch.object(model, "_optimize_model_for_decode", switch, create=True):
-        model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=_DECODED_TOKENS,
-            do_sample=False,
-            streamer=stopwatch,
-        )
-    if hook is None and experts == "batched_mm":
+    model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=_DECODED_TOKENS,
+        do_sample=False,
+        streamer=stopwatch,
+    )
+    if experts == "batched_mm":
         model.set_experts_implementation("grouped_mm")
     return len(prompts) / statistics.median(b - a for a, b in pairwise(stopwatch.marks[1:]))
 

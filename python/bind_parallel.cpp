@@ -6,13 +6,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "checkpoint/packed_format.hpp"
-#include "moe/digest.hpp"
-#include "moe/exchange.hpp"
+#include "formats/packed/layer_text.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
-#include "moe/placement.hpp"
-#include "moe/slots.hpp"
+#include "parallel/digest.hpp"
+#include "parallel/exchange.hpp"
+#include "parallel/placement.hpp"
+#include "parallel/slots.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
@@ -46,15 +46,14 @@ void bind_slots(nb::module_& module) {
   module.def("make_slot_map", [](const LayerSource& source, const Slots& slots, int ranks) {
     return make_slot_map(source.layout(), slots, ranks);
   });
-  module.def("slot_bytes",
-             [](const LayerSource& source) { return source.layout().largest_block_bytes(); });
   module.def("layout_of_slots", [](const LayerSource& source, int slots, int ranks) {
     return serialize(source.layout().in_slots(slots, ranks));
   });
-  module.def("read_into_slots", [](const LayerSource& source, const Slots& experts, Tensor blocks) {
-    const TensorView target = borrow("blocks", blocks);
-    const nb::gil_scoped_release release;
-    source.read_into_slots(experts, target);
+  module.def("assign_rooms", [](const LayerSource& source, const Slots& current,
+                                const AddressPairs& addresses, const Slots& wanted) {
+    Holding holding{current};
+    for (const auto& [offset, kind] : addresses) holding.addresses.push_back({offset, kind});
+    return pairs_of(assign_rooms(source.layout(), holding, wanted));
   });
 }
 
@@ -77,12 +76,11 @@ void bind_exchange(nb::module_& module) {
              });
   nb::class_<Dispatch>(module, "Dispatch")
       .def("__init__",
-           [](Dispatch* self, const Layer& layer, bool reference, Tensor slot_map, Tensor loads,
-              Tensor x, Tensor topk_ids, Tensor topk_weights) {
+           [](Dispatch* self, const Layer& layer, Tensor slot_map, Tensor loads, Tensor x,
+              Tensor topk_ids, Tensor topk_weights) {
              new (self)
-                 Dispatch(layer.layout(), reference ? cpu::Kernels::Reference : cpu::best_kernels(),
-                          state_of(slot_map, loads), borrow("x", x), borrow("topk_ids", topk_ids),
-                          borrow("topk_weights", topk_weights));
+                 Dispatch(layer.layout(), state_of(slot_map, loads), borrow("x", x),
+                          borrow("topk_ids", topk_ids), borrow("topk_weights", topk_weights));
            })
       .def_prop_ro("signature", &Dispatch::signature)
       .def_static("describe", &Dispatch::describe)
@@ -106,6 +104,12 @@ void bind_exchange(nb::module_& module) {
 }
 
 }  // namespace
+
+AddressPairs pairs_of(const std::vector<ExpertAddress>& addresses) {
+  AddressPairs pairs;
+  for (const auto& [offset, kind] : addresses) pairs.emplace_back(offset, kind);
+  return pairs;
+}
 
 void bind_parallel(nb::module_& module) {
   bind_slots(module);

@@ -3,24 +3,26 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
 
 #include "bind_parallel.hpp"
-#include "checkpoint/packed_format.hpp"
-#include "checkpoint/verification.hpp"
-#include "checkpoint/writer.hpp"
+#include "convert/verification.hpp"
+#include "convert/writer.hpp"
 #include "core/error.hpp"
 #include "core/parallel.hpp"
-#include "cuda/device.hpp"
-#include "moe/arguments.hpp"
+#include "cuda/families.hpp"
+#include "formats/packed/layer_text.hpp"
+#include "formats/table.hpp"
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
 #include "quant/activations.hpp"
 #include "quant/hadamard.hpp"
+#include "routing/arguments.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
@@ -44,14 +46,16 @@ void merge_leading_axes(TensorView& tensor) {
 
 // `allocate` makes a tensor of so many bytes on the device of the blocks.
 void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weights, nb::handle y,
-             nb::handle blocks, nb::handle allocate, bool reference, int kernel_limit) {
+             nb::handle blocks, nb::handle addresses, nb::handle allocate, bool reference,
+             int stage_limit) {
   CallArguments call{.x = borrow("x", x),
                      .topk_ids = borrow_if_any("topk_ids", ids),
                      .topk_weights = borrow_if_any("topk_weights", weights),
                      .y = borrow("y", y),
                      .blocks = borrow("blocks", blocks),
+                     .addresses = borrow_if_any("addresses", addresses),
                      .cpu_kernels = reference ? cpu::Kernels::Reference : cpu::best_kernels(),
-                     .kernel_limit = kernel_limit};
+                     .stage_limit = stage_limit};
   if (!call.topk_ids) {
     merge_leading_axes(call.x);
     merge_leading_axes(call.y);
@@ -59,7 +63,8 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
   const Batch batch = layer.check(call);
   nb::object workspace;
   if (call.blocks.device.is_cuda()) {
-    call.workspace_bytes = layer.workspace_bytes(batch.tokens, batch.top_k, batch.dtype);
+    call.workspace_bytes = layer.workspace_bytes(batch.tokens, batch.top_k, batch.dtype,
+                                                 call.blocks.device.cuda_index);
     workspace = allocate(call.workspace_bytes);
     call.workspace = borrow("workspace", workspace).data;
     call.stream = current_stream(blocks, call.blocks.device);
@@ -83,6 +88,11 @@ nb::tuple read_tensor(const Model& model, const std::string& name) {
 }
 
 void bind_layers(nb::module_& module) {
+  nb::enum_<ActivationType>(module, "Activations")
+      .value("UNQUANTIZED", ActivationType::Unquantized)
+      .value("INT8", ActivationType::Int8)
+      .value("FP8", ActivationType::Fp8);
+
   nb::class_<Layer>(module, "Layer")
       .def("__init__",
            [](Layer* self, const std::string& layout) {
@@ -99,13 +109,20 @@ void bind_layers(nb::module_& module) {
                        names.push_back(kind.last().scheme.describe());
                      return names;
                    })
+      .def_prop_ro("addresses",
+                   [](const Layer& self) { return pairs_of(self.layout().addresses()); })
+      .def_prop_ro("is_mixed", [](const Layer& self) { return self.layout().is_mixed(); })
+      .def_prop_ro(
+          "activations",
+          [](const Layer& self) { return self.layout().kinds().front().last().scheme.activations; })
       .def("describe_plan",
            [](const Layer& self, int64_t tokens, int top_k, int device) {
-             return cuda::choose_plan({self.layout(), tokens, top_k, cuda::describe_gpu(device)})
-                 .describe();
+             return self.schedule(tokens, top_k, device)->describe();
            })
+      .def("has_sort", [](const Layer& self, int64_t tokens, int top_k,
+                          int device) { return self.schedule(tokens, top_k, device)->has_sort(); })
       .def("forward", forward, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a,
-           "blocks"_a, "allocate"_a, "reference"_a, "kernel_limit"_a);
+           "blocks"_a, "addresses"_a.none(), "allocate"_a, "reference"_a, "stage_limit"_a);
 
   nb::class_<LayerSource>(module, "LayerSource")
       .def_static(
@@ -122,6 +139,17 @@ void bind_layers(nb::module_& module) {
           },
           nb::keep_alive<0, 1>())
       .def_prop_ro("layout", [](const LayerSource& self) { return serialize(self.layout()); })
+      .def("read_experts",
+           [](const LayerSource& self, const std::vector<int>& experts,
+              const std::vector<int64_t>& offsets, nb::handle blocks) {
+             const TensorView target = borrow("blocks", blocks);
+             const nb::gil_scoped_release release;
+             self.read_experts(experts, offsets, target);
+           })
+      .def("block_bytes",
+           [](const LayerSource& self, int expert) {
+             return self.layout().kinds()[self.layout().addresses().at(expert).kind].bytes;
+           })
       .def("read_into", [](const LayerSource& self, nb::handle blocks) {
         const TensorView target = borrow("blocks", blocks);
         const nb::gil_scoped_release release;
@@ -189,12 +217,12 @@ void bind_matrices(nb::module_& module) {
              for_each_row(rows, self.columns(),
                           [&](std::span<float> row) { rotate(row, self.scheme().hadamard_block); });
            })
-      .def("blocks", [](const Compensated& self,
-                        nb::handle energy) { return self.blocks(floats_of("energy", energy)); })
-      .def("round_block",
-           [](Compensated& self, const Compensated::Block& block, nb::handle weights,
+      .def("panels", [](const Compensated& self,
+                        nb::handle energy) { return self.panels(floats_of("energy", energy)); })
+      .def("round_panel",
+           [](Compensated& self, const Compensated::Panel& panel, nb::handle weights,
               nb::handle feedback, nb::handle cost) {
-             self.round_block(block, floats_of("weights", weights), floats_of("feedback", feedback),
+             self.round_panel(panel, floats_of("weights", weights), floats_of("feedback", feedback),
                               floats_of("cost", cost));
            })
       .def("cover_inputs",
@@ -231,6 +259,11 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("tensors", &Inventory::tensors)
       .def_ro("unused", &Inventory::unused);
 
+  nb::class_<ExpertSummary>(module, "ExpertSummary")
+      .def_ro("weights", &ExpertSummary::weights)
+      .def_ro("bytes", &ExpertSummary::bytes)
+      .def_ro("scheme", &ExpertSummary::scheme);
+
   nb::class_<Model>(module, "Model")
       .def(nb::init<const Path&, const std::optional<Quantization>&>(), "path"_a,
            "quantization"_a.none())
@@ -242,6 +275,7 @@ void bind_checkpoints(nb::module_& module) {
       .def("inventory", &Model::inventory, WithoutGil())
       .def(
           "inspect", [](const Model& self) { return json_text(inspect(self)); }, WithoutGil())
+      .def("summarize_experts", summarize_experts, WithoutGil())
       .def("keep_as_stored", [](Model& self) { self.quantizer().reset(); })
       .def(
           "verify",
@@ -264,6 +298,11 @@ void bind_checkpoints(nb::module_& module) {
           "round_expert"_a, "static_scales"_a, "inputs"_a = "");
 
   module.def("common_name", common_name);
+  module.def("target_names", target_names);
+  // `origin` is what a refusal calls the settings.
+  module.def("check_settings", [](const Quantization& quantization, const std::string& origin) {
+    in_context(origin, [&] { find_recipe_defaults(quantization, nullptr); });
+  });
   module.def(
       "write_checkpoint",
       [](const Path& source, const Path& target, const std::optional<Quantization>& quantization,
@@ -288,5 +327,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   moeq::bind_checkpoints(module);
   moeq::bind_layers(module);
   moeq::bind_parallel(module);
-  module.def("require_gpu", [](int device) { moeq::cuda::describe_gpu(device); });
+  module.def("require_gpu", [](int device) { moeq::cuda::family_for(device); });
 }

@@ -6,8 +6,59 @@ set(sources
   core/scheme.cpp
   core/tensor.cpp
   core/text.cpp
+  quant/activations.cpp
+  quant/compensation.cpp
+  quant/hadamard.cpp
+  quant/quantized_matrix.cpp
+  quant/recipe.cpp
+  quant/rounding.cpp
+  layout/layer_layout.cpp
   layout/layout.cpp
   layout/pack.cpp
+  layout/v1.cpp
+  io/file.cpp
+  io/journal.cpp
+  io/json.cpp
+  io/key_order.cpp
+  io/safetensors.cpp
+  io/shard_writer.cpp
+  io/source_file.cpp
+  io/staged_folder.cpp
+  io/tensor_store.cpp
+  model/family.cpp
+  model/python_regex.cpp
+  model/side_files.cpp
+  formats/block_fp8/format.cpp
+  formats/common/folder.cpp
+  formats/common/module_reader.cpp
+  formats/common/reader.cpp
+  formats/common/stored_matrix.cpp
+  formats/compressed_tensors/engines.cpp
+  formats/compressed_tensors/format.cpp
+  formats/compressed_tensors/positive_scales.cpp
+  formats/compressed_tensors/reader.cpp
+  formats/compressed_tensors/scheme.cpp
+  formats/compressed_tensors/writer.cpp
+  formats/fastdeploy/config.cpp
+  formats/fastdeploy/format.cpp
+  formats/fastdeploy/mix_quant.cpp
+  formats/fastdeploy/paddle_names.cpp
+  formats/fastdeploy/reader.cpp
+  formats/fastdeploy/writer.cpp
+  formats/floats/format.cpp
+  formats/packed/format.cpp
+  formats/packed/layer_text.cpp
+  formats/packed/v1_kinds.cpp
+  formats/packed/v1_reader.cpp
+  formats/packed/v1_writer.cpp
+  formats/table.cpp
+  formats/tensorrt/format.cpp
+  convert/completeness.cpp
+  convert/model.cpp
+  convert/quantizer.cpp
+  convert/verification.cpp
+  convert/writer.cpp
+  routing/arguments.cpp
   cpu/error_check.cpp
   cpu/exchange.cpp
   cpu/kernels.cpp
@@ -21,51 +72,61 @@ set(sources
   cpu/swiglu.cpp
   cpu/tasks.cpp
   cpu/terms.cpp
-  cuda/plan.cpp
-  cuda/workspace.cpp
-  moe/arguments.cpp
-  moe/balancing.cpp
-  moe/digest.cpp
-  moe/exchange.cpp
+  cuda/families.cpp
+  cuda/sm90/family.cpp
+  cuda/sm90/plan.cpp
+  cuda/sm90/workspace.cpp
+  parallel/balancing.cpp
+  parallel/digest.cpp
+  parallel/exchange.cpp
+  parallel/placement.cpp
+  parallel/slots.cpp
   moe/inspection.cpp
   moe/layer.cpp
   moe/loading.cpp
-  moe/placement.cpp
-  moe/slots.cpp
 )
 if(with_cuda)
   # The slowest to compile come first.
   list(PREPEND sources
-    cuda/gemm_16_bit.cu
-    cuda/gemm_fp8.cu
-    cuda/gemm_int8.cu
-    cuda/gemm_int4_fp8.cu
-    cuda/direct.cu
-    cuda/combine.cu
-    cuda/quantize.cu
-    cuda/sort.cu
-    cuda/exchange.cu
-    cuda/digest.cu
-    cuda/round_weights.cu
-    cuda/device.cpp
-    cuda/layer.cpp
-    cuda/rounder.cpp
-    cuda/upload.cpp
+    cuda/sm90/gemm_16_bit.cu
+    cuda/sm90/gemm_fp8.cu
+    cuda/sm90/gemm_int8.cu
+    cuda/sm90/gemm_int4_fp8.cu
+    cuda/sm90/direct.cu
+    cuda/common/combine.cu
+    cuda/common/quantize.cu
+    cuda/common/sort.cu
+    cuda/common/exchange.cu
+    cuda/common/digest.cu
+    cuda/rounding/round_weights.cu
+    cuda/rounding/rounder.cpp
+    cuda/runtime/device.cpp
+    cuda/runtime/upload.cpp
+    cuda/sm90/launcher.cpp
+    cuda/sm90/tensor_map.cpp
   )
-  set_source_files_properties(cuda/round_weights.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+  set_source_files_properties(cuda/rounding/round_weights.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()
-  list(APPEND sources cuda/no_device.cpp)
+  list(APPEND sources cuda/without_cuda.cpp)
 endif()
+set_source_files_properties(convert/writer.cpp
+  PROPERTIES COMPILE_DEFINITIONS MOEQ_VERSION="${PROJECT_VERSION}")
+
+# The one file that sees Boost.
+add_library(moeq_pattern OBJECT model/pattern.cpp)
+target_include_directories(moeq_pattern PRIVATE . ../include)
+target_link_libraries(moeq_pattern PRIVATE boost_regex_headers)
 
 # Everything, with its internal headers: for the binding, the tests and the public library.
-add_library(moeq_internal STATIC ${sources})
-add_subdirectory(quant)
-add_subdirectory(checkpoint)
+add_library(moeq_internal STATIC ${sources} $<TARGET_OBJECTS:moeq_pattern>)
 target_include_directories(moeq_internal PUBLIC . ../include)
 target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json)
 # Unfused arithmetic makes a quantized checkpoint the same bytes on every processor.
 target_compile_options(moeq_internal PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>")
+# A weight type that a switch forgets must not compile, in a user's build either.
+target_compile_options(moeq_internal PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>")
 if(with_cuda)
   target_link_libraries(moeq_internal PUBLIC CUDA::cudart_static)
   target_compile_options(moeq_internal PRIVATE
@@ -91,10 +152,12 @@ if(MOEQ_DEVELOP OR NOT SKBUILD)
   target_compile_features(moeq PUBLIC cxx_std_20)
   target_include_directories(moeq PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-  set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
+  # The public structs have no room to grow, so each minor version has an ABI of its own.
+  set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION}
+    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
 
   include(CMakePackageConfigHelpers)
-  write_basic_package_version_file(moeqConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  write_basic_package_version_file(moeqConfigVersion.cmake COMPATIBILITY SameMinorVersion)
   install(TARGETS moeq EXPORT moeq)
   install(DIRECTORY ../include/moeq DESTINATION include)
   install(EXPORT moeq NAMESPACE moeq:: FILE moeqConfig.cmake DESTINATION lib/cmake/moeq)

@@ -3,15 +3,17 @@
 import importlib as _importlib
 import typing as _typing
 
+import wrapt as _wrapt
+
 from moeq import _lazy
 from moeq._core import Error
 
 if _typing.TYPE_CHECKING:
     from moeq._experts import load_experts, quantize_experts
-    from moeq._placement import plan_placement
-    from moeq._ranks import ExpertParallel
-    from moeq._rebalance import rebalance
-    from moeq._transformers import load_model
+    from moeq._hf.loading import load_model
+    from moeq._parallel.placement import plan_placement
+    from moeq._parallel.ranks import ExpertParallel
+    from moeq._parallel.rebalance import rebalance
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,10 +30,10 @@ __all__ = [
 _HOME = {
     "load_experts": "_experts",
     "quantize_experts": "_experts",
-    "load_model": "_transformers",
-    "plan_placement": "_placement",
-    "ExpertParallel": "_ranks",
-    "rebalance": "_rebalance",
+    "load_model": "_hf.loading",
+    "plan_placement": "_parallel.placement",
+    "ExpertParallel": "_parallel.ranks",
+    "rebalance": "_parallel.rebalance",
 }
 
 
@@ -46,5 +48,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-_lazy.when_imported("torch", _lazy.unpin_process_group)
-_lazy.when_imported("transformers.quantizers", lambda: _importlib.import_module("moeq._quantizer"))
+_wrapt.register_post_import_hook(lambda _: _lazy.unpin_process_group(), "torch")
+_wrapt.register_post_import_hook(
+    lambda _: _importlib.import_module("moeq._hf.quantizer"), "transformers.quantizers"
+)

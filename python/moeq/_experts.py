@@ -2,12 +2,13 @@
 
 import torch
 
-from moeq import _core, _ops
-from moeq._devices import Device, check_device, follow_thread_setting, wait_for
-from moeq._modules import Experts, is_reference
-from moeq._parallel_experts import ParallelExperts, describe_layers
-from moeq._ranks import ExpertParallel, Ranks
+from moeq import _core
+from moeq._parallel.experts import ParallelExperts, describe_layers
+from moeq._parallel.ranks import ExpertParallel, Ranks
 from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+from moeq._torch import ops
+from moeq._torch.devices import Device, check_device, follow_thread_setting, wait_for
+from moeq._torch.modules import Experts, is_reference
 
 
 def load_experts(
@@ -38,7 +39,7 @@ def load_experts(
 
     def load_slots() -> Experts:
         source = open_layer()
-        [slots] = ranks.first_placements(layers=1, experts=_ops.layer_of(source.layout).experts)
+        [slots] = ranks.first_placements(layers=1, experts=ops.layer_of(source.layout).experts)
         return ParallelExperts(layer, source, slots, ranks, target, reference)._read(source)
 
     return ranks.together(target, load_slots, lambda share: describe_layers(quantization, share))

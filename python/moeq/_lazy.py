@@ -1,12 +1,9 @@
 """Keeps PyTorch and transformers from being imported before they are needed."""
 
-import importlib.util
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import importlib
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FunctionType
 
 
 @contextmanager
@@ -36,39 +33,3 @@ def unpin_process_group() -> None:
                     None if isinstance(value, module.dist.ProcessGroup) else value
                     for value in function.__defaults__
                 )
-
-
-class _Watcher(MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name = name
-        self._action = action
-        self._searching = False
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(fullname)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_then_act(module: ModuleType) -> None:
-            execute(module)
-            self._action()
-
-        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
-        return spec
-
-
-def when_imported(name: str, action: Callable[[], object]) -> None:
-    """Runs `action` once the module is imported, which may be now."""
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
@@ -53,3 +54,9 @@ def printable_libraries() -> Iterator[None]:
     finally:
         warnings.showwarning = show
         logging.setLogRecordFactory(make_record)
+
+
+def ranges_text(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

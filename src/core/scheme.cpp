@@ -7,8 +7,7 @@ namespace moeq {
 namespace {
 
 std::string type_name(const Scheme& scheme) {
-  std::string name = "wfp8";
-  if (scheme.weights != WeightType::Fp8) name = concat("w", scheme.weight_bits());
+  std::string name = concat("w", traits_of(scheme.weights).name);
   switch (scheme.activations) {
     case ActivationType::Unquantized: return name + "a16";
     case ActivationType::Int8: return name + "a8";
@@ -26,27 +25,16 @@ std::string granularity(const Scheme& scheme) {
 }  // namespace
 
 Scheme Scheme::unquantized(DType dtype) {
-  switch (dtype) {
-    case DType::BFloat16: return {.weights = WeightType::BFloat16};
-    case DType::Float16: return {.weights = WeightType::Float16};
-    case DType::Float32: return {.weights = WeightType::Float32};
-    default: fail("found dtype ", dtype_name(dtype), ", expected bf16, fp16 or fp32");
+  for (const WeightType type : {WeightType::BFloat16, WeightType::Float16, WeightType::Float32}) {
+    if (traits_of(type).unquantized == dtype) return {.weights = type};
   }
-}
-
-int Scheme::weight_bits() const {
-  switch (weights) {
-    case WeightType::Int4: return 4;
-    case WeightType::Int8:
-    case WeightType::Fp8: return 8;
-    case WeightType::Float32: return 32;
-    default: return 16;
-  }
+  fail("found dtype ", dtype_name(dtype), ", expected bf16, fp16 or fp32");
 }
 
 DType Scheme::unquantized_dtype() const {
-  if (weights == WeightType::Float32) return DType::Float32;
-  return weights == WeightType::Float16 ? DType::Float16 : DType::BFloat16;
+  const std::optional<DType> dtype = traits_of(weights).unquantized;
+  if (!dtype) fail("found ", describe(), ", expected unquantized weights");
+  return *dtype;
 }
 
 std::string Scheme::describe() const {
@@ -65,8 +53,8 @@ void Scheme::require_runnable(int64_t columns) const {
   if (weights == WeightType::Float32) {
     fail("found fp32 weights, which run only when quantized; expected bf16 or fp16, or a scheme");
   }
-  const bool whole_blocks = group_size >= 0 && group_size % 128 == 0;
-  if (!whole_blocks && group_size != 16 && group_size != 32 && group_size != 64) {
+  const bool whole_tiles = group_size >= 0 && group_size % 128 == 0;
+  if (!whole_tiles && group_size != 16 && group_size != 32 && group_size != 64) {
     fail("found a group size of ", group_size, ", expected 16, 32, 64 or a multiple of 128");
   }
   if (group_rows < 0) fail("found blocks of ", group_rows, " rows, expected a positive number");
@@ -78,7 +66,7 @@ void Scheme::require_runnable(int64_t columns) const {
   if (reordered && (hadamard_block > 1 || group_size == 0)) {
     fail("found reordered inputs with ", describe(), ", expected groups and no rotation");
   }
-  if (zero_points && weights != WeightType::Int4 && weights != WeightType::Int8) {
+  if (zero_points && !traits_of(weights).is_integer) {
     fail("found zero points with ", describe(), ", expected them with integer weights only");
   }
   if (!is_quantized() && *this != unquantized(unquantized_dtype())) {
@@ -88,7 +76,7 @@ void Scheme::require_runnable(int64_t columns) const {
     fail("found activation scales with unquantized activations, expected none");
   }
   if (scaling == ActivationScaling::PerGroup &&
-      (weights != WeightType::Fp8 || activations != ActivationType::Fp8 || !whole_blocks ||
+      (weights != WeightType::Fp8 || activations != ActivationType::Fp8 || !whole_tiles ||
        reordered)) {
     fail("found activation groups with ", describe(), ", expected them with block FP8 only");
   }

@@ -6,11 +6,10 @@
 #include <string>
 
 #include "core/integer.hpp"
-#include "moeq/types.hpp"
+#include "core/weight_type.hpp"
 
 namespace moeq {
 
-enum class WeightType : std::uint8_t { Int4, Int8, Fp8, BFloat16, Float16, Float32 };
 enum class ActivationType : std::uint8_t { Unquantized, Int8, Fp8 };
 
 enum class ActivationScaling : std::uint8_t {
@@ -40,8 +39,8 @@ struct Scheme {
 
   static Scheme unquantized(DType dtype);
 
-  [[nodiscard]] int weight_bits() const;
-  [[nodiscard]] bool is_quantized() const { return weight_bits() <= 8; }
+  [[nodiscard]] constexpr int weight_bits() const { return traits_of(weights).bits; }
+  [[nodiscard]] constexpr bool is_quantized() const { return !traits_of(weights).unquantized; }
   [[nodiscard]] DType unquantized_dtype() const;
   // Whether quantizing the input takes something that is stored with the matrix.
   [[nodiscard]] bool has_own_input() const {

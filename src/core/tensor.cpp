@@ -42,12 +42,11 @@ int64_t dtype_bytes(DType dtype) {
     case DType::Float32:
     case DType::Int32: return 4;
     case DType::Int64: return 8;
-    default: return 1;
+    case DType::Float8:
+    case DType::Int8:
+    case DType::UInt8: break;
   }
-}
-
-bool is_model_float(DType dtype) {
-  return dtype == DType::BFloat16 || dtype == DType::Float16 || dtype == DType::Float32;
+  return 1;
 }
 
 std::string shape_text(const Shape& shape) {

@@ -15,7 +15,6 @@ using Shape = std::vector<int64_t>;
 
 const char* dtype_name(DType dtype);
 int64_t dtype_bytes(DType dtype);
-bool is_model_float(DType dtype);  // bf16, fp16 or fp32
 
 std::string shape_text(const Shape& shape);
 std::string device_name(Device device);

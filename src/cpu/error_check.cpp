@@ -104,10 +104,10 @@ MOEQ_VECTORIZED float code_size_of(const MatrixLayout& matrix, const std::byte* 
   constexpr int kBytes = 4 * kPairBytes;
   const auto* tile = at_byte<std::int8_t>(block, matrix.offset);
   const bool is_int4 = matrix.scheme.weights == WeightType::Int4;
-  const bool zigzag = matrix.zigzag();
+  const NibbleEncoding encoding = matrix.nibbles;
   int squares = 0;
   for (int i = 0; i < kBytes; ++i) {
-    const int code = is_int4 ? decode_nibble(tile[i] & 15, zigzag) : tile[i];
+    const int code = is_int4 ? decode_nibble(tile[i] & 15, encoding) : tile[i];
     squares += code * code;
   }
   int offsets = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "exchange/steps.hpp"
+#include "routing/steps.hpp"
 
 namespace moeq::cpu {
 

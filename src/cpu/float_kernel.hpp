@@ -21,7 +21,7 @@ class FloatKernel {
   using Floats = typename Isa::Floats;
   using Shorts = typename Isa::Shorts;
 
-  static constexpr int kBits = kType == WeightType::Int4 ? 4 : kType <= WeightType::Fp8 ? 8 : 16;
+  static constexpr int kBits = traits_of(kType).bits;
   static constexpr int kRun = 16;  // Of columns, and the smallest group.
   static constexpr int kSlabColumns = 256 / kBits;
   static constexpr int kSlabRuns = kSlabColumns / kRun;
@@ -94,8 +94,9 @@ class FloatKernel {
     constexpr int kOnes = 0x01010101;
     // Both ways end in two's complement, in the high nibble.
     const Ints signs = word & kOnes;
-    return split_bytes(strip_.matrix.zigzag() ? ((word << 3) & (0x70 * kOnes)) ^ ((signs * 15) << 4)
-                                              : ((word ^ (8 * kOnes)) & (15 * kOnes)) << 4);
+    return split_bytes(strip_.matrix.nibbles == NibbleEncoding::Zigzag
+                           ? ((word << 3) & (0x70 * kOnes)) ^ ((signs * 15) << 4)
+                           : ((word ^ (8 * kOnes)) & (15 * kOnes)) << 4);
   }
 
   // From the words with columns 0 and 2, and with 1 and 3.
@@ -235,7 +236,8 @@ void multiply_floats(const Strip& strip) {
     case WeightType::Int8: return FloatKernel<Isa, WeightType::Int8>(strip).run();
     case WeightType::Fp8: return FloatKernel<Isa, WeightType::Fp8>(strip).run();
     case WeightType::Float16: return FloatKernel<Isa, WeightType::Float16>(strip).run();
-    default: return FloatKernel<Isa, WeightType::BFloat16>(strip).run();
+    case WeightType::BFloat16: return FloatKernel<Isa, WeightType::BFloat16>(strip).run();
+    case WeightType::Float32: break;  // No layout has these.
   }
 }
 

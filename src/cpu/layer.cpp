@@ -23,7 +23,7 @@ constexpr int64_t kScratchFloats = int64_t{1} << 26;
 // Fewer values than this are not worth a thread.
 constexpr int64_t kValuesPerThread = 3072;
 
-// An expert that has slots, and its rows of the scratch memory.
+// An expert that has choices, and its rows of the scratch memory.
 struct Job {
   int expert = 0;
   int64_t first_row = 0;
@@ -52,7 +52,7 @@ void for_each_row(int64_t rows, int64_t width, const Work& work) {
 // that even one token keeps every core busy.
 class Pass {
  public:
-  Pass(const LayerLayout& layout, const std::byte* blocks, const Batch& batch, Kernels kernels,
+  Pass(const LayerLayout& layout, const AddressTable& blocks, const Batch& batch, Kernels kernels,
        int64_t first_token, int64_t tokens)
       : layout_(layout),
         blocks_(blocks),
@@ -62,16 +62,16 @@ class Pass {
         tokens_(tokens) {}
 
   void run() {
-    compute([](int64_t /*slot*/) { return true; });
-    redo_magnified_slots();
+    compute([](int64_t /*choice*/) { return true; });
+    redo_magnified_choices();
     for_each_row(tokens_, layout_.outputs(), [&](int64_t token, auto sum) { combine(token, sum); });
   }
 
  private:
-  // Sets the outputs of the slots that are `wanted`.
+  // Sets the outputs of the choices that are `wanted`.
   template <class Wanted>
   void compute(const Wanted& wanted) {
-    sort_slots(wanted);
+    sort_choices(wanted);
     const int64_t rows = std::ssize(token_of_row_);
     const int64_t width = layout_.is_dense() ? 0 : layout_.intermediate();
     scratch_ = scratch_buffer(rows * (layout_.outputs() + width) * int64_t{sizeof(float)});
@@ -86,38 +86,41 @@ class Pass {
   }
 
   // The hidden values are only as precise as an ordinary down needs them. Where down ignores or
-  // cancels most of them, the slot is computed again in floats.
-  void redo_magnified_slots() {
+  // cancels most of them, the choice is computed again in floats.
+  void redo_magnified_choices() {
     const int64_t strips = layout_.block(0).last().row_tiles;
     const auto is_magnified = [&](int count) { return 3 * count > strips; };
     if (std::ranges::none_of(magnifying_strips_, is_magnified)) return;
     Pass again(layout_, blocks_, batch_, kernels_, first_token_, tokens_);
     again.without_terms_ = true;
     again.compute(
-        [&](int64_t slot) { return is_magnified(magnifying_strips_[row_of_slot_[slot]]); });
+        [&](int64_t choice) { return is_magnified(magnifying_strips_[row_of_choice_[choice]]); });
     const int64_t width = layout_.outputs();
-    for (std::size_t slot = 0; slot < row_of_slot_.size(); ++slot) {
-      if (const int64_t row = again.row_of_slot_[slot]; row >= 0) {
-        std::copy_n(again.outputs_ + (row * width), width, outputs_ + (row_of_slot_[slot] * width));
+    for (std::size_t choice = 0; choice < row_of_choice_.size(); ++choice) {
+      if (const int64_t row = again.row_of_choice_[choice]; row >= 0) {
+        std::copy_n(again.outputs_ + (row * width), width,
+                    outputs_ + (row_of_choice_[choice] * width));
       }
     }
   }
 
   template <class Wanted>
-  void sort_slots(const Wanted& wanted) {
-    std::vector<std::vector<int64_t>> slots_of_expert(layout_.experts());
-    row_of_slot_.assign(tokens_ * batch_.top_k, -1);
-    for (int64_t slot = 0; slot < std::ssize(row_of_slot_); ++slot) {
-      const int expert = batch_.expert_of((first_token_ * batch_.top_k) + slot, layout_.experts());
-      if (expert >= 0 && wanted(slot)) slots_of_expert[expert].push_back(slot);
+  void sort_choices(const Wanted& wanted) {
+    std::vector<std::vector<int64_t>> choices_of_expert(layout_.experts());
+    row_of_choice_.assign(tokens_ * batch_.top_k, -1);
+    for (int64_t choice = 0; choice < std::ssize(row_of_choice_); ++choice) {
+      const int expert =
+          batch_.expert_of((first_token_ * batch_.top_k) + choice, layout_.experts());
+      if (expert >= 0 && wanted(choice)) choices_of_expert[expert].push_back(choice);
     }
     for (int expert = 0; expert < layout_.experts(); ++expert) {
-      const std::vector<int64_t>& slots = slots_of_expert[expert];
-      if (!slots.empty()) jobs_.push_back({expert, std::ssize(token_of_row_), std::ssize(slots)});
-      for (const int64_t slot : slots) {
-        row_of_slot_[slot] = std::ssize(token_of_row_);
+      const std::vector<int64_t>& choices = choices_of_expert[expert];
+      if (!choices.empty())
+        jobs_.push_back({expert, std::ssize(token_of_row_), std::ssize(choices)});
+      for (const int64_t choice : choices) {
+        row_of_choice_[choice] = std::ssize(token_of_row_);
         expert_of_row_.push_back(expert);
-        token_of_row_.push_back(first_token_ + (slot / batch_.top_k));
+        token_of_row_.push_back(first_token_ + (choice / batch_.top_k));
       }
     }
   }
@@ -140,11 +143,15 @@ class Pass {
   }
 
   [[nodiscard]] const std::byte* block_of(int expert) const {
-    return blocks_ + layout_.offset(expert);
+    return blocks_.base + blocks_.address_of(expert).offset;
+  }
+
+  [[nodiscard]] const BlockLayout& kind_of(int expert) const {
+    return layout_.kinds().at(blocks_.address_of(expert).kind);
   }
 
   [[nodiscard]] Product product_of(int expert, Projection projection) const {
-    return {layout_.block(expert).matrix_of(projection), kernels_, without_terms_};
+    return {kind_of(expert).matrix_of(projection), kernels_, without_terms_};
   }
 
   [[nodiscard]] Role role_of(Projection projection, const MatrixLayout& matrix) const {
@@ -154,7 +161,7 @@ class Pass {
 
   // A fused expert has nothing left to do for up.
   [[nodiscard]] bool needs(int expert, Projection projection) const {
-    return projection != kUp || !layout_.block(expert).is_fused();
+    return projection != kUp || !kind_of(expert).is_fused();
   }
 
   // Prepares a token once for all its experts if they take it alike, and otherwise once for each.
@@ -193,7 +200,7 @@ class Pass {
     std::vector<MatrixWork> work;
     work.reserve(jobs_.size());
     for (const Job& job : jobs_) {
-      work.push_back({layout_.block(job.expert).matrix_of(projection).row_tiles,
+      work.push_back({kind_of(job.expert).matrix_of(projection).row_tiles,
                       needs(job.expert, projection) ? job.rows : 0});
     }
     const std::vector<Task> tasks = cut_into_tasks(work, thread_count());
@@ -257,29 +264,29 @@ class Pass {
   void combine(int64_t token, std::span<float> sum) const {
     const int64_t width = layout_.outputs();
     std::ranges::fill(sum, 0.0F);
-    for (int64_t slot = token * batch_.top_k; slot < (token + 1) * batch_.top_k; ++slot) {
-      if (row_of_slot_[slot] < 0) continue;
+    for (int64_t choice = token * batch_.top_k; choice < (token + 1) * batch_.top_k; ++choice) {
+      if (row_of_choice_[choice] < 0) continue;
       float weight = 1.0F;
       if (batch_.weights != nullptr) {
-        const int64_t index = (first_token_ * batch_.top_k) + slot;
+        const int64_t index = (first_token_ * batch_.top_k) + choice;
         widen(at_byte(batch_.weights, index * dtype_bytes(batch_.weight_type)), batch_.weight_type,
               {&weight, 1});
       }
-      add_scaled(sum, weight, outputs_ + (row_of_slot_[slot] * width));
+      add_scaled(sum, weight, outputs_ + (row_of_choice_[choice] * width));
     }
     narrow(sum, batch_.dtype,
            at_byte(batch_.y, (first_token_ + token) * width * dtype_bytes(batch_.dtype)));
   }
 
   const LayerLayout& layout_;
-  const std::byte* blocks_;
+  const AddressTable& blocks_;
   const Batch& batch_;
   Kernels kernels_;
   int64_t first_token_;
   int64_t tokens_;
   bool without_terms_ = false;
   std::vector<Job> jobs_;
-  std::vector<int64_t> row_of_slot_;
+  std::vector<int64_t> row_of_choice_;
   std::vector<int64_t> token_of_row_;
   std::vector<int> expert_of_row_;
   std::vector<int> magnifying_strips_;  // Of down, by row.
@@ -290,7 +297,7 @@ class Pass {
 
 }  // namespace
 
-void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
+void run_layer(const LayerLayout& layout, const AddressTable& blocks, const Batch& batch,
                Kernels kernels) {
   const int64_t floats_per_token =
       std::max(batch.top_k, 1) * (layout.inputs() + layout.intermediate() + layout.outputs());

@@ -5,11 +5,11 @@
 
 #include "core/batch.hpp"
 #include "cpu/kernels.hpp"
-#include "layout/layout.hpp"
+#include "routing/address_table.hpp"
 
 namespace moeq::cpu {
 
-void run_layer(const LayerLayout& layout, const std::byte* blocks, const Batch& batch,
+void run_layer(const LayerLayout& layout, const AddressTable& blocks, const Batch& batch,
                Kernels kernels);
 
 }  // namespace moeq::cpu

@@ -43,12 +43,17 @@ struct IntegerInput {
 };
 
 // For each nibble, its code plus 8.
-constexpr std::array<std::uint8_t, 16> unsigned_codes(bool zigzag) {
+constexpr std::array<std::uint8_t, 16> unsigned_codes(NibbleEncoding encoding) {
   std::array<std::uint8_t, 16> codes{};
-  for (int i = 0; i < 16; ++i) codes[i] = static_cast<std::uint8_t>(decode_nibble(i, zigzag) + 8);
+  for (int i = 0; i < 16; ++i) codes[i] = static_cast<std::uint8_t>(decode_nibble(i, encoding) + 8);
   return codes;
 }
-inline constexpr std::array kUnsignedCodes = {unsigned_codes(false), unsigned_codes(true)};
+
+inline const std::array<std::uint8_t, 16>& unsigned_codes_of(const MatrixLayout& matrix) {
+  static constexpr std::array kPlusEight = unsigned_codes(NibbleEncoding::PlusEight);
+  static constexpr std::array kZigzag = unsigned_codes(NibbleEncoding::Zigzag);
+  return matrix.nibbles == NibbleEncoding::Zigzag ? kZigzag : kPlusEight;
+}
 
 // Floats in the order of the checkpoint. Unpacks to the plain form, and sums in double.
 void multiply_reference(const Strip& strip);

@@ -53,7 +53,7 @@ struct Int4Dot {
   static constexpr bool kSumsIn16Bits = true;
 
   explicit Int4Dot(const MatrixLayout& matrix)
-      : codes(_mm256_broadcastsi128_si256(load<__m128i>(&kUnsignedCodes[matrix.zigzag()]))) {}
+      : codes(_mm256_broadcastsi128_si256(load<__m128i>(&unsigned_codes_of(matrix)))) {}
 
   [[nodiscard]] Ints decode(Ints nibbles) const {
     return Ints(_mm256_shuffle_epi8(codes, __m256i(nibbles & 0x0F0F0F0F)));

@@ -65,8 +65,7 @@ struct Int4Dot : VnniDot {
   static constexpr float kOffset = 8;
 
   explicit Int4Dot(const MatrixLayout& matrix)
-      : codes(_mm512_maskz_broadcast_i32x4(kAllLanes,
-                                           load<__m128i>(&kUnsignedCodes[matrix.zigzag()]))) {}
+      : codes(_mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(&unsigned_codes_of(matrix)))) {}
 
   [[nodiscard]] Ints decode(Ints nibbles) const {
     return Ints(_mm512_shuffle_epi8(codes, __m512i(nibbles & 0x0F0F0F0F)));

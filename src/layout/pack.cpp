@@ -38,9 +38,10 @@ MOEQ_VECTORIZED void put_row(const MatrixLayout& layout, int row, TileRow& codes
   if (bits == 16) for_each_piece<16>(row, copy);
   if (bits == 8) for_each_piece<8>(row, copy);
   if (bits != 4) return;
-  const bool zigzag = layout.zigzag();
+  const NibbleEncoding encoding = layout.nibbles;
   for (int i = 0; i < kTileColumns; ++i) {
-    codes[i] = static_cast<std::uint8_t>(encode_nibble(static_cast<std::int8_t>(codes[i]), zigzag));
+    codes[i] =
+        static_cast<std::uint8_t>(encode_nibble(static_cast<std::int8_t>(codes[i]), encoding));
   }
   for_each_piece<4>(row, [&](int plain, int packed, int bytes) {
     std::uint32_t word = 0;
@@ -62,10 +63,10 @@ MOEQ_VECTORIZED void get_row(const MatrixLayout& layout, int row, const std::byt
   if (bits == 8) for_each_piece<8>(row, copy);
   if (bits != 4) return;
   for_each_piece<4>(row, copy);
-  const bool zigzag = layout.zigzag();
+  const NibbleEncoding encoding = layout.nibbles;
   const int shift = 4 * (row / kTilePairs);
   for (int i = 0; i < kTileColumns; ++i) {
-    codes[i] = static_cast<std::uint8_t>(decode_nibble((codes[i] >> shift) & 15, zigzag));
+    codes[i] = static_cast<std::uint8_t>(decode_nibble((codes[i] >> shift) & 15, encoding));
   }
 }
 
@@ -153,7 +154,7 @@ void pack_input_data(const MatrixSource& source, const MatrixLayout& layout, std
 BlockLayout layout_of(const BlockSource& source) {
   for (const MatrixSource& matrix : source) {
     in_context(matrix.name,
-               [&] { return MatrixLayout(matrix.scheme, matrix.rows, matrix.columns); });
+               [&] { return lay_out_newest(matrix.scheme, matrix.rows, matrix.columns, false); });
   }
   const MatrixSource& gate = source.front();
   if (source.size() == 1) return BlockLayout::dense(gate.scheme, gate.rows, gate.columns);

@@ -1,5 +1,5 @@
-// The tile: 64 outputs by 128 inputs of a matrix, in the order in which the Hopper kernel's
-// threads hold them.
+// The tile: 64 outputs by 128 inputs of a matrix, in the order in which the threads of
+// a tensor-core instruction hold them.
 //
 //   | codes: 1024 * bits bytes | scales: groups x 64 | zero points: groups x 64, if any |
 //
@@ -43,15 +43,18 @@ constexpr int scale_index(int row, int group) {
   return (group * kTileRows) + (2 * (row % kTilePairs)) + (row / kTilePairs);
 }
 
-// Int4 codes that meet FP8 activations are stored zigzag (0, -1, 1, -2, ... -8 as 0 to 15), which
-// is two instructions from FP8. All others are stored plus 8.
-constexpr int encode_nibble(int code, bool zigzag) {
-  if (!zigzag) return code + 8;
+enum class NibbleEncoding : std::uint8_t {
+  PlusEight,  // -8 to 7 as 0 to 15.
+  Zigzag,     // 0, -1, 1, -2, ... -8 as 0 to 15, which is two instructions from FP8.
+};
+
+constexpr int encode_nibble(int code, NibbleEncoding encoding) {
+  if (encoding == NibbleEncoding::PlusEight) return code + 8;
   return code < 0 ? (-2 * code) - 1 : 2 * code;
 }
 
-constexpr int decode_nibble(int nibble, bool zigzag) {
-  return zigzag ? (nibble >> 1) ^ -(nibble & 1) : nibble - 8;
+constexpr int decode_nibble(int nibble, NibbleEncoding encoding) {
+  return encoding == NibbleEncoding::PlusEight ? nibble - 8 : (nibble >> 1) ^ -(nibble & 1);
 }
 
 }  // namespace moeq

@@ -4,7 +4,7 @@
 
 #include "core/error.hpp"
 #include "cpu/kernels.hpp"
-#include "cuda/kernel_shapes.hpp"
+#include "cuda/families.hpp"
 
 namespace moeq {
 namespace {
@@ -13,15 +13,15 @@ Json kernels_of(const Scheme& scheme) {
   if (scheme.weights == WeightType::Float32) {
     return {{"gpu", "does not run until quantized"}, {"cpu", "does not run until quantized"}};
   }
-  constexpr std::array kOperands = {"FP8", "int8", "fp16", "bf16"};
   const cpu::Kernels kernels = cpu::best_kernels();
   const bool integers = cpu::multiplies_integers(scheme, kernels);
   const std::string on_cpu = concat(cpu::name_of(kernels), integers ? " int8" : " float",
                                     integers && scheme.activations != ActivationType::Int8
                                         ? "; activations become sums of int8 terms"
                                         : ", as declared");
-  const auto operand = static_cast<std::size_t>(cuda::operand_of(codec_of(scheme)));
-  return {{"gpu", std::string(kOperands.at(operand)) + " tensor cores"}, {"cpu", on_cpu}};
+  const MatrixLayout matrix = lay_out_newest(scheme, kTileRows, kMaxHadamardBlock, false);
+  const cuda::Operand operand = cuda::kernel_families().front().operand_of(matrix);
+  return {{"gpu", concat(name_of(operand), " tensor cores")}, {"cpu", on_cpu}};
 }
 
 class Inspector {
@@ -44,8 +44,9 @@ class Inspector {
       linears[module] = name_of(block.matrices[0].scheme);
       linear_tensors.insert(block.tensors.begin(), block.tensors.end());
     }
-    return {{"format", model_.format()},
-            {"format_version", model_.format() == "moeq" ? Json(kFormatVersion) : Json()},
+    const std::optional<int> version = model_.reader().format_version();
+    return {{"format", model_.reader().format()},
+            {"format_version", version ? Json(*version) : Json()},
             {"model_type", shape.family->model_type},
             {"num_layers", shape.layers},
             {"num_experts", shape.experts},
@@ -103,5 +104,28 @@ class Inspector {
 }  // namespace
 
 Json inspect(const Model& model) { return Inspector(model).report(); }
+
+ExpertSummary summarize_experts(const Model& model) {
+  const ModelShape& shape = model.shape();
+  ExpertSummary summary;
+  std::set<std::string> tensors;
+  std::set<std::string> unrotated;
+  for (const int layer : shape.sparse_layers) {
+    for (int expert = 0; expert < shape.experts; ++expert) {
+      const StoredBlock block = model.expert(layer, expert);
+      tensors.insert(block.tensors.begin(), block.tensors.end());
+      if (summary.weights == 0) summary.scheme = block.matrices[kDown].scheme.describe();
+      for (const MatrixSource& matrix : block.matrices) {
+        summary.weights += matrix.rows * matrix.columns;
+        Scheme scheme = matrix.scheme;
+        scheme.hadamard_block = 1;
+        unrotated.insert(scheme.describe());
+      }
+    }
+  }
+  for (const std::string& name : tensors) summary.bytes += model.folder().store.at(name).bytes;
+  if (unrotated.size() > 1) summary.scheme.reset();
+  return summary;
+}
 
 }  // namespace moeq

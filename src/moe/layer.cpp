@@ -2,17 +2,16 @@
 
 #include "core/error.hpp"
 #include "core/tensor.hpp"
-#include "cuda/device.hpp"
-#include "cuda/workspace.hpp"
-#include "moe/arguments.hpp"
+#include "cuda/families.hpp"
+#include "routing/arguments.hpp"
 
 namespace moeq {
 
-int64_t Layer::workspace_bytes(int64_t tokens, int64_t top_k, DType dtype) const {
+int64_t Layer::workspace_bytes(int64_t tokens, int64_t top_k, DType dtype, int device) const {
   if (tokens < 0 || top_k < 0 || tokens > INT32_MAX || top_k > INT32_MAX) {
     fail("found ", tokens, " tokens and top ", top_k, ", expected counts");
   }
-  return cuda::Workspace(layout_, tokens * top_k, dtype).bytes;
+  return cuda::family_for(device).workspace_bytes(layout_, tokens * top_k, dtype);
 }
 
 Batch Layer::check(const CallArguments& arguments) const {
@@ -28,25 +27,29 @@ Batch Layer::check(const CallArguments& arguments) const {
   if (layout_.is_dense() || !arguments.topk_ids || !arguments.topk_weights) {
     fail("topk_ids and topk_weights: expected both for experts, and neither for a dense layer");
   }
+  if (!arguments.addresses) fail("addresses: found none, expected the experts' table");
+  require("addresses", *arguments.addresses, device, {DType::Int64}, {layout_.experts(), 2});
+  require_aligned("addresses", arguments.addresses->data);
   take_ids(batch, *arguments.topk_ids, device, batch.tokens);
   take_weights(batch, *arguments.topk_weights, device);
   return batch;
 }
 
-cuda::Plan Layer::plan_for(const Batch& batch, int device) const {
-  constexpr std::size_t kMaxPlans = 4096;
-  const std::tuple key(batch.tokens, batch.top_k, device);
+std::shared_ptr<const cuda::Schedule> Layer::schedule(int64_t tokens, int top_k, int device) const {
+  constexpr std::size_t kMaxSchedules = 4096;
+  const std::tuple key(tokens, top_k, device);
   const std::scoped_lock lock(mutex_);
-  if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
-  if (plans_.size() == kMaxPlans) plans_.clear();
-  const cuda::Plan plan =
-      cuda::choose_plan({layout_, batch.tokens, batch.top_k, cuda::describe_gpu(device)});
-  return plans_.emplace(key, plan).first->second;
+  if (const auto known = schedules_.find(key); known != schedules_.end()) return known->second;
+  if (schedules_.size() == kMaxSchedules) schedules_.clear();
+  const cuda::Problem problem{layout_, tokens, top_k, cuda::describe_gpu(device)};
+  return schedules_.emplace(key, cuda::family_for(device).schedule(problem)).first->second;
 }
 
 void Layer::run(const Batch& batch, const CallArguments& arguments) const {
   if (batch.tokens == 0) return;
-  const auto* blocks = static_cast<const std::byte*>(arguments.blocks.data);
+  const void* addresses = arguments.addresses ? arguments.addresses->data : nullptr;
+  const AddressTable blocks{static_cast<const std::byte*>(arguments.blocks.data),
+                            static_cast<const ExpertAddress*>(addresses), layout_.experts()};
   const int device = arguments.blocks.device.cuda_index;
   if (!arguments.blocks.device.is_cuda()) {
     cpu::run_layer(layout_, blocks, batch, arguments.cpu_kernels);
@@ -55,14 +58,14 @@ void Layer::run(const Batch& batch, const CallArguments& arguments) const {
   if (arguments.cpu_kernels == cpu::Kernels::Reference) {
     fail("found the weights on cuda:", device, ", expected the CPU for the reference back end");
   }
-  if (const int64_t needed = workspace_bytes(batch.tokens, batch.top_k, batch.dtype);
+  if (const int64_t needed = workspace_bytes(batch.tokens, batch.top_k, batch.dtype, device);
       arguments.workspace_bytes < needed) {
     fail("workspace: found ", arguments.workspace_bytes, " bytes, expected at least ", needed);
   }
   require_aligned("workspace", arguments.workspace);
-  cuda::run_layer({layout_, blocks, batch, arguments.workspace, device, arguments.stream,
-                   arguments.kernel_limit},
-                  plan_for(batch, device));
+  schedule(batch.tokens, batch.top_k, device)
+      ->launch({layout_, blocks, batch, arguments.workspace, device, arguments.stream,
+                arguments.stage_limit});
 }
 
 }  // namespace moeq

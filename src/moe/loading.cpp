@@ -8,8 +8,9 @@
 #include "core/crc32c.hpp"
 #include "core/error.hpp"
 #include "core/parallel.hpp"
-#include "cuda/device.hpp"
-#include "cuda/rounder.hpp"
+#include "cuda/families.hpp"
+#include "cuda/rounding/rounder.hpp"
+#include "routing/arguments.hpp"
 
 namespace moeq {
 namespace {
@@ -66,7 +67,7 @@ void for_each_block(const LayerSource::Opener& open, const std::vector<Destinati
 
 void read_to_gpu(const LayerSource::Opener& open, std::vector<Destination> places,
                  int64_t largest_block_bytes, int device) {
-  cuda::describe_gpu(device);
+  cuda::family_for(device);
   std::vector<cuda::BlockToRound> floats;
   if (open(0).packed == nullptr) {
     std::erase_if(places, [&](const Destination& place) {
@@ -174,37 +175,37 @@ std::uint32_t LayerSource::fingerprint() const {
 void LayerSource::read_into(const TensorView& target) const {
   std::vector<int> all(layout_.experts());
   std::iota(all.begin(), all.end(), 0);
-  read(all, layout_, target);
+  std::vector<int64_t> offsets(all.size());
+  std::ranges::transform(layout_.addresses(), offsets.begin(), &ExpertAddress::offset);
+  require("blocks", target, target.device, {DType::UInt8}, {layout_.bytes()});
+  read_experts(all, offsets, target);
 }
 
-void LayerSource::read_into_slots(const std::vector<int>& experts, const TensorView& target) const {
-  for (const int expert : experts) {
-    if (expert < -1 || expert >= layout_.experts()) {
+void LayerSource::read_experts(const std::vector<int>& experts, const std::vector<int64_t>& offsets,
+                               const TensorView& target) const {
+  require("blocks", target, target.device, {DType::UInt8}, {kAnySize});
+  const int64_t bytes = target.shape[0];
+  std::vector<Destination> places;
+  for (std::size_t index = 0; index < experts.size(); ++index) {
+    const int expert = experts[index];
+    if (expert == -1) continue;
+    if (expert < 0 || expert >= layout_.experts()) {
       fail("found expert ", expert, ", expected -1 to ", layout_.experts() - 1);
     }
-  }
-  read(experts, layout_.in_slots(static_cast<int>(experts.size()), 1), target);
-}
-
-void LayerSource::read(const std::vector<int>& experts, const LayerLayout& layout,
-                       const TensorView& target) const {
-  if (target.dtype != DType::UInt8 || target.shape != Shape{layout.bytes()}) {
-    fail("blocks: found ", dtype_name(target.dtype), " ", shape_text(target.shape),
-         ", expected uint8 ", shape_text({layout.bytes()}));
-  }
-  std::vector<Destination> places;
-  for (int index = 0; index < std::ssize(experts); ++index) {
-    if (experts[index] >= 0)
-      places.push_back({experts[index], at_byte(target.data, layout.offset(index))});
+    const int64_t offset = offsets.at(index);
+    if (offset < 0 || offset % kBlockAlignment != 0 ||
+        offset > bytes - layout_.block(expert).bytes) {
+      fail("blocks: found the offset ", offset, " for expert ", expert, ", expected a multiple of ",
+           kBlockAlignment, " with room for it in ", bytes, " bytes");
+    }
+    places.push_back({expert, at_byte(target.data, offset)});
   }
   if (target.device.is_cuda()) {
     read_to_gpu(open_, std::move(places), layout_.largest_block_bytes(), target.device.cuda_index);
   } else {
-    prefer_huge_pages(target.data, layout.bytes());
+    prefer_huge_pages(target.data, bytes);
     for_each_block(open_, places, true, &StoredBlock::read_packed);
   }
-  copy(target.device, at_byte(target.data, layout.table_offset()), layout.entries().data(),
-       layout.bytes() - layout.table_offset());
 }
 
 }  // namespace moeq

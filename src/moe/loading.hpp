@@ -3,7 +3,8 @@
 
 #include <vector>
 
-#include "checkpoint/model.hpp"
+#include "convert/model.hpp"
+#include "layout/layer_layout.hpp"
 
 namespace moeq {
 
@@ -24,8 +25,9 @@ class LayerSource {
   // Fills layout().bytes() of uint8. On a GPU it is done when this returns.
   void read_into(const TensorView& target) const;
 
-  // The same for layout().in_slots(), and reads these experts alone. A slot of -1 stays as it is.
-  void read_into_slots(const std::vector<int>& experts, const TensorView& target) const;
+  // Reads these experts alone, each to its offset in the uint8 target. An expert of -1 is skipped.
+  void read_experts(const std::vector<int>& experts, const std::vector<int64_t>& offsets,
+                    const TensorView& target) const;
 
   // Tells the weights of two checkpoints apart without reading them all: by the checksums that the
   // file records, and else by samples of every tensor. Only for the experts of a checkpoint.
@@ -33,10 +35,6 @@ class LayerSource {
 
  private:
   LayerSource(int count, Opener open, const TensorStore* store = nullptr);
-
-  // Expert experts[i] goes to entry i of the target's layout.
-  void read(const std::vector<int>& experts, const LayerLayout& layout,
-            const TensorView& target) const;
 
   Opener open_;
   LayerLayout layout_;

@@ -1,10 +1,10 @@
-#include "checkpoint/writer.hpp"
+#include "convert/writer.hpp"
 #include "core/error.hpp"
-#include "cuda/device.hpp"
-#include "moe/arguments.hpp"
+#include "cuda/runtime/device.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
 #include "moeq/moeq.hpp"
+#include "routing/arguments.hpp"
 
 namespace moeq {
 
@@ -32,12 +32,24 @@ struct Experts::State {
     memory = device.is_cuda() ? cuda::allocate(device.cuda_index, bytes) : host_buffer(bytes);
     blocks = {memory.get(), DType::UInt8, {bytes}, device};
     source.read_into(blocks);
+
+    const auto table = std::as_bytes(std::span(source.layout().addresses()));
+    if (device.is_cuda()) {
+      table_memory = cuda::allocate(device.cuda_index, std::ssize(table));
+      cuda::copy(device.cuda_index, table_memory.get(), table.data(), std::ssize(table));
+    } else {
+      table_memory = host_buffer(std::ssize(table));
+      std::ranges::copy(table, table_memory.get());
+    }
+    addresses = {table_memory.get(), DType::Int64, {source.layout().experts(), 2}, device};
   }
 
   Layer layer;
   cpu::Kernels kernels = cpu::best_kernels();
   Buffer memory;
   TensorView blocks;
+  Buffer table_memory;
+  TensorView addresses;
 };
 
 Experts::Experts(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -61,7 +73,9 @@ int Experts::num_experts() const { return state_->layer.layout().experts(); }
 int64_t Experts::hidden_size() const { return state_->layer.layout().inputs(); }
 
 int64_t Experts::workspace_bytes(int64_t tokens, int top_k, DType dtype) const {
-  return state_->blocks.device.is_cuda() ? state_->layer.workspace_bytes(tokens, top_k, dtype) : 0;
+  const Device device = state_->blocks.device;
+  if (!device.is_cuda()) return 0;
+  return state_->layer.workspace_bytes(tokens, top_k, dtype, device.cuda_index);
 }
 
 void Experts::run(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
@@ -71,6 +85,7 @@ void Experts::run(const TensorView& x, const TensorView& topk_ids, const TensorV
                            .topk_weights = topk_weights,
                            .y = y,
                            .blocks = state_->blocks,
+                           .addresses = state_->addresses,
                            .workspace = context.workspace,
                            .workspace_bytes = context.workspace_bytes,
                            .stream = context.stream,

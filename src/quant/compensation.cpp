@@ -11,18 +11,19 @@
 #include "core/tensor.hpp"
 #include "quant/activations.hpp"
 #include "quant/hadamard.hpp"
+#include "quant/rounding_rule.hpp"
 #include "quant/vector_lanes.hpp"
 
 namespace moeq {
 namespace {
 
-constexpr int64_t kBlockColumns = 128;
+constexpr int64_t kPanelColumns = 128;
 
 // Rows do not affect each other, so each is a lane. Several vectors of them hide the latency of a
 // column, which must wait for the one before.
 constexpr int kLanes = 32;
 using Lanes = std::array<float, kLanes>;
-using Panel = std::array<Lanes, kBlockColumns>;
+using PanelLanes = std::array<Lanes, kPanelColumns>;
 
 struct Steps {
   Lanes scale{};
@@ -38,12 +39,12 @@ struct Problem {
 };
 
 struct Outcome {
-  Panel codes;  // As floats.
+  PanelLanes codes;  // As floats.
   Lanes loss;
 };
 
 // Sum of factors[k] * errors[k], in a fixed order.
-Lanes carried_error(std::span<const float> factors, const Panel& errors) {
+Lanes carried_error(std::span<const float> factors, const PanelLanes& errors) {
   using Floats = float __attribute__((vector_size(32)));
   constexpr int kWidth = sizeof(Floats) / sizeof(float);
   std::array<Floats, kLanes / kWidth> sums{};
@@ -57,12 +58,13 @@ Lanes carried_error(std::span<const float> factors, const Panel& errors) {
   return std::bit_cast<Lanes>(sums);
 }
 
-MOEQ_VECTORIZED Outcome sweep(const Problem& problem, const Panel& weights, const Steps& steps) {
+MOEQ_VECTORIZED Outcome sweep(const Problem& problem, const PanelLanes& weights,
+                              const Steps& steps) {
   const std::size_t count = problem.cost.size();
   const float low = problem.lowest_code;
   const float high = problem.highest_code;
   // In units of the scale, the errors neither overflow nor vanish when they are squared.
-  alignas(32) Panel errors{};
+  alignas(32) PanelLanes errors{};
   Outcome outcome{};
   for (std::size_t j = 0; j < count; ++j) {
     const Lanes carried = carried_error(problem.feedback.subspan(j * count, j), errors);
@@ -89,8 +91,8 @@ MOEQ_VECTORIZED Outcome sweep(const Problem& problem, const Panel& weights, cons
 
 // What a scale costs shows only once the errors are carried, so each candidate gets a whole sweep.
 // A row of zeros keeps the step that it comes with.
-Outcome sweep_with_best_steps(const Problem& problem, const Panel& weights, const Scheme& scheme,
-                              Rounding rounding, Steps& steps) {
+Outcome sweep_with_best_steps(const Problem& problem, const PanelLanes& weights,
+                              const Scheme& scheme, Rounding rounding, Steps& steps) {
   const std::size_t count = problem.cost.size();
   std::array<Steps, kCandidates> candidates;
   candidates.fill(steps);
@@ -138,11 +140,11 @@ CompensatedMatrix::CompensatedMatrix(const MatrixSource& source, const Scheme& s
       rounding_(rounding),
       rounded_(std::make_shared<QuantizedRows>(scheme, source.rows, source.columns)),
       is_rounded_(source.columns) {
-  if (scheme.group_size != 0 && !blocks_are_groups()) {
-    fail(source.name, ": found ", scheme.describe(), ", expected groups of at most ", kBlockColumns,
+  if (scheme.group_size != 0 && !panels_are_groups()) {
+    fail(source.name, ": found ", scheme.describe(), ", expected groups of at most ", kPanelColumns,
          " for calibrated rounding");
   }
-  if (searches_each_block()) {
+  if (searches_each_panel()) {
     std::ranges::fill(rounded_->scales, scale_of_zeros(scheme.scale_type, rounding));
     return;
   }
@@ -152,71 +154,70 @@ CompensatedMatrix::CompensatedMatrix(const MatrixSource& source, const Scheme& s
   });
 }
 
-bool CompensatedMatrix::blocks_are_groups() const {
-  return scheme().group_length(plain_.columns) <= kBlockColumns;
+bool CompensatedMatrix::panels_are_groups() const {
+  return scheme().group_length(plain_.columns) <= kPanelColumns;
 }
 
-bool CompensatedMatrix::searches_each_block() const {
-  return scheme().weights == WeightType::Int4 && is_searched(rounding_) && blocks_are_groups();
+bool CompensatedMatrix::searches_each_panel() const {
+  return scheme().weights == WeightType::Int4 && is_searched(rounding_) && panels_are_groups();
 }
 
-std::vector<CompensatedMatrix::Block> CompensatedMatrix::blocks(
+std::vector<CompensatedMatrix::Panel> CompensatedMatrix::panels(
     std::span<const float> input_energy) const {
   if (std::ssize(input_energy) != plain_.columns || !std::isfinite(largest_magnitude(input_energy)))
     fail(plain_.name, ": expected a finite energy for each of ", plain_.columns, " inputs");
   const auto energy_of = [&](int64_t column) { return input_energy[column]; };
-  Block order(plain_.columns);
+  Panel order(plain_.columns);
   std::iota(order.begin(), order.end(), 0);
   // A group stays together, so that its scale can be searched and no kernel needs a table.
-  if (!blocks_are_groups()) std::ranges::stable_sort(order, std::greater{}, energy_of);
-  const int64_t length = std::min(scheme().group_length(plain_.columns), kBlockColumns);
-  std::vector<Block> result;
+  if (!panels_are_groups()) std::ranges::stable_sort(order, std::greater{}, energy_of);
+  const int64_t length = std::min(scheme().group_length(plain_.columns), kPanelColumns);
+  std::vector<Panel> result;
   for (int64_t first = 0; first < plain_.columns; first += length) {
-    Block& block = result.emplace_back(order.begin() + first,
+    Panel& panel = result.emplace_back(order.begin() + first,
                                        order.begin() + std::min(first + length, plain_.columns));
-    std::ranges::stable_sort(block, std::greater{}, energy_of);
+    std::ranges::stable_sort(panel, std::greater{}, energy_of);
   }
   std::ranges::stable_sort(result, std::greater{},
-                           [&](const Block& block) { return energy_of(block[0]); });
+                           [&](const Panel& panel) { return energy_of(panel[0]); });
   return result;
 }
 
-void CompensatedMatrix::round_block(const Block& block, std::span<float> weights,
+void CompensatedMatrix::round_panel(const Panel& panel, std::span<float> weights,
                                     std::span<const float> feedback, std::span<const float> cost) {
   QuantizedRows& target = *rounded_;
-  const int64_t count = std::ssize(block);
+  const int64_t count = std::ssize(panel);
   const int64_t length = scheme().group_length(target.columns);
   const auto belongs = [&](int64_t column) {
-    return column >= 0 && column < target.columns && column / length == block[0] / length;
+    return column >= 0 && column < target.columns && column / length == panel[0] / length;
   };
-  if (count < 1 || count > kBlockColumns || !std::ranges::all_of(block, belongs) ||
-      (blocks_are_groups() &&
-       count != std::min(length, target.columns - (block[0] / length * length))) ||
+  if (count < 1 || count > kPanelColumns || !std::ranges::all_of(panel, belongs) ||
+      (panels_are_groups() &&
+       count != std::min(length, target.columns - (panel[0] / length * length))) ||
       std::ssize(weights) != count * target.rows || std::ssize(feedback) != count * count ||
       std::ssize(cost) != count) {
-    fail(plain_.name, ": found a block of ", count,
+    fail(plain_.name, ": found a panel of ", count,
          " columns, expected one of this matrix's, with arrays of its size");
   }
   for (const std::span<const float> values : {std::span<const float>(weights), feedback, cost}) {
     if (!std::isfinite(largest_magnitude(values)))
       fail(plain_.name, ": found NaN or Inf while compensating errors, expected finite values");
   }
-  const bool is_int4 = scheme().weights == WeightType::Int4;
   const Problem problem{.feedback = feedback,
                         .cost = cost,
                         .is_fp8 = scheme().weights == WeightType::Fp8,
-                        .lowest_code = is_int4 ? float(lowest_int4_code(rounding_)) : -128.0F,
-                        .highest_code = is_int4 ? 7.0F : 127.0F};
-  const bool searches = searches_each_block();
+                        .lowest_code = lowest_code(scheme().weights, rounding_),
+                        .highest_code = traits_of(scheme().weights).highest};
+  const bool searches = searches_each_panel();
 
   parallel_for_ranges(target.rows, kLanes, [&](int64_t first, int64_t end) {
     const int64_t lanes = end - first;
     const auto place_of_step = [&](int64_t lane) {
-      return ((first + lane) * target.groups) + (block[0] / length);
+      return ((first + lane) * target.groups) + (panel[0] / length);
     };
-    Panel panel{};
+    PanelLanes rows{};
     for (int64_t j = 0; j < count; ++j)
-      std::copy_n(&weights[(j * target.rows) + first], lanes, panel[j].begin());
+      std::copy_n(&weights[(j * target.rows) + first], lanes, rows[j].begin());
     Steps steps;
     steps.scale.fill(1.0F);
     for (int64_t lane = 0; lane < lanes; ++lane) {
@@ -224,8 +225,8 @@ void CompensatedMatrix::round_block(const Block& block, std::span<float> weights
       if (scheme().zero_points) steps.zero_point[lane] = target.zero_points[place_of_step(lane)];
     }
     const Outcome outcome = searches
-                                ? sweep_with_best_steps(problem, panel, scheme(), rounding_, steps)
-                                : sweep(problem, panel, steps);
+                                ? sweep_with_best_steps(problem, rows, scheme(), rounding_, steps)
+                                : sweep(problem, rows, steps);
     for (int64_t lane = 0; lane < lanes; ++lane) {
       if (searches) target.scales[place_of_step(lane)] = steps.scale[lane];
       if (scheme().zero_points)
@@ -233,7 +234,7 @@ void CompensatedMatrix::round_block(const Block& block, std::span<float> weights
       std::uint8_t* codes = target.row(first + lane);
       for (int64_t j = 0; j < count; ++j) {
         const float code = outcome.codes[j][lane];
-        codes[block[j]] =
+        codes[panel[j]] =
             problem.is_fp8 ? float_to_fp8(code) : static_cast<std::uint8_t>(static_cast<int>(code));
       }
     }
@@ -243,7 +244,7 @@ void CompensatedMatrix::round_block(const Block& block, std::span<float> weights
         values[lane] = (outcome.codes[j][lane] - steps.zero_point[lane]) * steps.scale[lane];
     }
   });
-  for (const int64_t column : block) is_rounded_[column] = true;
+  for (const int64_t column : panel) is_rounded_[column] = true;
 }
 
 void CompensatedMatrix::cover_inputs(std::span<const float> inputs) {

@@ -1,12 +1,13 @@
 // Rounding that makes up for each weight's error with the weights still to be rounded, as GPTQ
 // does (Frantar et al., 2022).
 //
-// Let H = F' diag(cost) F be the second moments of a matrix's inputs, with F unit lower triangular.
-// A row's errors e then add sum_j cost[j] (F e)[j]^2 to the squared error of its output. Term j
-// holds only e[0..j], so the columns are rounded in order, each to make its own term small.
+// Let H = F' diag(cost) F be the Hessian of a matrix's output error, which is its inputs' second
+// moments, with F unit lower triangular. A row's errors e then add sum_j cost[j] (F e)[j]^2 to the
+// squared error of its output. Term j holds only e[0..j], so the columns are rounded in order, each
+// to make its own term small.
 //
-// This is the part that goes weight by weight, within a block of columns. Factoring H and carrying
-// the errors from block to block are large products, for the caller's BLAS.
+// This is the part that goes weight by weight, within a panel of columns. Factoring H and carrying
+// the errors from panel to panel are large products, for the caller's BLAS.
 #pragma once
 
 #include <memory>
@@ -19,7 +20,7 @@ namespace moeq {
 
 class CompensatedMatrix {
  public:
-  using Block = std::vector<int64_t>;  // Of columns.
+  using Panel = std::vector<int64_t>;  // Of columns.
 
   CompensatedMatrix(const MatrixSource& source, const Scheme& scheme, Rounding rounding);
 
@@ -28,11 +29,11 @@ class CompensatedMatrix {
 
   // The order in which to round. Columns with large inputs go first, while many are left to make
   // up for them. `input_energy` is the diagonal of H.
-  [[nodiscard]] std::vector<Block> blocks(std::span<const float> input_energy) const;
+  [[nodiscard]] std::vector<Panel> panels(std::span<const float> input_energy) const;
 
-  // `weights` is [block][rows]: rotated, and adjusted for the errors of the earlier blocks. It is
-  // replaced by what the codes stand for. `feedback` and `cost` are the block's part of F and cost.
-  void round_block(const Block& block, std::span<float> weights, std::span<const float> feedback,
+  // `weights` is [panel][rows]: rotated, and adjusted for the errors of the earlier panels. It is
+  // replaced by what the codes stand for. `feedback` and `cost` are the panel's part of F and cost.
+  void round_panel(const Panel& panel, std::span<float> weights, std::span<const float> feedback,
                    std::span<const float> cost);
 
   // Widens the static activation scale to hold these rows of inputs, which are not rotated yet,
@@ -51,8 +52,8 @@ class CompensatedMatrix {
 
  private:
   // Otherwise the scales are chosen beforehand, as without compensation.
-  [[nodiscard]] bool searches_each_block() const;
-  [[nodiscard]] bool blocks_are_groups() const;
+  [[nodiscard]] bool searches_each_panel() const;
+  [[nodiscard]] bool panels_are_groups() const;
 
   MatrixSource plain_;
   Rounding rounding_;

@@ -25,13 +25,11 @@ bool any_has(std::span<const std::uint8_t> bytes, Bits mask) {
 }
 
 MOEQ_VECTORIZED bool all_finite(WeightType type, std::span<const std::uint8_t> codes) {
-  switch (type) {
-    case WeightType::Fp8: return !any_has<std::uint8_t>(codes, 0x7F);
-    case WeightType::BFloat16: return !any_has<std::uint16_t>(codes, 0x7F80);
-    case WeightType::Float16: return !any_has<std::uint16_t>(codes, 0x7C00);
-    case WeightType::Float32: return !any_has<std::uint32_t>(codes, 0x7F800000);
-    default: return true;
-  }
+  const WeightTraits traits = traits_of(type);
+  if (traits.not_finite == 0) return true;
+  if (traits.plain_bytes() == 1) return !any_has<std::uint8_t>(codes, traits.not_finite);
+  if (traits.plain_bytes() == 2) return !any_has<std::uint16_t>(codes, traits.not_finite);
+  return !any_has<std::uint32_t>(codes, traits.not_finite);
 }
 
 }  // namespace
@@ -43,15 +41,21 @@ QuantizedRows::QuantizedRows(const Scheme& scheme, int64_t rows, int64_t columns
   if (scheme.zero_points) zero_points.resize(rows * groups);
 }
 
-int64_t QuantizedRows::row_bytes() const { return columns * std::max(1, scheme.weight_bits() / 8); }
+int64_t QuantizedRows::row_bytes() const {
+  return columns * traits_of(scheme.weights).plain_bytes();
+}
 
 MOEQ_VECTORIZED void QuantizedRows::dequantize(int64_t index,
                                                std::span<const std::int32_t> group_of_input,
                                                std::span<float> weights) const {
   const std::uint8_t* source = row(index);
-  if (!scheme.is_quantized()) {
-    widen(source, scheme.unquantized_dtype(), weights.first(columns));
-    return;
+  switch (scheme.weights) {
+    case WeightType::BFloat16: return widen(source, DType::BFloat16, weights.first(columns));
+    case WeightType::Float16: return widen(source, DType::Float16, weights.first(columns));
+    case WeightType::Float32: return widen(source, DType::Float32, weights.first(columns));
+    case WeightType::Fp8:
+    case WeightType::Int4:
+    case WeightType::Int8: break;
   }
   const int64_t length = group_of_input.empty() ? scheme.group_length(columns) : 1;
   for (int64_t begin = 0; begin < columns; begin += length) {

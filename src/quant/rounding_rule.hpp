@@ -8,6 +8,11 @@
 
 namespace moeq {
 
+constexpr float lowest_code(WeightType type, Rounding rounding) {
+  return type == WeightType::Int4 ? static_cast<float>(lowest_int4_code(rounding))
+                                  : traits_of(type).lowest;
+}
+
 struct RoundingRule {
   constexpr RoundingRule(const Scheme& scheme, Rounding rounding, DType source_type)
       : scheme(scheme),
@@ -27,8 +32,8 @@ struct RoundingRule {
       if (largest != 0.0F) return ScaleSearch<Lanes>(group, largest, scheme, rounding).best();
     }
     if (scheme.zero_points) return step_that_spans(Lanes::range_of(group));
-    const float integer_limit = is_int4 ? 7.5F : 127.5F;
-    const float limit = scheme.weights == WeightType::Fp8 ? kFp8Max : integer_limit;
+    const WeightTraits traits = traits_of(scheme.weights);
+    const float limit = (traits.highest - traits.lowest) / 2;
     return {stored_scale(largest / limit, scheme.scale_type)};
   }
 
@@ -45,13 +50,18 @@ struct RoundingRule {
     } else {
       divide(weights, step);
     }
-    if (scheme.weights == WeightType::Fp8) {
-      for (std::size_t i = 0; i < weights.size(); ++i) codes[i] = float_to_fp8(weights[i]);
-      return;
+    switch (scheme.weights) {
+      case WeightType::Fp8:
+        for (std::size_t i = 0; i < weights.size(); ++i) codes[i] = float_to_fp8(weights[i]);
+        return;
+      case WeightType::Int4:
+      case WeightType::Int8: break;
+      case WeightType::BFloat16:  // No recipe has these.
+      case WeightType::Float16:
+      case WeightType::Float32: return;
     }
-    const bool is_int4 = scheme.weights == WeightType::Int4;
-    const float top = is_int4 ? 7.0F : 127.0F;
-    const float bottom = is_int4 ? static_cast<float>(lowest_int4_code(rounding)) : -128.0F;
+    const float top = traits_of(scheme.weights).highest;
+    const float bottom = lowest_code(scheme.weights, rounding);
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const float code = round_to_even(clamp_float(weights[i], bottom, top));
       codes[i] = static_cast<std::uint8_t>(static_cast<int>(code));

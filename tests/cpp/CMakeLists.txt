@@ -1,21 +1,23 @@
 find_package(GTest REQUIRED)
 
 add_executable(moeq_tests
-  checkpoint_test.cpp
-  cpu_outlier_test.cpp
-  cpu_test.cpp
-  gpu_plans_test.cpp
-  gpu_rounding_test.cpp
-  json_test.cpp
-  layer_test.cpp
-  numbers_test.cpp
-  pack_test.cpp
-  parallel_test.cpp
-  plan_test.cpp
-  runners.cpp
-  scale_range_test.cpp
-  support.cpp
+  cpu/cpu_test.cpp
+  cpu/outlier_test.cpp
+  cuda/gpu_plans_test.cpp
+  cuda/gpu_rounding_test.cpp
+  cuda/plan_test.cpp
+  io/json_test.cpp
+  io/shard_test.cpp
+  layout/pack_test.cpp
+  moe/layer_test.cpp
+  moe/scale_range_test.cpp
+  parallel/parallel_test.cpp
+  parallel/rooms_test.cpp
+  quant/numbers_test.cpp
+  support/runners.cpp
+  support/support.cpp
 )
+target_include_directories(moeq_tests PRIVATE .)
 target_compile_options(moeq_tests PRIVATE -O1)
 target_link_libraries(moeq_tests PRIVATE moeq_internal GTest::gtest_main)
 add_test(NAME moeq_tests COMMAND moeq_tests --gtest_brief=1)

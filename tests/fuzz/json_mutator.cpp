@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <random>
 
-#include "checkpoint/json.hpp"
+#include "io/json.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);

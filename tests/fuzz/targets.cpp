@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "checkpoint/packed_format.hpp"
-#include "checkpoint/shard_writer.hpp"
 #include "core/error.hpp"
 #include "cpu/layer.hpp"
+#include "formats/packed/layer_text.hpp"
+#include "io/shard_writer.hpp"
 #include "moe/inspection.hpp"
 #include "moe/loading.hpp"
 
@@ -31,7 +31,8 @@ void run_a_token(const LayerLayout& layout, const std::byte* blocks) {
   const int last = layout.experts() - 1;
   for (const auto kernels : {cpu::Kernels::Portable, cpu::Kernels::Avx2, cpu::Kernels::Avx512}) {
     if (!can_run(kernels)) continue;
-    cpu::run_layer(layout, blocks, {1, 1, DType::Float32, x.data(), y.data(), &last}, kernels);
+    cpu::run_layer(layout, AddressTable::as_loaded(layout, blocks),
+                   {1, 1, DType::Float32, x.data(), y.data(), &last}, kernels);
   }
 }
 

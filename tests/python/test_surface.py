@@ -10,7 +10,7 @@ from pathlib import Path
 import moeq
 import torch
 from helpers import random_experts
-from moeq._cli import _parser
+from moeq._cli.arguments import make_parser
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -26,6 +26,7 @@ def undocumented(names, text):
 def test_the_package_shows_its_documented_names_alone():
     assert {name for name in vars(moeq) if not name.startswith("_")} <= {*moeq.__all__}
     assert all(path.name.startswith("_") for path in Path(moeq.__file__).parent.glob("*.py"))
+    assert all(path.parent.name[0] == "_" for path in Path(moeq.__file__).parent.glob("*/*.py"))
     assert not undocumented(moeq.__all__, manual("api"))
     for name in {*moeq.__all__} - {"Error"}:
         arguments = inspect.signature(getattr(moeq, name)).parameters
@@ -51,7 +52,7 @@ def test_every_flag_is_in_its_commands_section():
         return {flag for a in parser._actions for flag in a.option_strings} - {"-h", "--help"}
 
     introduction, *sections = manual("commands").split("\n## ")
-    parser = _parser()
+    parser = make_parser()
     assert not undocumented(flags(parser), introduction)
     [commands] = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
     for name, command in commands.choices.items():

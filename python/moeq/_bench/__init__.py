@@ -10,7 +10,7 @@ from moeq._bench import table
 from moeq._bench.dense import dense_cells
 from moeq._bench.experts import expert_cells
 from moeq._bench.host import host_times
-from moeq._bench.timing import Ceilings
+from moeq._bench.timing import Roofline
 from moeq._bench.workloads import (
     CLIFF_MODELS,
     CLIFF_TOKENS,
@@ -18,8 +18,8 @@ from moeq._bench.workloads import (
     TARGET_TOKENS,
     Workload,
 )
-from moeq._devices import check_device, default_device
 from moeq._experts import quantize_experts
+from moeq._torch.devices import check_device, default_device
 
 
 def _defaults(on_gpu: bool, cliffs: bool) -> tuple[list[str], list[int], list[str]]:
@@ -62,19 +62,19 @@ def bench(
     machine = (
         torch.cuda.get_device_name(target) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     )
-    ceilings = Ceilings.measure(target)
+    roofline = Roofline.measure(target)
     if not as_json:
-        print(table.describe_machine(machine, ceilings))
+        print(table.describe_machine(machine, roofline))
         if models != ["host"]:
             print(table.header(stages=stages and on_gpu, tiles=on_gpu))
     runs = [
         expert_cells(
-            w, schemes, token_counts, routings, target, ceilings, baseline=baseline, stages=stages
+            w, schemes, token_counts, routings, target, roofline, baseline=baseline, stages=stages
         )
         for w in workloads
     ]
     if "dense" in models:
-        runs.append(dense_cells(token_counts, target, ceilings, baseline=baseline))
+        runs.append(dense_cells(token_counts, target, roofline, baseline=baseline))
     cells = []
     for cell in chain(*runs):
         cells.append(cell)
@@ -84,7 +84,7 @@ def bench(
     if as_json:
         results = {
             "machine": machine,
-            "ceilings": asdict(ceilings),
+            "ceilings": asdict(roofline),
             "cells": [asdict(c) for c in cells],
             "host_microseconds": host,
         }

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from moeq import _core, _ops
+from moeq import _core
 from moeq._bench.timing import Call
+from moeq._torch import ops
 
 # From the numbers of some rows to their right values, on the CPU.
 Reference = Callable[[torch.Tensor], torch.Tensor]
@@ -30,13 +31,13 @@ class Cell:
 
 
 def has_8_bit_products(layout: str) -> bool:
-    return "a16" not in _ops.layer_of(layout).schemes[0]
+    return ops.layer_of(layout).activations != _core.Activations.UNQUANTIZED
 
 
 def describe_tiles(layout: str, tokens: int, top_k: int, device: torch.device) -> str:
     if device.type == "cpu":
         return ""
-    return _ops.layer_of(layout).describe_plan(tokens, top_k, device.index)
+    return ops.layer_of(layout).describe_plan(tokens, top_k, device.index)
 
 
 def sample_rows(count: int) -> torch.Tensor:
@@ -67,7 +68,7 @@ def check(name: str, output: torch.Tensor, layout: str, reference: Reference) ->
     if output.is_cuda:
         bound = 0.03 if has_8_bit_products(layout) else 0.008
     else:
-        bound = 0.1 if "fp8" in _ops.layer_of(layout).schemes[0] else 0.04
+        bound = 0.1 if ops.layer_of(layout).activations == _core.Activations.FP8 else 0.04
     if not distance <= bound:
         raise _core.Error(
             f"{name}, {len(output)} tokens: found a row at a distance of {distance:.3g} "

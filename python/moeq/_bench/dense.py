@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 
-from moeq import _core, _ops
+from moeq import _core
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles
-from moeq._bench.timing import Ceilings, time_calls
-from moeq._modules import Linear
+from moeq._bench.timing import Roofline, time_calls
+from moeq._torch import ops
+from moeq._torch.modules import Linear
 
 SHAPES = ((7168, 2048), (4096, 8192))
 _COPIES = 16  # Together they do not fit into any cache.
@@ -21,11 +22,11 @@ def quantize_linear(weight: torch.Tensor) -> Linear:
 
 
 def _reference(host: Linear, x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return _ops.run_linear(x[rows].float().cpu(), host.blocks, host._layout, True)
+    return ops.run_linear(x[rows].float().cpu(), host.blocks, host._layout, True)
 
 
 def dense_cells(
-    token_counts: list[int], device: torch.device, ceilings: Ceilings, *, baseline: bool
+    token_counts: list[int], device: torch.device, roofline: Roofline, *, baseline: bool
 ) -> Iterator[Cell]:
     for rows, columns in SHAPES:
         weight = (torch.randn(rows, columns, device=device) * columns**-0.5).bfloat16()
@@ -48,7 +49,7 @@ def dense_cells(
                 name,
                 tokens,
                 timing.microseconds,
-                ceilings.floor(size, 2 * tokens * rows * columns, True),
+                roofline.microseconds(size, 2 * tokens * rows * columns, True),
                 time_calls(plain, device).microseconds if baseline else None,
                 distance,
                 tiles=describe_tiles(host._layout, tokens, 1, device),

@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from moeq import _ops
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
 from moeq._bench.shuffling import shuffle_rows
-from moeq._bench.timing import Ceilings, as_loaded, release_cached_memory, time_calls
+from moeq._bench.timing import Roofline, as_loaded, release_cached_memory, time_calls
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
 from moeq._experts import quantize_experts
-from moeq._modules import Experts
+from moeq._torch import ops
+from moeq._torch.modules import Experts
 
 STAGES = ("sort", "gate/up", "rotate", "down", "combine")
 
@@ -46,17 +46,20 @@ class CheckedLayer(QuantizedLayer):
     def reference(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
         """Each token meets a layer of its own experts only, which is all that the host holds."""
         top_k = batch.workload.top_k
-        layout, slots = _layout_with(self.experts, top_k), torch.arange(top_k)[None]
-        chosen = torch.empty(top_k, self._blocks.shape[1], dtype=torch.uint8)
+        own = Experts(_layout_with(self.experts, top_k), torch.device("cpu"), reference=True)
+        in_order = torch.arange(top_k)[None]
+        chosen = own.blocks.view(top_k, -1)
         outputs = []
         inputs = (tensor[rows].cpu().split(1) for tensor in (batch.x, *batch.choices[-1]))
         for x, ids, weights in zip(*inputs, strict=True):
             for block, expert in zip(chosen, ids[0].tolist(), strict=True):
                 block.copy_(self._blocks[expert])
-            outputs.append(_ops.run(x.float(), slots, weights, chosen.flatten(), layout, True))
+            outputs.append(
+                ops.run(x.float(), in_order, weights, *own._weights(), own._layout, True)
+            )
         return torch.cat(outputs)
 
-    def measure(self, batch: Batch, ceilings: Ceilings, *, stages: bool) -> Cell:
+    def measure(self, batch: Batch, roofline: Roofline, *, stages: bool) -> Cell:
         workload, layout, x = batch.workload, self.experts._layout, batch.x
         calls = [partial(self.experts, x, *choice) for choice in batch.choices]
         timing = time_calls(calls, x.device)
@@ -71,7 +74,7 @@ class CheckedLayer(QuantizedLayer):
             workload.name,
             len(x),
             timing.microseconds,
-            ceilings.floor(size, batch.operations(), has_8_bit_products(layout)),
+            roofline.microseconds(size, batch.operations(), has_8_bit_products(layout)),
             None,
             distance,
             self._stages(batch, timing.microseconds) if stages and x.is_cuda else {},
@@ -82,12 +85,17 @@ class CheckedLayer(QuantizedLayer):
     def _stages(self, batch: Batch, total: float) -> dict[str, float]:
         """What each stage adds to those before it. They overlap, so none is timed alone."""
         experts = self.experts
-        run = partial(_ops.run, blocks=experts.blocks, layout=experts._layout, reference=False)
-        tiles = describe_tiles(experts._layout, len(batch.x), batch.workload.top_k, batch.x.device)
+        layer, weights = (
+            ops.layer_of(experts._layout),
+            (*experts._weights(), experts._layout, False),
+        )
+        has_sort = layer.has_sort(len(batch.x), batch.workload.top_k, batch.x.device.index)
         # Without a sort, the first graph would be empty, which PyTorch warns of.
-        ends = [0.0, 0.0] if tiles == "direct" else [0.0]
+        ends = [0.0] if has_sort else [0.0, 0.0]
         for limit in range(len(ends), len(STAGES)):
-            calls = [partial(run, batch.x, *choice, kernel_limit=limit) for choice in batch.choices]
+            calls = [
+                partial(ops.run, batch.x, *choice, *weights, limit) for choice in batch.choices
+            ]
             ends.append(time_calls(calls, batch.x.device).microseconds)
         ends.append(total)
         return {stage: ends[i + 1] - ends[i] for i, stage in enumerate(STAGES)}
@@ -110,7 +118,7 @@ def expert_cells(
     token_counts: list[int],
     routings: list[str],
     device: torch.device,
-    ceilings: Ceilings,
+    roofline: Roofline,
     *,
     baseline: bool,
     stages: bool,
@@ -121,5 +129,5 @@ def expert_cells(
         release_cached_memory()
         layer = CheckedLayer(workload, scheme, device)
         for batch, plain in zip(batches, plain_times, strict=True):
-            yield replace(layer.measure(batch, ceilings, stages=stages), pytorch_microseconds=plain)
+            yield replace(layer.measure(batch, roofline, stages=stages), pytorch_microseconds=plain)
         del layer

@@ -4,17 +4,17 @@ import statistics
 
 from moeq._bench.cell import Cell
 from moeq._bench.experts import STAGES
-from moeq._bench.timing import Ceilings
+from moeq._bench.timing import Roofline
 
 
-def describe_machine(machine: str, ceilings: Ceilings) -> str:
+def describe_machine(machine: str, roofline: Roofline) -> str:
     rates = ""
-    if ceilings.operations_8_bit and ceilings.operations_16_bit:
+    if roofline.operations_8_bit and roofline.operations_16_bit:
         rates = (
-            f", FP8 GEMM {ceilings.operations_8_bit / 1e6:.0f} TFLOPS"
-            f", bf16 GEMM {ceilings.operations_16_bit / 1e6:.0f} TFLOPS"
+            f", FP8 GEMM {roofline.operations_8_bit / 1e6:.0f} TFLOPS"
+            f", bf16 GEMM {roofline.operations_16_bit / 1e6:.0f} TFLOPS"
         )
-    return f"{machine}: read {ceilings.bytes / 1e3:.0f} GB/s{rates}. Times are in microseconds."
+    return f"{machine}: read {roofline.bytes / 1e3:.0f} GB/s{rates}. Times are in microseconds."
 
 
 def header(*, stages: bool, tiles: bool) -> str:

@@ -1,4 +1,4 @@
-"""Timing calls, and the ceilings of the machine."""
+"""Timing calls, and the roofline of the machine."""
 
 import mmap
 import statistics
@@ -82,7 +82,7 @@ def read_call(device: torch.device) -> tuple[Call, int]:
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class Roofline:
     """Per microsecond. PyTorch has no GEMM that bounds the CPU's integer kernels."""
 
     bytes: float
@@ -90,11 +90,11 @@ class Ceilings:
     operations_16_bit: float | None = None
 
     @staticmethod
-    def measure(device: torch.device) -> "Ceilings":
+    def measure(device: torch.device) -> "Roofline":
         read, size = read_call(device)
         bandwidth = size / time_calls([read], device).microseconds
         if device.type == "cpu":
-            return Ceilings(bandwidth)
+            return Roofline(bandwidth)
 
         size = 8192
         a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
@@ -104,7 +104,7 @@ class Ceilings:
         def rate(product: Call) -> float:
             return 2 * size**3 / time_calls([product], device).microseconds
 
-        return Ceilings(
+        return Roofline(
             bandwidth,
             rate(
                 lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype, use_fast_accum=True)
@@ -112,6 +112,6 @@ class Ceilings:
             rate(lambda: a @ b.T),
         )
 
-    def floor(self, size: float, operations: int, eight_bit: bool) -> float:
+    def microseconds(self, size: float, operations: int, eight_bit: bool) -> float:
         rate = self.operations_8_bit if eight_bit else self.operations_16_bit
         return max(size / self.bytes, operations / rate if rate else 0)

@@ -1,0 +1,1 @@
+"""Running a model layer by layer, to calibrate and to evaluate it."""

@@ -1,0 +1,160 @@
+"""Loads a checkpoint as a transformers model."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from moeq import _core
+from moeq._hf.pretrained import (
+    blaming,
+    build_config,
+    building,
+    read_generation_config,
+    read_tensor,
+    require_buildable,
+    require_optional,
+    wrong_shape,
+)
+from moeq._hf.quantizer import Loading, MoeqConfig, current_loading, require_stored_experts
+from moeq._parallel.model import describe_model, keep_in_step
+from moeq._parallel.ranks import ExpertParallel, Ranks
+from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+from moeq._torch.devices import Device, check_device, follow_thread_setting
+from moeq._torch.modules import is_reference
+
+# Arguments of from_pretrained that would not reach the experts, and what to do in their place.
+_REFUSED = {
+    "a folder that huggingface_hub.snapshot_download has filled": (
+        "cache_dir",
+        "force_download",
+        "local_files_only",
+        "proxies",
+        "revision",
+        "token",
+    ),
+    "the config and all weights to come from `path`": (
+        "adapter_kwargs",
+        "config",
+        "gguf_file",
+        "key_mapping",
+        "state_dict",
+        "subfolder",
+        "use_safetensors",
+        "variant",
+    ),
+    "`device`": ("device_map",),
+    "`quantization`": ("quantization_config",),
+    "none, since a missing or misshapen tensor is an error": (
+        "ignore_mismatched_sizes",
+        "output_loading_info",
+    ),
+}
+
+# Attributes of a config that from_pretrained takes as arguments of its own.
+_NO_SETTINGS = ("dtype", "torch_dtype", "distributed_config", "fusion_config")
+
+
+@dataclass
+class _Unread:
+    """transformers indexes a stored tensor when its turn comes, so the host holds one at a time."""
+
+    checkpoint: _core.Model
+    name: str
+
+    def __getitem__(self, index: Any) -> Any:
+        return read_tensor(self.checkpoint, self.name)[index]
+
+
+def load_model(
+    path: Source,
+    device: Device = "cpu",
+    quantization: QuantizationRequest = None,
+    backend: str = "auto",
+    parallel: ExpertParallel | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
+
+    `quantization`, `backend` and `parallel` are as in `load_experts`. Other arguments, such as
+    `dtype` or a setting of the config, are those of `from_pretrained`.
+    """
+    target = check_device(device)
+    load = partial(_load, path, target, quantization, backend, kwargs)
+    if parallel is None:
+        return load(None)
+    ranks = Ranks(parallel)
+    if ranks.exchange == "none":
+        raise _core.Error("exchange: found 'none', expected all_reduce or all_to_all for a model")
+    model = ranks.together(target, partial(load, ranks), partial(describe_model, quantization))
+    keep_in_step(model)
+    return model
+
+
+def _take_settings(folder: Path, config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Moves arguments into the config, as from_pretrained does only for one that it reads."""
+    keys = [key for key in kwargs if hasattr(config, key) and key not in _NO_SETTINGS]
+    settings = {key: kwargs.pop(key) for key in keys}
+    require_stored_experts(folder, config, settings)
+    if settings:
+        with blaming(" or ".join(settings)):
+            config.update(settings)
+            require_buildable(config)
+    return settings
+
+
+def _load(
+    path: Source,
+    target: torch.device,
+    quantization: QuantizationRequest,
+    backend: str,
+    kwargs: dict[str, Any],
+    ranks: Ranks | None,
+) -> Any:
+    is_reference(backend)
+    for expected, names in _REFUSED.items():
+        if found := kwargs.keys() & names:
+            raise _core.Error(f"{min(found)}: found this argument, expected {expected}")
+    folder = find_checkpoint(path)
+    follow_thread_setting()
+    checkpoint = _core.Model(folder, parse_quantization(quantization))
+    inventory = checkpoint.inventory()
+    used = sorted({*inventory.tensors} - {*inventory.unused})
+    tensors = {name: _Unread(checkpoint, name) for name in used}
+    config = build_config(checkpoint, MoeqConfig(quantization, backend).to_dict())
+    settings = _take_settings(folder, config, kwargs)
+    if config.dtype is None:
+        config.dtype = read_tensor(checkpoint, "model.embed_tokens.weight").dtype
+    if kwargs.get("generation_config") is None:
+        kwargs["generation_config"] = read_generation_config(folder, checkpoint)
+        kwargs["generation_config"].update(**settings)
+    if "kernel_config" not in kwargs:
+        # Newer transformers would by default download kernels from the Hub, and run them.
+        kwargs.setdefault("use_kernels", False)
+    # So that a wrong shape is in the report, and gets our message below.
+    kwargs["ignore_mismatched_sizes"] = True
+    token = current_loading.set(Loading(folder, checkpoint, inventory, ranks))
+    try:
+        with building:
+            model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+                None,
+                config=config,
+                state_dict=tensors,
+                device_map={"": target},
+                output_loading_info=True,
+                **kwargs,
+            )
+    finally:
+        current_loading.reset(token)
+    if report["mismatched_keys"]:
+        raise wrong_shape(folder, *min(report["mismatched_keys"]))
+    for name in sorted(report["missing_keys"]):
+        require_optional(folder, name, tensors)
+        model.get_parameter(name).zero_()
+    # A pipeline finds the tokenizer by it.
+    model.name_or_path = model.config.name_or_path = str(folder)
+    model.hf_quantizer.read_blocks(model)
+    return model

@@ -1,0 +1,221 @@
+"""The quantizer that puts moeq's layers into a transformers model. Importing this registers it.
+
+transformers builds the model and puts its float tensors in place. The core reads them, and all that
+is quantized, none of which passes through transformers' converters, which expand or misread it.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from moeq import _core
+from moeq._hf.pretrained import (
+    build_config,
+    find_experts,
+    read_tensor,
+    require_optional,
+    wrong_shape,
+)
+from moeq._parallel.experts import ParallelExperts
+from moeq._parallel.ranks import Ranks
+from moeq._sources import QuantizationRequest, parse_quantization
+from moeq._terminal import one_line
+from moeq._torch import ops
+from moeq._torch.devices import follow_thread_setting
+from moeq._torch.modules import Experts, Linear, PackedModule, is_reference
+
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+# What says where the experts are, how many, how large and what they compute, in any family.
+_EXPERT_SETTINGS = (
+    "decoder_sparse_step",
+    "first_k_dense_replace",
+    "hidden_act",
+    "hidden_size",
+    "mlp_only_layers",
+    "model_type",
+    "moe_intermediate_size",
+    "moe_layer_end_index",
+    "moe_layer_interval",
+    "moe_layer_start_index",
+    "moe_num_experts",
+    "n_routed_experts",
+    "num_experts",
+    "num_local_experts",
+)
+
+
+def require_stored_experts(folder: Path, stored: Any, settings: Mapping[str, Any]) -> None:
+    """Refuses settings that contradict the experts of the config `stored`."""
+    own_size = () if hasattr(stored, "moe_intermediate_size") else ("intermediate_size",)
+    for key in (*_EXPERT_SETTINGS, *own_size):
+        if key in settings and settings[key] != getattr(stored, key, settings[key]):
+            raise _core.Error(
+                f"{key}: found {settings[key]!r}, expected {getattr(stored, key)!r}, "
+                f"which the experts in {folder} are stored for"
+            )
+
+
+class Loading(NamedTuple):
+    folder: Path
+    checkpoint: _core.Model
+    inventory: _core.Inventory
+    ranks: Ranks | None = None
+
+
+# From load_model to the quantizer. The config cannot carry it, since that is copied as JSON.
+current_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
+
+
+@register_quantization_config("moeq")
+class MoeqConfig(QuantizationConfigMixin):
+    """The core reads config.json itself. This only carries what load_model was asked for."""
+
+    def __init__(
+        self, quantization: QuantizationRequest = None, backend: str = "auto", **stored: Any
+    ) -> None:
+        self.quant_method = "moeq"
+        self.quantization = quantization
+        self.backend = backend
+
+
+@register_quantizer("moeq")
+class MoeqQuantizer(HfQuantizer):
+    requires_calibration = False
+    is_trainable = False
+    is_compileable = True
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise _core.Error("found a distributed_config, expected load_model's `parallel`")
+        # All that is left to transformers is float. For a quantized checkpoint it would not convert
+        # the tensors that it renames, such as Mixtral's router, to the model's dtype.
+        self.pre_quantized = False
+        loading = current_loading.get()
+        # For a call of from_pretrained that is not load_model's.
+        self._own_loading = None
+        if loading is None:
+            loading = self._own_loading = self._open(model.config, checkpoint_files)
+        self._folder, checkpoint, inventory, ranks = loading
+        self._sources: dict[str, _core.LayerSource] = {}
+        self._replace_experts(model, checkpoint, ranks)
+        self._replace_linears(model, checkpoint, inventory.linears)
+        # With a quantizer at work, transformers 5.17 does not check shapes.
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+        model._keys_to_ignore_on_load_unexpected = {
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+            r"\.experts\.",
+            *(rf"{re.escape(name)}\." for name in inventory.linears),
+            *(re.escape(name) for name in inventory.unused if ".experts." not in name),
+            r"[\x00-\x1f\x7f-\x9f]",  # Its report would send these to the terminal.
+        }
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        for name, tensor in model.state_dict().items():
+            if tensor.shape != self._shapes.get(name, tensor.shape):
+                raise wrong_shape(self._folder, name, tensor.shape, self._shapes[name])
+        model.requires_grad_(False)
+        loading, self._own_loading = self._own_loading, None
+        if loading is not None:
+            self._read_floats(model, loading)
+            self.read_blocks(model)
+
+    def read_blocks(self, model: Any) -> None:
+        while self._sources:
+            name, source = self._sources.popitem()
+            model.get_submodule(name)._read(source)
+
+    def _read_floats(self, model: Any, loading: Loading) -> None:
+        """In place of transformers' own, which nothing has checked, and which map the file."""
+        stored = {_core.common_name(name): name for name in loading.inventory.tensors}
+        prefix = "model." if model.base_model is model else ""
+        names_of: dict[torch.Tensor, list[str]] = {}  # A tied tensor has two.
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            names_of.setdefault(tensor, []).append(prefix + name)
+        for tensor, names in names_of.items():
+            if tensor.is_meta:
+                raise _core.Error(
+                    f"device_map: found {names[0]} offloaded, expected all weights on their devices"
+                )
+            found = [stored[name] for name in map(_core.common_name, names) if name in stored]
+            for name in found:
+                tensor.data = read_tensor(loading.checkpoint, name).to(tensor.device, tensor.dtype)
+            # The head of another task is no part of the checkpoint.
+            if not found and names[0].startswith(("model.", "lm_head.")):
+                require_optional(self._folder, names[0], stored)
+                tensor.zero_()
+
+    def _open(self, config: Any, files: list[str] | None) -> Loading:
+        if not files:
+            raise _core.Error("found a state dict, expected a checkpoint folder")
+        folder = Path(files[0]).parent
+        follow_thread_setting()
+        checkpoint = _core.Model(folder, parse_quantization(self.quantization_config.quantization))
+        require_stored_experts(folder, build_config(checkpoint, None), config.to_dict())
+        return Loading(folder, checkpoint, checkpoint.inventory())
+
+    def _install(
+        self, model: Any, name: str, make: Callable[..., PackedModule], source: _core.LayerSource
+    ) -> Any:
+        module = make(torch.device("meta"), is_reference(self.quantization_config.backend))
+        model.set_submodule(name, module)
+        self._sources[name] = source
+        return module
+
+    def _replace_experts(self, model: Any, checkpoint: _core.Model, ranks: Ranks | None) -> None:
+        found = find_experts(model)
+        # A model may leave out the last layers.
+        layers = model.config.num_hidden_layers
+        if not found or sorted(found) != [n for n in checkpoint.sparse_layers if n < layers]:
+            raise _core.Error(
+                f"num_hidden_layers: found {layers}, with experts in the layers {sorted(found)}, "
+                f"expected them in {checkpoint.sparse_layers} as in {self._folder}"
+            )
+        sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
+        if ranks is None:
+            for layer, source in sources.items():
+                self._install(model, found[layer], partial(Experts, source.layout), source)
+            return
+        experts = ops.layer_of(sources[min(sources)].layout).experts
+        placements = ranks.first_placements(len(sources), experts)
+        for (layer, source), slots in zip(sources.items(), placements, strict=True):
+            make = partial(ParallelExperts, layer, source, slots, ranks)
+            self._install(model, found[layer], make, source)
+
+    def _replace_linears(
+        self, model: Any, checkpoint: _core.Model, stored_names: list[str]
+    ) -> None:
+        modules = dict(model.named_modules())
+        for stored in stored_names:
+            # A model without a head drops the prefix, and any may leave out the last layers.
+            name = stored.removeprefix("model.") if model.base_model is model else stored
+            layer = _LAYER.search(name)
+            if int(layer[1]) >= model.config.num_hidden_layers if layer else name not in modules:
+                continue
+            plain = modules.get(name)
+            if not isinstance(plain, torch.nn.Linear):
+                raise _core.Error(
+                    f"{self._folder}: {one_line(stored)}: the model has no such linear layer"
+                )
+            # As in transformers, a head that the file has counts for more than the config.
+            if name == "lm_head":
+                model.config.tie_word_embeddings = False
+                model.all_tied_weights_keys.pop("lm_head.weight", None)
+            source = checkpoint.linear(stored)
+            linear = self._install(model, name, partial(Linear, source.layout), source)
+            linear.bias = plain.bias
+            if (shape := (linear.out_features, linear.in_features)) != plain.weight.shape:
+                raise wrong_shape(self._folder, stored, shape, plain.weight.shape)

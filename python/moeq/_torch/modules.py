@@ -1,0 +1,169 @@
+"""Quantized layers as PyTorch modules."""
+
+from typing import Any, Self
+
+import torch
+
+from moeq import _core
+from moeq._torch import ops
+from moeq._torch.derivatives import may_need_derivatives
+from moeq._torch.devices import check_device, follow_thread_setting, wait_for
+
+
+def is_reference(backend: str) -> bool:
+    if backend not in ("auto", "reference"):
+        raise _core.Error(f"backend: found {backend!r}, expected 'auto' or 'reference'")
+    return backend == "reference"
+
+
+def _describe(layout: str) -> str:
+    layer = ops.layer_of(layout)
+    return f"{layer.experts} x ({layer.inputs} -> {layer.outputs}), {' + '.join(layer.schemes)}"
+
+
+def _without_table(blocks: torch.Tensor, layer: _core.Layer) -> torch.Tensor:
+    """In version 0.1.0, the blocks of a mixed layer ended in 16 bytes for each expert's address."""
+    has_table = layer.is_mixed and blocks.shape == (layer.bytes + 16 * layer.experts,)
+    return blocks[: layer.bytes] if has_table else blocks
+
+
+# The compiler would trace the backward pass at once, and so meet its refusal.
+@torch.compiler.disable
+def _run_outside_graph(operator: Any, *arguments: Any) -> Any:
+    return operator(*arguments)
+
+
+class PackedModule(torch.nn.Module):
+    """All that is derived from the weights lies in `blocks`, the same bytes on every device."""
+
+    blocks: torch.Tensor
+
+    def __init__(self, layout: str, device: torch.device, reference: bool) -> None:
+        super().__init__()
+        self._layout = layout
+        self._reference = reference
+        blocks = torch.empty(ops.layer_of(layout).bytes, dtype=torch.uint8, device=device)
+        # Until it is read, no loader should look for it in a checkpoint.
+        self.register_buffer("blocks", blocks, persistent=False)
+
+    def _read(self, source: _core.LayerSource) -> Self:
+        check_device(self.blocks.device)
+        wait_for(self.blocks)
+        follow_thread_setting()
+        source.read_into(self.blocks)
+        self.register_buffer("blocks", self.blocks)
+        return self
+
+    def _weights(self) -> tuple[Any, ...]:
+        # As an attribute, a buffer is found only after a failed lookup, which is slow.
+        return (self._buffers["blocks"],)
+
+    def _run(self, operator: Any, function: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        """`function` is what the operator is implemented by."""
+        tensors: tuple[Any, ...] = (*inputs, *self._weights())
+        arguments = (*tensors, self._layout, self._reference)
+        y: torch.Tensor
+        if may_need_derivatives(inputs):
+            y = _run_outside_graph(operator, *arguments)
+        else:
+            y = (operator if ops.needs_dispatcher(tensors) else function)(*arguments)
+        return y
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Tensors are all that survives a plain dictionary or a safetensors file.
+        if f"{prefix}blocks" in destination:
+            text = [*self._layout.encode()]
+            destination[f"{prefix}layout"] = torch.tensor(text, dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        """Blocks of another scheme can have the same size, and would give plausible numbers."""
+        # Version 0.1.0 wrote no entry, and had the layout in the metadata.
+        layout = metadata.get("layout", self._layout)
+        if (entry := state.pop(f"{prefix}layout", None)) is not None:
+            layout = (
+                entry.to("cpu", torch.uint8).numpy().tobytes().decode("ascii", "backslashreplace")
+            )
+        if f"{prefix}blocks" in state and layout != self._layout:
+            try:
+                found = _describe(layout)
+            except _core.Error as error:
+                raise _core.Error(f"{prefix}layout: {error}") from None
+            raise _core.Error(
+                f"{prefix}blocks: found those of {found}, "
+                f"expected the layout of this module's {_describe(self._layout)}"
+            )
+        if (blocks := state.get(f"{prefix}blocks")) is not None:
+            state[f"{prefix}blocks"] = _without_table(blocks, ops.layer_of(self._layout))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def extra_repr(self) -> str:
+        return _describe(self._layout)
+
+
+class Experts(PackedModule):
+    """The routed experts of one layer.
+
+    The kernels find them through `_addresses`. That follows from the layout, so no state dict has
+    it, and it is made anew wherever `blocks` go: `to_empty` would leave garbage in it.
+    """
+
+    _addresses: torch.Tensor
+
+    def register_buffer(
+        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    ) -> None:
+        super().register_buffer(name, tensor, persistent)
+        if name == "blocks":
+            self._renew_addresses()
+
+    def _apply(self, *arguments: Any, **settings: Any) -> Self:
+        before = self._addresses
+        super()._apply(*arguments, **settings)
+        if self._addresses is not before:
+            self._renew_addresses()
+        return self
+
+    def _renew_addresses(self) -> None:
+        table = torch.tensor(ops.layer_of(self._layout).addresses, device=self.blocks.device)
+        self.register_buffer("_addresses", table, persistent=False)
+
+    def _weights(self) -> tuple[Any, ...]:
+        return self._buffers["blocks"], self._buffers["_addresses"]
+
+    @property
+    def num_experts(self) -> int:
+        return ops.layer_of(self._layout).experts
+
+    @property
+    def hidden_size(self) -> int:
+        return ops.layer_of(self._layout).inputs
+
+    def forward(
+        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Each token's weighted sum of its experts. Ids that name no expert are skipped.
+
+        x is [T, H] in bf16, fp16 or fp32; topk_ids, int32 or int64, and topk_weights are [T, k].
+        """
+        return self._run(ops.experts, ops.run, x, topk_ids, self._narrow(topk_weights))
+
+    @staticmethod
+    def _narrow(topk_weights: torch.Tensor) -> torch.Tensor:
+        return topk_weights.float() if topk_weights.dtype == torch.float64 else topk_weights
+
+
+class Linear(PackedModule):
+    """A quantized nn.Linear."""
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(self, layout: str, device: torch.device, reference: bool) -> None:
+        super().__init__(layout, device, reference)
+        self.in_features = ops.layer_of(layout).inputs
+        self.out_features = ops.layer_of(layout).outputs
+        self.register_parameter("bias", None)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y, bias = self._run(ops.linear, ops.run_linear, x), self._parameters["bias"]
+        return y if bias is None else y + bias.to(y.dtype)

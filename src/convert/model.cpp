@@ -1,0 +1,206 @@
+#include "convert/model.hpp"
+
+#include <algorithm>
+
+#include "convert/completeness.hpp"
+#include "core/error.hpp"
+#include "formats/table.hpp"
+
+namespace moeq {
+namespace {
+
+bool is_plain_float(const StoredTensor& tensor) {
+  return leaf_of(tensor.name) == "weight" &&
+         std::ranges::any_of(kFloatTypes, [&](DType dtype) { return tensor.is(dtype); });
+}
+
+}  // namespace
+
+Model::Model(const Path& path, const std::optional<Quantization>& request,
+             std::optional<Calibration> calibration)
+    : folder_(open_folder(path)), calibration_(std::move(calibration)) {
+  const bool declares_quantizing = find_recipe_defaults({}, folder_.get()).has_value();
+  if (request || declares_quantizing) {
+    quantizer_.emplace(request.value_or(Quantization{}), folder_.get());
+  }
+  reader_ = open_reader(*folder_, {request, calibration_.has_value()});
+  in_context(folder_->config_path.string(), [&] {
+    if (request && !reader_->has_float_experts() && !reader_->is_described_by_request()) {
+      fail("found a checkpoint that is already quantized (", reader_->format(),
+           "), expected float weights: quantizing twice would add the errors. It loads as it is, ",
+           "and `moeq convert` changes its format");
+    }
+    if (!quantizer_ || !reader_->has_float_experts()) return;
+    if (calibration_) {
+      quantizer_->prepare_for(*calibration_);
+    } else {
+      quantizer_->require_dynamic_scales();
+    }
+  });
+  if (request && !request->ignore.empty()) require_useful_patterns();
+}
+
+// A slip in one would otherwise cost the whole run.
+void Model::require_useful_patterns() const {
+  const std::vector<std::string> useless = unmatched_patterns();
+  if (useless.empty()) return;
+  fail(folder_->store.folder().string(), ": found no module that ", excerpt(useless[0]),
+       " matches, expected the full name of one to ignore or of its parent, such as ",
+       shape().expert_name(shape().sparse_layers[0], 0),
+       ", or re: and a pattern that matches a module's name from its start");
+}
+
+// Experts go by their own names even where the checkpoint fuses them, and Mixtral's by either.
+bool Model::is_ignored(int layer, int expert, Projection projection) const {
+  const std::string prefix = shape().expert_name(layer, expert) + ".";
+  return quantizer_ && (quantizer_->ignores(prefix + kPlainProjections[projection]) ||
+                        quantizer_->ignores(prefix + shape().family->projections[projection]));
+}
+
+BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const {
+  if (!quantizer_ || !calibration_) return matrices;
+  const Recipe& recipe = quantizer_->experts;
+  std::array<std::unique_ptr<CompensatedMatrix>, kProjections.size()> rounded;
+  for (const Projection projection : kProjections) {
+    if (is_ignored(layer, expert, projection)) continue;
+    const MatrixSource& source = matrices[projection];
+    rounded[projection] = std::make_unique<CompensatedMatrix>(
+        source, recipe.scheme_for(source, projection == kDown), recipe.rounding);
+  }
+  calibration_->round_expert(layer, expert, matrices,
+                             {rounded[kGate].get(), rounded[kUp].get(), rounded[kDown].get()});
+  for (const Projection projection : kProjections) {
+    if (rounded[projection]) matrices[projection] = rounded[projection]->result();
+  }
+  return matrices;
+}
+
+void Model::pass_over_until(std::pair<int, int> next) const {
+  if (!calibration_ || !is_calibrating_) return;
+  for (const int layer : shape().sparse_layers) {
+    if (layer < last_opened_.first || layer > next.first) continue;
+    for (int expert = 0; expert < shape().experts; ++expert) {
+      if (std::pair(layer, expert) <= last_opened_ || std::pair(layer, expert) >= next) continue;
+      const auto ignored = [&](Projection each) { return is_ignored(layer, expert, each); };
+      const std::size_t nulls =
+          std::ranges::all_of(kProjections, ignored) ? kProjections.size() : 0;
+      calibration_->round_expert(layer, expert, reader_->expert(layer, expert).matrices,
+                                 std::vector<CompensatedMatrix*>(nulls));
+    }
+  }
+}
+
+StoredBlock Model::expert(int layer, int expert) const {
+  in_context(folder_->config_path.string(), [&] { shape().require_sparse(layer); });
+  StoredBlock block = reader_->expert(layer, expert);
+  if (is_calibrating_) {
+    if (last_opened_ != std::pair(layer, expert)) {
+      pass_over_until({layer, expert});
+      last_calibrated_ = calibrated(layer, expert, block.matrices);
+      last_opened_ = {layer, expert};
+    }
+    block.matrices = last_calibrated_;
+    return block;
+  }
+  for (const Projection projection : kProjections) {
+    if (!quantizer_ || !reader_->has_float_experts() || is_ignored(layer, expert, projection))
+      continue;
+    MatrixSource& matrix = block.matrices[projection];
+    matrix = quantizer_->quantize_expert(std::move(matrix), projection == kDown);
+  }
+  return block;
+}
+
+StoredBlock Model::linear(const std::string& module) const {
+  StoredBlock block = reader_->linear(module);
+  const int layer = layer_of(module);
+  if (quantizer_ && quantizer_->dense && !block.matrices[0].scheme.is_quantized() &&
+      is_linear_module(module) && layer >= 0 && layer < shape().layers &&
+      !quantizer_->ignores(module)) {
+    block.matrices[0] = quantizer_->dense->apply(std::move(block.matrices[0]), false);
+  }
+  return block;
+}
+
+bool Model::has_only_new_codes() const { return reader_->format() == kFloatFormat; }
+
+Inventory Model::inventory() const {
+  const TensorStore& store = folder_->store;
+  store.require_all_tensors();
+  reader_->require_whole_model();
+
+  const std::vector<std::string> own = reader_->own_tensors();
+  std::set<std::string> taken(own.begin(), own.end());
+  for (const int layer : shape().sparse_layers) {
+    for (int index = 0; index < shape().experts; ++index) {
+      const StoredBlock block = expert(layer, index);
+      taken.insert(block.tensors.begin(), block.tensors.end());
+    }
+  }
+  Inventory inventory;
+  // A draft layer is never run, so only a writer has to understand it.
+  const auto check = [&](const std::string& name, const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      if (!is_draft(name, shape())) throw;
+      if (inventory.draft_refusal.empty()) inventory.draft_refusal = error.what();
+    }
+  };
+  const std::vector<std::string> names = store.names_starting_with("");
+  for (const std::string& name : names) {
+    if (taken.contains(name) || !holds_matrix(store.at(name))) continue;
+    const std::string module = parent_of(name);
+    // Configs seldom tell of draft layers, so their tensors decide. Their experts are plain
+    // matrices.
+    const bool of_draft = is_draft(name, shape());
+    if (of_draft ? is_plain_float(store.at(name))
+                 : !is_linear_module(module) || module.find(".experts.") != std::string::npos) {
+      continue;
+    }
+    check(name, [&] {
+      const StoredBlock block = linear(module);
+      if (!block.matrices[0].scheme.is_quantized()) return;
+      (of_draft ? inventory.draft_linears : inventory.linears).push_back(module);
+      taken.insert(block.tensors.begin(), block.tensors.end());
+    });
+  }
+  for (const std::string& name : names) {
+    if (taken.contains(name)) continue;
+    check(name, [&] { refuse_stray_quantization(store.at(name), shape()); });
+    inventory.tensors.push_back(name);
+    if (is_draft(name, shape()) || is_cache_scale(name)) inventory.unused.push_back(name);
+  }
+  require_usual_modules(*folder_);
+  return inventory;
+}
+
+std::set<std::string> Model::module_names() const {
+  // A tied output head has no tensor, and Granite's router is known without its ".layer".
+  std::set<std::string> modules = {"lm_head"};
+  for (const std::string& name : folder_->store.names_starting_with("")) {
+    const std::string module = parent_of(name);
+    const bool is_fused =
+        module.ends_with("put_linear") || module.find(".experts") != std::string::npos;
+    if (quantizer_ && is_fused && !is_draft(name, shape())) continue;
+    modules.insert(module);
+    if (module.ends_with(".router.layer")) modules.insert(parent_of(module));
+  }
+  for (const int layer : quantizer_ ? shape().sparse_layers : std::vector<int>()) {
+    for (int index = 0; index < shape().experts; ++index) {
+      for (const Projection projection : kProjections) {
+        const std::string prefix = shape().expert_name(layer, index) + ".";
+        modules.insert(prefix + kPlainProjections[projection]);
+        modules.insert(prefix + shape().family->projections[projection]);
+      }
+    }
+  }
+  return modules;
+}
+
+std::vector<std::string> Model::unmatched_patterns() const {
+  return quantizer_ ? quantizer_->unmatched_patterns(module_names())
+                    : reader_->unmatched_patterns(module_names());
+}
+
+}  // namespace moeq

@@ -1,0 +1,59 @@
+// A checkpoint of any format, as blocks.
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "convert/quantizer.hpp"
+#include "formats/common/export.hpp"
+
+namespace moeq {
+
+// With a quantizer, the blocks of a float checkpoint come out quantized. Loading and writing both
+// go through here, which is why they give the same bytes.
+class Model final : public ModelBlocks {
+ public:
+  // With `calibration` it has the schemes that calibrating gives, but not the numbers until
+  // start_calibrating.
+  explicit Model(const Path& path, const std::optional<Quantization>& request = std::nullopt,
+                 std::optional<Calibration> calibration = std::nullopt);
+
+  // From now on, opening an expert calibrates it. So they must be opened in order, by one thread.
+  void start_calibrating() { is_calibrating_ = calibration_.has_value(); }
+  // Calibration is still shown the experts that were not opened.
+  void finish_calibrating() const { pass_over_until({shape().layers, 0}); }
+
+  // What is quantized while it is read: on request, or because the checkpoint's settings say so.
+  [[nodiscard]] std::optional<Quantizer>& quantizer() { return quantizer_; }
+
+  [[nodiscard]] const Folder& folder() const override { return *folder_; }
+  [[nodiscard]] const Reader& reader() const { return *reader_; }
+
+  [[nodiscard]] StoredBlock expert(int layer, int expert) const override;
+  [[nodiscard]] StoredBlock linear(const std::string& module) const override;
+  [[nodiscard]] bool has_only_new_codes() const override;
+
+  // Checks every tensor's header, and refuses a model that lacks one or has one that moeq would not
+  // apply. Unlike the above, it needs every shard.
+  [[nodiscard]] Inventory inventory() const;
+
+  [[nodiscard]] std::vector<std::string> unmatched_patterns() const;
+
+ private:
+  [[nodiscard]] bool is_ignored(int layer, int expert, Projection projection) const;
+  [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
+  void pass_over_until(std::pair<int, int> next) const;
+  [[nodiscard]] std::set<std::string> module_names() const;
+  void require_useful_patterns() const;
+
+  std::unique_ptr<const Folder> folder_;
+  std::unique_ptr<Reader> reader_;
+  std::optional<Quantizer> quantizer_;
+  std::optional<Calibration> calibration_;
+  bool is_calibrating_ = false;
+  // A writer may open an expert once for each of its tensors.
+  mutable std::pair<int, int> last_opened_ = {-1, -1};
+  mutable BlockSource last_calibrated_;
+};
+
+}  // namespace moeq

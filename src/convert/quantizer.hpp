@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+
+#include "formats/common/folder.hpp"
+#include "formats/common/recipes.hpp"
+#include "model/pattern.hpp"
+#include "quant/compensation.hpp"
+#include "quant/recipe.hpp"
+
+namespace moeq {
+
+// Rounding by the experts' inputs on some text. Whoever can run the model provides it.
+struct Calibration {
+  // (layer, expert, the float gate, up and down, what each becomes or null if it is ignored). It is
+  // called once for every expert, in order, and rounds every panel of those matrices. For an
+  // expert that an interrupted run has rounded, the last list is empty.
+  std::function<void(int, int, const std::vector<MatrixSource>&,
+                     const std::vector<CompensatedMatrix*>&)>
+      round_expert;
+  bool static_scales = false;  // A format's settings can ask for them too.
+  std::string inputs;  // Differs for another text, so that no run goes on from the wrong one.
+};
+
+// A Quantization with its defaults filled in, and checked.
+struct Quantizer : Recipes {
+  // The settings of the checkpoint in `folder` may give defaults too.
+  explicit Quantizer(const Quantization& request, const Folder* folder = nullptr);
+
+  void prepare_for(const Calibration& calibration);
+  void require_dynamic_scales() const;
+
+  // A full name also stands for all modules within it. A pattern is tried on modules alone, or else
+  // one such as "re:(?!.*experts)" would match every module's root.
+  [[nodiscard]] bool ignores(const std::string& module) const;
+  [[nodiscard]] std::vector<std::string> unmatched_patterns(
+      const std::set<std::string>& modules) const;
+
+  // Static activation scales are 1 here, which is enough to plan with.
+  [[nodiscard]] MatrixSource quantize_expert(MatrixSource source, bool is_down) const;
+
+  PatternSet ignore;
+  std::optional<RecipeDefaults> defaults;
+};
+
+}  // namespace moeq

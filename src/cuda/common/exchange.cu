@@ -1,0 +1,52 @@
+// The steps of routing/steps.hpp, with a warp for each row.
+#include "cuda/common/exchange.hpp"
+#include "cuda/runtime/current_device.hpp"
+#include "cuda/runtime/launch.hpp"
+
+namespace moeq::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct Warp {
+  static constexpr int kLanes = 32;
+
+  [[nodiscard]] __device__ int64_t largest(int64_t value) const {
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      value = std::max<int64_t>(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+    }
+    return value;
+  }
+  __device__ void sync() const { __syncwarp(); }
+  __device__ int64_t count(int64_t* counter) const {
+    return static_cast<int64_t>(atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1ULL));
+  }
+
+  int lane;
+};
+
+template <class Step>
+__global__ void __launch_bounds__(kWarps* Warp::kLanes) run_rows(const Step step) {
+  const int64_t row = (int64_t{blockIdx.x} * kWarps) + (threadIdx.x / Warp::kLanes);
+  if (row < step.rows()) step(row, Warp{static_cast<int>(threadIdx.x % Warp::kLanes)});
+}
+
+// Not as a dependent launch: it reads what the kernel before it wrote from its first instruction.
+template <class Step>
+void launch(Step step, cudaStream_t stream) {
+  if (step.rows() == 0) return;
+  void* parameter = &step;
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(run_rows<Step>),
+                         dim3(static_cast<unsigned>(ceil_div(step.rows(), kWarps))),
+                         dim3(kWarps * Warp::kLanes), &parameter, 0, stream),
+        "launching a kernel");
+}
+
+}  // namespace
+
+void run_step(const exchange::Step& step, int device, void* stream) {
+  const CurrentDevice current(device);
+  std::visit([&](const auto& chosen) { launch(chosen, static_cast<cudaStream_t>(stream)); }, step);
+}
+
+}  // namespace moeq::cuda

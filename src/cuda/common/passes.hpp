@@ -1,0 +1,73 @@
+// The kernels around the GEMMs, which every family shares. They check nothing and choose nothing.
+#pragma once
+
+#include "core/batch.hpp"
+#include "cuda/common/operand.hpp"
+#include "cuda/common/token_tiles.hpp"
+#include "cuda/runtime/launch.hpp"
+#include "routing/address_table.hpp"
+
+namespace moeq::cuda {
+
+// How a row becomes the input of one matrix.
+struct InputFormat {
+  Operand operand{};
+  ActivationType type{};
+  ActivationScaling scaling{};
+  std::uint32_t dropped_scale_bits = 0;
+  float gain = 0;          // Of the rotation, which is not normalized.
+  float scale_factor = 0;  // Undoes that, and the gain of the weights' decoder.
+  int columns = 0;
+  int hadamard_block = 0;
+  int64_t scale_offset = 0;  // In the expert's block.
+  int64_t order_offset = 0;  // Likewise; -1 if the inputs keep their order.
+};
+
+// The threads of a longer row would leave the sort too few registers.
+inline constexpr int kMaxSortColumns = 20480;
+
+// Sorts the choices. If `output.planes` is set, it also quantizes each token once for all its
+// choices.
+struct SortArgs {
+  Batch batch;
+  AddressTable blocks{};
+  Routing routing{};
+  int* claimed_items = nullptr;  // One counter for each GEMM, to be cleared.
+  int gemms = 0;
+  InputFormat format{};
+  Activations output{};
+};
+
+// Quantizes one row for every choice whose expert is of the given kind.
+struct QuantizeArgs {
+  Batch batch;
+  AddressTable blocks{};
+  int kind = 0;
+  bool is_mixed = false;               // Whether the layer has other kinds.
+  const int* row_of_choice = nullptr;  // Null for a dense layer.
+  bool waits_first = false;            // See start_kernel.
+  const void* hidden = nullptr;        // bf16 [rows][pitch]; if null, the choice's token is read.
+  const void* up = nullptr;  // If set, `hidden` is the gate, and SwiGLU is still to be done.
+  int pitch = 0;
+  InputFormat format{};
+  Activations output{};
+  float* output_factors = nullptr;  // If set, gets each row's scale, or 1 if it has several.
+};
+
+// Sums each token's rows, weighted.
+struct CombineArgs {
+  Batch batch;
+  int experts = 0;
+  const int* row_of_choice = nullptr;  // If null, row i is choice i.
+  const float* factors = nullptr;      // Of the rows.
+  const void* rows = nullptr;  // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
+  int pitch = 0;
+  int columns = 0;
+  bool discards = false;  // Whether the rows are still in the cache, and made of whole lines.
+};
+
+void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);
+void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream);
+void launch_combine(const CombineArgs& args, cudaStream_t stream);
+
+}  // namespace moeq::cuda

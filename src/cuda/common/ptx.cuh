@@ -1,0 +1,297 @@
+// Thin wrappers of instructions. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moeq::cuda {
+
+using std::uint32_t;
+
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ uint32_t shared_start() {
+  extern __shared__ __align__(1024) std::byte shared[];
+  return shared_address(shared);
+}
+
+// These loads are volatile, which keeps them in order: see Item::release_stage.
+__device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
+  uint4 value;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ float2 load_shared_floats(uint32_t address) {
+  float2 value;
+  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(value.x), "=f"(value.y)
+               : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t load_shared_4(uint32_t address) {
+  uint32_t value = 0;
+  asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t load_shared_2(uint32_t address) {
+  uint32_t value = 0;
+  asm volatile("ld.volatile.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
+__device__ __forceinline__ void store_shared_16(uint32_t address, uint4 value) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared_8(uint32_t address, uint2 value) {
+  asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared_4(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+// Predicated, since branches would split the epilogue up.
+__device__ __forceinline__ void store_global_if(bool condition, float* target, float value) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.f32 [%1], %2;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "l"(target), "f"(value));
+}
+
+__device__ __forceinline__ void store_global_if(bool condition, std::uint16_t* target,
+                                                std::uint16_t value, std::uint64_t cache_policy) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.L2::cache_hint.u16 [%1], %2, %3;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "l"(target), "h"(value), "l"(cache_policy));
+}
+
+__device__ __forceinline__ void store_global_16(std::byte* target, const uint32_t* words,
+                                                std::uint64_t cache_policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(cache_policy));
+}
+
+// Drops a line of 128 bytes from the cache without writing it to memory. Its contents are lost.
+__device__ __forceinline__ void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+// Asks the L2 cache for a line, which is safe even while an earlier kernel writes it.
+__device__ __forceinline__ void prefetch_line(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+__device__ __forceinline__ void start_copy_16_if(bool condition, uint32_t target,
+                                                 const void* source) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted cp.async.cg.shared.global [%1], [%2], 16;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "r"(target), "l"(source)
+      : "memory");
+}
+
+__device__ __forceinline__ void finish_copies_16() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Data that is read once should leave the L2 cache before the activations do.
+__device__ __forceinline__ std::uint64_t load_policy(bool read_once) {
+  std::uint64_t policy = 0;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Data that the cache keeps is not written to memory, where it would interrupt the weights.
+__device__ __forceinline__ std::uint64_t store_policy(bool stays_in_cache) {
+  if (!stays_in_cache) return load_policy(false);
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Barrier 0 is the whole CTA's.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Dependent launch: the next kernel may start once every CTA has allowed it to, and must wait
+// before it touches anything that this one reads or writes.
+__device__ __forceinline__ void allow_next_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ uint32_t nanoseconds() {
+  uint32_t time = 0;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
+}
+
+// Once a kernel has waited before it allows the next one, all that comes after it may read
+// what earlier kernels wrote, even while its own predecessor runs. That is the routing, the
+// addresses and the weights.
+__device__ __forceinline__ void start_kernel(bool waits_first) {
+  if (waits_first) wait_for_previous_kernel();
+  allow_next_kernel();
+}
+
+// The larger of the two, or NaN if either is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float larger = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t packed = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+__device__ __forceinline__ uint32_t pack_fp16(float low, float high) {
+  uint32_t packed = 0;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t packed) {
+  return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xFFFF0000)};
+}
+
+__device__ __forceinline__ float2 unpack_fp16(uint32_t packed) {
+  float2 values;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "mov.b32 {low, high}, %2;\n"
+      "cvt.f32.f16 %0, low;\n"
+      "cvt.f32.f16 %1, high;\n"
+      "}"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(packed));
+  return values;
+}
+
+// Four values, saturated, the first in the lowest byte.
+__device__ __forceinline__ uint32_t pack_fp8(const float* values) {
+  uint32_t packed = 0;
+  asm("{\n"
+      ".reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};\n"
+      "}"
+      : "=r"(packed)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return packed;
+}
+
+__device__ __forceinline__ uint32_t pack_int8(const float* values) {
+  uint32_t packed = 0;
+  asm("{\n"
+      ".reg .b32 high;\n"
+      "cvt.pack.sat.s8.s32.b32 high, %4, %3, 0;\n"
+      "cvt.pack.sat.s8.s32.b32 %0, %2, %1, high;\n"
+      "}"
+      : "=r"(packed)
+      : "r"(__float2int_rn(values[0])), "r"(__float2int_rn(values[1])),
+        "r"(__float2int_rn(values[2])), "r"(__float2int_rn(values[3])));
+  return packed;
+}
+
+// Four FP8 values as two pairs of fp16: bytes 0 and 2, and bytes 1 and 3.
+__device__ __forceinline__ uint2 widen_fp8(uint32_t bytes) {
+  uint2 pairs;
+  asm("{\n"
+      ".reg .b16 even, odd;\n"
+      "mov.b32 {even, odd}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, even;\n"
+      "cvt.rn.f16x2.e4m3x2 %1, odd;\n"
+      "}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(__byte_perm(bytes, 0, 0x3120)));
+  return pairs;
+}
+
+// A 16 x 16 matrix times a 16 x 8 one, spread over the warp as mma has them.
+__device__ __forceinline__ float4 multiply_bf16(uint4 a, uint2 b) {
+  float4 sums;
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+      : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(0.0F));
+  return sums;
+}
+
+// a * b + c on pairs of fp16.
+__device__ __forceinline__ uint32_t fma_fp16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t multiply_fp16(uint32_t a, uint32_t b) {
+  uint32_t result = 0;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+// One half of a pair in both halves. As an operand of the two above, it takes no instruction.
+__device__ __forceinline__ uint32_t both_fp16(uint32_t pair, bool high) {
+  uint32_t result = 0;
+  if (high) {
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(result) : "r"(pair));
+  }
+  return result;
+}
+
+// (bits & mask) ^ flip, in one instruction.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
+  return result;
+}
+
+// Four int8 values as fp16, paired like widen_fp8's, plus `offset` + 1152. The fp16 number 0x6400 +
+// n is 1024 + n, so a byte with its sign bit flipped becomes its value plus 1152.
+__device__ __forceinline__ uint2 widen_int8(uint32_t bytes, uint32_t offset = 0xE480E480) {
+  constexpr uint32_t kOnes = 0x3C003C00;
+  return {fma_fp16(mask_and_flip(bytes, 0x00FF00FF, 0x64806480), kOnes, offset),
+          fma_fp16(mask_and_flip(bytes >> 8, 0x00FF00FF, 0x64806480), kOnes, offset)};
+}
+
+}  // namespace moeq::cuda

@@ -1,0 +1,26 @@
+// Quantizing while loading, on the GPU that the weights go to.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/runtime/upload.hpp"
+#include "layout/pack.hpp"
+
+namespace moeq::cuda {
+
+// Whether all of the block's matrices are floats that are rounded as they are read.
+inline bool can_round(const BlockSource& source) {
+  return !source.empty() && std::ranges::all_of(source, [](const MatrixSource& matrix) {
+    return matrix.origin && !matrix.scheme.has_own_input();
+  });
+}
+
+struct BlockToRound {
+  BlockSource source;
+  std::byte* target = nullptr;
+};
+
+// Gives the bytes of pack_block, and its errors. All threads read. Done when it returns.
+void round_blocks(const std::vector<BlockToRound>& blocks, Upload& upload);
+
+}  // namespace moeq::cuda

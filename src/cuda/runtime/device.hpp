@@ -1,0 +1,30 @@
+// Devices and their memory, without CUDA's headers. In a build without CUDA,
+// every function that needs a GPU refuses.
+#pragma once
+
+#include <cstddef>
+
+#include "core/buffer.hpp"
+
+namespace moeq::cuda {
+
+// The defaults are an H200's.
+struct Gpu {
+  int sm_count = 132;
+  double bytes_per_nanosecond = 4400;  // That the whole chip reads from memory.
+  int64_t cache_bytes = 60 << 20;
+  int major = 9;  // The compute capability.
+  int minor = 0;
+};
+
+// Zero if there is no driver.
+int device_count();
+
+Gpu describe_gpu(int device);
+
+Buffer allocate(int device, int64_t bytes);
+
+// Between host and device memory, either way. Done when it returns.
+void copy(int device, void* target, const void* source, int64_t bytes);
+
+}  // namespace moeq::cuda

@@ -1,0 +1,78 @@
+// How the direct kernel divides a matrix among CTAs, and a CTA's shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/sm90/kernel_shapes.hpp"
+
+namespace moeq::cuda::sm90 {
+
+inline constexpr int kMaxDirectHadamardBlock = 256;  // What one warp holds.
+
+// The warpgroups that quantize: as many as leave registers for two CTAs on an SM.
+constexpr int direct_warpgroups(Codec codec) {
+  return planes_per_tile(operand_of(codec)) == 1 ? 4 : 3;
+}
+
+// Those of them that multiply. Where there is nothing to decode two keep up, and make for more and
+// smaller stages.
+constexpr int direct_multipliers(Codec codec) {
+  const bool decodes =
+      codec == Codec::Int4Fp8 || codec == Codec::Int4Int8 || codec == Codec::Int4Half;
+  return decodes ? direct_warpgroups(codec) : 2;
+}
+
+// Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
+// and a stage holds the next one for each multiplying warpgroup, with room for their sums.
+//
+//   | "input ready" | the expert | each warp's maximum | the row's scale | its groups' scales |
+//   | row | stages |
+//
+//   stage: | full, empty | sums of each tile | tiles |
+struct DirectLayout {
+  static constexpr int kExpert = 8;
+  static constexpr int kMaxima = 16;
+  static constexpr int kRowScale = kMaxima + 64;
+  static constexpr int kGroupScales = kRowScale + 16;
+  static constexpr int kSums = 128;
+  static constexpr int kSumBytes = 16 * kTilePairs;
+
+  static constexpr int tiles_offset(Codec codec) {
+    return kSums + (direct_multipliers(codec) * kSumBytes);
+  }
+
+  static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count) {
+    DirectLayout layout;
+    // The fewest CTAs with the least share. CTAs with less would only slow the others down.
+    const int64_t share = ceil_div(matrix.row_tiles, std::max(sm_count / choices, 1));
+    layout.ctas_per_choice = static_cast<int>(ceil_div(matrix.row_tiles, share));
+    const int busy = choices * layout.ctas_per_choice;
+    if (2 * busy <= sm_count) {
+      // The next kernel has SMs of its own, and these few need deep rings.
+      layout.ctas = busy;
+      layout.total_bytes = shared_bytes_per_cta(1);
+    } else {
+      // A CTA of gate/up and one of down share an SM. Gate/up takes more than half of it, so
+      // that two of its CTAs never land on the same one.
+      layout.ctas = std::max(busy, sm_count);
+      layout.total_bytes = shared_bytes_per_cta(2) + (matrix.gated ? 2048 : -2048);
+    }
+    const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(codec_of(matrix)));
+    layout.row_offset = static_cast<int>(round_up(kGroupScales + (4 * matrix.column_tiles), 128));
+    layout.ring_offset = layout.row_offset + static_cast<int>((planes + 1) * kPlaneRowBytes);
+    layout.stage_bytes =
+        tiles_offset(codec_of(matrix)) + (direct_multipliers(codec_of(matrix)) * matrix.tile_bytes);
+    layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;
+    return layout;
+  }
+
+  int ctas = 0;  // With spare ones, which have no choice.
+  int ctas_per_choice = 0;
+  int row_offset = 0;
+  int ring_offset = 0;
+  int stage_bytes = 0;
+  int stages = 0;
+  int total_bytes = 0;
+};
+
+}  // namespace moeq::cuda::sm90

@@ -1,0 +1,260 @@
+// One warpgroup's share of an item: the loop over the inputs.
+#pragma once
+
+#include "cuda/sm90/gemm_output.cuh"
+#include "cuda/sm90/row_units.cuh"
+#include "cuda/sm90/tile_reader.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace moeq::cuda::sm90 {
+
+// A product is one row tile times the tokens, or half of them. The arithmetic of a token is the
+// same whatever kShape and kTokens are, so its result does not depend on the rest of the batch.
+template <class Decoder, int kShape, int kTokens>
+class Item {
+  static constexpr int kTiles = kShapes[kShape].tiles_per_warpgroup;
+  static constexpr int kSteps = kTileColumns / Decoder::kStep;
+  static constexpr bool kDecodesAhead = kShapes[kShape].decodes_ahead;
+  // Narrower halves would not keep the tensor cores busy.
+  static constexpr bool kIsHalved = kShapes[kShape].halves_tokens && kTokens >= 96;
+  static constexpr int kParts = kIsHalved ? 2 : 1;
+  static constexpr int kProducts = kTiles * kParts;
+  static constexpr int kWidth = kTokens / kParts;
+  using Types = Product<Decoder, kWidth>;
+  static constexpr int kSums = Types::kRegisters;
+  static constexpr bool kIsFp16 = Types::kIsFp16;
+  static constexpr bool kHasGroupScales = Decoder::kCodec == Codec::Fp8Block;
+  static constexpr unsigned kGroupScalesOffset =
+      StageLayout::group_scales_offset(kShapes[kShape], Decoder::kCodec);
+  // Whether there are registers to load them into while the wgmmas run.
+  static constexpr bool kHoldsGroupScales =
+      kHasGroupScales && kShapes[kShape].warpgroups * kShapes[kShape].ctas_per_sm <= 2;
+
+  using Sum = typename Types::Sum;
+  using Total = typename Types::Total;
+  using Fragment = typename Decoder::Fragment;
+  using Fragments = Fragment[kTiles];
+
+  static_assert(!kIsFp16 || kProducts == 1);
+  static_assert(!kIsHalved || (kTiles == 1 && kSteps == 1));
+
+ public:
+  __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring,
+                                  const TileReader<Decoder>& reader)
+      : args_(args), ring_(ring), reader_(reader) {}
+
+  // The ring is at the item's first stage, which is full, and is left at the stage after its last.
+  __device__ __forceinline__ void run(const Work& work, int warpgroup) {
+    const ItemOutput<kTokens, !kHasGroupScales> output(args_, work, warpgroup);
+    float2 row_scales[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      row_scales[tile] = Decoder::kCodec == Codec::Int8Int8 ? weight_scales(tile) : float2{1, 1};
+    }
+    if constexpr (kIsFp16) units_.move_up_to(weight_scales(0), args_.matrix.scale_limit);
+    if constexpr (kSteps > 1) {
+      multiply_in_short_steps();
+    } else {
+      multiply();
+    }
+    if constexpr (kIsFp16) row_scales[0] = units_.units();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int row_tile = work.first_row_tile + (warpgroup * kTiles) + tile;
+      if (tile > 0 && row_tile >= args_.matrix.row_tiles) break;
+      float values[kTokens / 2];
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) {
+        values[i] = total_of(tile, i) * (i % 4 < 2 ? row_scales[tile].x : row_scales[tile].y);
+      }
+      output.store(values, row_tile);
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ float total_of(int tile, int index) const {
+    if constexpr (kIsFp16) {
+      const float2 pair = unpack_fp16(totals_[0][index / 2]);
+      return index % 2 == 0 ? pair.x : pair.y;
+    } else {
+      const int product = tile + (index / kSums);
+      return static_cast<float>(totals_[product][index % kSums]);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float2 weight_scales(int tile, int step = 0) const {
+    return reader_.scales(ring_.stage + (tile * args_.matrix.tile_bytes), step);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) const {
+    return load_shared_floats(ring_.stage - kGroupScalesOffset + (32 * eight) +
+                              (8 * (threadIdx.x % 4)));
+  }
+
+  __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile,
+                                         int step = 0) const {
+    reader_.decode(fragment, stage + (tile * args_.matrix.tile_bytes), step);
+  }
+
+  __device__ __forceinline__ auto sums_of(int product) -> Sum (&)[kSums] {
+    if constexpr (Decoder::kScaledPerStep) {
+      return sums_[kIsHalved ? product : 0];
+    } else {
+      return totals_[product];
+    }
+  }
+
+  __device__ __forceinline__ void start(int product, Fragment& fragment, int step = 0) {
+    const uint32_t tokens = (ring_.stage + (product % kParts * kWidth * kPlaneRowBytes)) / 16;
+    if (product % kParts == 0) pin(fragment);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Decoder::kWgmmas; ++i) {
+      const int position = (step * Decoder::kWgmmas) + i;
+      const std::uint64_t descriptor = token_descriptor(
+          tokens + (position / 4 * (args_.stage.plane_bytes / 16U)) + (2 * (position % 4)));
+      if (i == 0 && Decoder::kScaledPerStep) {
+        Types::Instruction::template run<Decoder::kOperand, false>(sums_of(product), fragment,
+                                                                   descriptor);
+      } else {
+        Types::Instruction::template run<Decoder::kOperand, true>(sums_of(product),
+                                                                  fragment + (4 * i), descriptor);
+      }
+    }
+    wgmma_commit();
+  }
+
+  __device__ __forceinline__ void express_in_units(float2 scales) {
+    scales_in_units_ = units_.express(scales, args_.matrix.scale_limit, [&](uint32_t ratios) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i)
+        totals_[0][i] = multiply_fp16(totals_[0][i], both_fp16(ratios, i % 2 != 0));
+    });
+  }
+
+  // Adds a finished product to the totals, unless the tensor cores keep those themselves.
+  __device__ __forceinline__ void add(int product, float2 scales) {
+    auto& sums = sums_of(product);
+    pin(sums);
+    if constexpr (kIsFp16) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i)
+        totals_[0][i] = fma_fp16(sums[i], both_fp16(scales_in_units_, i % 2 != 0), totals_[0][i]);
+      pin(totals_[0]);
+    } else if constexpr (Decoder::kScaledPerStep) {
+#pragma unroll
+      for (int eight = 0; eight < kWidth / 8; ++eight) {
+        float factors[4] = {scales.x, scales.x, scales.y, scales.y};
+        if constexpr (kHasGroupScales) {
+          const int index = (product % kParts * kWidth / 8) + eight;
+          const float2 tokens = kHoldsGroupScales ? held_scales_[index] : group_scales(index);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) factors[i] *= i % 2 == 0 ? tokens.x : tokens.y;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float& total = totals_[product][(4 * eight) + i];
+          total = fmaf(static_cast<float>(sums[(4 * eight) + i]), factors[i], total);
+        }
+      }
+      pin(totals_[product]);
+    }
+  }
+
+  __device__ __forceinline__ void release_stage() {
+    release_to_copies(ring_.empty());
+    ring_.advance(args_.stage);
+  }
+
+  // With kDecodesAhead, `fragments` are ready, and `next` are left ready if a stage follows.
+  __device__ __forceinline__ void multiply_stage(Fragments& fragments, Fragments& next,
+                                                 bool is_last) {
+    float2 scales[kTiles] = {};
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      const int tile = product / kParts;
+      if (Decoder::kScaledPerStep && product % kParts == 0) scales[tile] = weight_scales(tile);
+      if (!kDecodesAhead && product % kParts == 0) decode(fragments[tile], ring_.stage, tile);
+      start(product, fragments[tile]);
+      if constexpr (kIsFp16) express_in_units(scales[0]);
+      if (kHoldsGroupScales && product == (kIsHalved ? 1 : 0)) {
+#pragma unroll
+        for (int i = 0; i < kTokens / 8; ++i) held_scales_[i] = group_scales(i);
+      }
+      if (!kIsHalved && product + 1 < kProducts) {
+        wgmma_wait();
+        add(product, scales[tile]);
+      }
+    }
+    if constexpr (kIsHalved) {
+      wgmma_wait<1>();
+      add(0, scales[0]);
+    }
+    if (kDecodesAhead && !is_last) {
+      Ring ahead = ring_;
+      ahead.advance(args_.stage);
+      ahead.wait_full();
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) decode(next[tile], ahead.stage, tile);
+    }
+    wgmma_wait();
+    constexpr bool kStillNeedsStage = kHasGroupScales && !kHoldsGroupScales;
+    if constexpr (!kStillNeedsStage) release_stage();
+    add(kProducts - 1, scales[kTiles - 1]);
+    if constexpr (kStillNeedsStage) release_stage();
+  }
+
+  __device__ __forceinline__ void multiply() {
+    Fragments even;
+    Fragments odd;
+    if constexpr (kDecodesAhead) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) decode(even[tile], ring_.stage, tile);
+    }
+#pragma unroll 1
+    for (int left = args_.matrix.column_tiles;;) {
+      multiply_stage(even, odd, left == 1);
+      if (--left == 0) return;
+      if constexpr (kDecodesAhead) {
+        multiply_stage(odd, even, left == 1);
+        if (--left == 0) return;
+      } else {
+        ring_.wait_full();
+      }
+    }
+  }
+
+  // Written out like the long ones, short steps would take the compiler minutes.
+  __device__ __forceinline__ void multiply_in_short_steps() {
+    constexpr int kUnrolled = kSteps == 2 ? 2 : 1;
+#pragma unroll 1
+    for (int left = args_.matrix.column_tiles;;) {
+#pragma unroll kUnrolled
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+          Fragment fragment;
+          const float2 scales = Decoder::kScaledPerStep ? weight_scales(tile, step) : float2{};
+          decode(fragment, ring_.stage, tile, step);
+          start(tile, fragment, step);
+          wgmma_wait();
+          add(tile, scales);
+        }
+      }
+      release_stage();
+      if (--left == 0) return;
+      ring_.wait_full();
+    }
+  }
+
+  const GemmArgs& args_;
+  Ring& ring_;
+  const TileReader<Decoder>& reader_;
+  float2 held_scales_[kTokens / 8];
+  RowUnits units_;
+  uint32_t scales_in_units_ = 0;
+  Sum sums_[kIsHalved ? 2 : 1][kSums];
+  Total totals_[kProducts][kSums] = {};
+};
+
+}  // namespace moeq::cuda::sm90

@@ -1,0 +1,260 @@
+#include "cuda/sm90/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/error.hpp"
+#include "cuda/common/token_tiles.hpp"
+#include "cuda/sm90/direct_layout.hpp"
+
+namespace moeq::cuda::sm90 {
+namespace {
+
+// Those of a token's choices that are not another rank's. A rank may be sent only the tokens that
+// have one for it.
+double own_choices(const Problem& problem) {
+  return std::max(1.0, static_cast<double>(problem.top_k) / problem.layout.ranks());
+}
+
+// That a token chooses a given expert.
+double chance_of_expert(const Problem& problem) {
+  return std::min(1.0, own_choices(problem) / problem.layout.experts());
+}
+
+// The token tiles of a call, as shares of its experts. Routing is taken to be uniform, which makes
+// an expert's rows binomial. Skew does little harm, since a tile runs at the width of its actual
+// rows.
+struct TileMix {
+  TileMix(const Problem& problem, int tile_tokens) : active_experts(sm90::active_experts(problem)) {
+    const double mean =
+        static_cast<double>(problem.tokens) * own_choices(problem) / problem.layout.experts();
+    const double deviation = std::sqrt(mean * (1 - chance_of_expert(problem)));
+    // The middles of eight equally likely ranges of a normal distribution.
+    for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
+      const double rows = std::max({1.0, std::round(mean + (score * deviation))});
+      const double count = std::ceil(rows / tile_tokens);
+      const double granule = rows <= 8 ? 8 : kTileGranule;
+      tiles += active_experts / 8 * count;
+      widths += active_experts / 8 * std::ceil(rows / granule) * granule;
+    }
+  }
+
+  double active_experts;
+  double tiles = 0;
+  double widths = 0;  // Summed over the tiles.
+};
+
+// Instructions of a warp for one step: a 64 x 128 tile of weights times one token tile.
+struct StepCost {
+  double to_decode;
+  double per_token;  // To scale the sums.
+};
+
+StepCost step_cost(Codec codec) {
+  switch (codec) {
+    case Codec::Int4Fp8: return {64, 0.25};
+    case Codec::Int4Int8: return {24, 1};
+    case Codec::Fp8Fp8: return {4, 0.5};
+    case Codec::Fp8Block: return {4, 1.25};
+    case Codec::Int4Half:
+    case Codec::Int8Half:
+    case Codec::Fp8Half: return {90, 0.5};
+    case Codec::Int8Int8:
+    case Codec::Half:
+    case Codec::BFloat: break;
+  }
+  return {4, 0};
+}
+
+// Near the largest, and above it where others come close: bottlenecks never overlap perfectly.
+double soft_maximum(double power, std::initializer_list<double> values) {
+  double sum = 0;
+  for (const double value : values) sum += std::pow(value, power);
+  return std::pow(sum, 1 / power);
+}
+
+// Nanoseconds for one GEMM. The constants are fitted to moeq_tune's times on an H200, except for
+// the tail's half item, which is an estimate.
+double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMix& mix,
+                int shape_index, int tile_tokens) {
+  constexpr double kCyclesPerNanosecond = 1.75;
+  constexpr double kBytesIntoSmPerCycle = 47;
+  constexpr double kCyclesToRefillStage = 2300;
+  const KernelShape& shape = kShapes[shape_index];
+  const StepCost cost = step_cost(codec_of(matrix));
+  const double planes = planes_per_tile(operand_of(codec_of(matrix)));
+  const double width = mix.widths / mix.tiles;
+  const auto column_tiles = static_cast<double>(matrix.column_tiles);
+
+  // In cycles. The tensor cores and the other instructions share the registers, so they add up.
+  const double tensor = 2 * planes * width;
+  const double serial = 22 + cost.to_decode + ((520 + (7.7 * width)) / column_tiles);
+  const double scaling = cost.per_token * width;
+  const double step = (0.73 * tensor) + (0.9 * (serial + scaling));
+  // A long decoding does not hide behind a narrow tile.
+  const bool hides_decoding = shape.decodes_ahead && tensor > 1.5 * cost.to_decode;
+  const double overlap = hides_decoding || shape.halves_tokens ? 0.83 : 1;
+  const double latency = 110 + tensor + (overlap * ((2.7 * serial) + (0.63 * scaling)));
+
+  const double items =
+      mix.tiles * static_cast<double>(ceil_div(matrix.row_tiles, shape.row_tiles()));
+  const double items_per_sm = std::ceil((items / problem.gpu.sm_count) - 1e-6);
+  const int resident = static_cast<int>(std::min<double>(shape.ctas_per_sm, items_per_sm));
+  const int stages = StageLayout::of(shape, matrix, tile_tokens, resident).stages;
+  const double busy = items_per_sm * shape.row_tiles() * step;
+  const double waiting =
+      std::ceil(items_per_sm / resident) *
+      std::max(shape.tiles_per_warpgroup * latency, kCyclesToRefillStage / stages);
+  const double copying =
+      items_per_sm / kBytesIntoSmPerCycle *
+      ((shape.row_tiles() * matrix.tile_bytes) + (planes * width * kPlaneRowBytes));
+  const double compute = column_tiles * soft_maximum(4, {busy, waiting, copying});
+  // SMs run out of work up to an item apart.
+  const double tail = 0.5 * shape.row_tiles() * column_tiles * step;
+
+  const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
+                        problem.gpu.bytes_per_nanosecond;
+  return soft_maximum(6, {compute / kCyclesPerNanosecond, memory}) + (tail / kCyclesPerNanosecond);
+}
+
+// The direct kernels save the sort and the rotation. But they read an expert once for each of its
+// choices, and their fixed shares of the work end further apart.
+bool is_direct_faster(const Problem& problem) {
+  const double saved_nanoseconds = problem.layout.is_dense() ? 1600 : 6500;
+  constexpr double kNanosecondsPerTile = 85;
+  const auto choices = static_cast<int>(problem.tokens * problem.top_k);
+  const double own = static_cast<double>(problem.tokens) * own_choices(problem);
+  double lost = 0;
+  for (const MatrixLayout& matrix : problem.layout.block(0).matrices) {
+    const double read =
+        static_cast<double>(matrix.end - matrix.offset) / problem.gpu.bytes_per_nanosecond;
+    const int ctas = DirectLayout::of(matrix, choices, problem.gpu.sm_count).ctas_per_choice;
+    const auto tiles = static_cast<double>(ceil_div(matrix.row_tiles, ctas) * matrix.column_tiles);
+    lost += std::max(own * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * kNanosecondsPerTile) -
+            (active_experts(problem) * read);
+  }
+  return lost < saved_nanoseconds;
+}
+
+}  // namespace
+
+std::string Plan::describe() const {
+  if (is_direct) return "direct";
+  std::string text;
+  for (const int index : shapes) {
+    const KernelShape& shape = kShapes[index];
+    text += concat(text.empty() ? "" : ", ", shape.warpgroups, "x",
+                   shape.tiles_per_warpgroup * kTileRows, "x", tile_tokens,
+                   shape.decodes_ahead ? "a" : "",
+                   shape.ctas_per_sm > 1 ? concat("/", shape.ctas_per_sm) : "");
+  }
+  return text;
+}
+
+bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
+  const bool common = is_common(codec_of(matrix), matrix.groups_per_tile == 1);
+  return has_kernel(codec_of(matrix), common, shape) && tile_tokens <= kShapes[shape].max_tokens &&
+         StageLayout::of(kShapes[shape], matrix, tile_tokens, kShapes[shape].ctas_per_sm).stages >=
+             2 &&
+         (is_power_of_two(tile_tokens) || common);
+}
+
+double active_experts(const Problem& problem) {
+  return problem.layout.experts() * (1 - std::pow(1 - chance_of_expert(problem), problem.tokens));
+}
+
+bool can_run_direct(const Problem& problem) {
+  const LayerLayout& layout = problem.layout;
+  const BlockLayout& block = layout.kinds().front();
+  const int64_t choices = problem.tokens * problem.top_k;
+  if (layout.is_mixed() || block.matrices.size() > 2 || choices < 1 || choices > kMaxDirectChoices)
+    return false;
+  return std::ranges::all_of(block.matrices, [&](const MatrixLayout& matrix) {
+    const Scheme& scheme = matrix.scheme;
+    const bool reads_x = &matrix == &block.matrices.front();
+    const bool rotates = !reads_x && scheme.hadamard_block >= kSmallestTensorBlock &&
+                         scheme.hadamard_block <= kMaxDirectHadamardBlock;
+    return is_common(codec_of(matrix), matrix.groups_per_tile == 1) && matrix.columns % 8 == 0 &&
+           matrix.end - matrix.offset <= INT32_MAX && !scheme.has_own_input() &&
+           (scheme.hadamard_block == 1 || rotates) &&
+           DirectLayout::of(matrix, static_cast<int>(choices), problem.gpu.sm_count).stages >= 2;
+  });
+}
+
+int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens) {
+  const int64_t active = std::min<int64_t>(choices, experts);
+  return active + ((choices - active) / tile_tokens);
+}
+
+int grid_ctas(const Problem& problem, const MatrixLayout& matrix, int shape, int tile_tokens) {
+  const int64_t items =
+      max_token_tiles(problem.tokens * problem.top_k, problem.layout.experts(), tile_tokens) *
+      ceil_div(matrix.row_tiles, kShapes[shape].row_tiles());
+  return static_cast<int>(
+      std::min(items, int64_t{problem.gpu.sm_count} * kShapes[shape].ctas_per_sm));
+}
+
+int prefetch_bytes(const Problem& problem, const MatrixLayout& matrix, int shape, int ctas) {
+  // A CTA that takes a whole SM cannot start before the sort ends.
+  if (kShapes[shape].ctas_per_sm == 1 || problem.layout.is_mixed() || problem.layout.is_dense() ||
+      2 * active_experts(problem) < problem.layout.experts()) {
+    return 0;
+  }
+  constexpr double kSortNanoseconds = 2800;
+  const double tiles = kSortNanoseconds * problem.gpu.bytes_per_nanosecond / matrix.tile_bytes /
+                       (ctas * kShapes[shape].row_tiles());
+  return static_cast<int>(std::min<int64_t>(std::lround(tiles), matrix.column_tiles)) *
+         matrix.tile_bytes;
+}
+
+Plan choose_plan(const Problem& problem) {
+  if (problem.tokens == 0) return {};
+  constexpr double kNever = std::numeric_limits<double>::infinity();
+  Plan best;
+  double best_time = kNever;
+  for (const int tile_tokens : kTileTokens) {
+    const TileMix mix(problem, tile_tokens);
+    Plan plan{.tile_tokens = tile_tokens};
+    double time = 0;
+    for (const BlockLayout& kind : problem.layout.kinds()) {
+      for (const MatrixLayout& matrix : kind.matrices) {
+        std::array<double, kShapes.size()> estimates{};
+        for (int shape = 0; shape < std::ssize(kShapes); ++shape) {
+          estimates[shape] = fits(matrix, shape, tile_tokens)
+                                 ? estimate(problem, matrix, mix, shape, tile_tokens)
+                                 : kNever;
+        }
+        const auto* fastest = std::ranges::min_element(estimates);
+        plan.shapes.push_back(static_cast<int>(fastest - estimates.begin()));
+        time += *fastest;
+      }
+    }
+    if (time < best_time) {
+      best = std::move(plan);
+      best_time = time;
+    }
+  }
+  best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
+  return best;
+}
+
+std::vector<Plan> uniform_plans(const LayerLayout& layout) {
+  std::vector<Plan> plans;
+  for (const int tile_tokens : kTileTokens) {
+    for (int shape = 0; shape < std::ssize(kShapes); ++shape) {
+      Plan plan{.tile_tokens = tile_tokens};
+      bool all_fit = true;
+      for (const BlockLayout& kind : layout.kinds()) {
+        for (const MatrixLayout& matrix : kind.matrices) {
+          all_fit = all_fit && fits(matrix, shape, tile_tokens);
+          plan.shapes.push_back(shape);
+        }
+      }
+      if (all_fit) plans.push_back(std::move(plan));
+    }
+  }
+  return plans;
+}
+
+}  // namespace moeq::cuda::sm90

@@ -1,0 +1,63 @@
+#include "cuda/sm90/workspace.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "cuda/common/token_tiles.hpp"
+#include "cuda/sm90/plan.hpp"
+
+namespace moeq::cuda::sm90 {
+
+Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
+  if (choices > kMaxChoices) {
+    fail("found ", choices, " choices (tokens times top k), expected at most ", kMaxChoices);
+  }
+  rows = static_cast<int>(
+      round_up(choices + ((kRowAlignment - 1) * std::min<int64_t>(choices, layout.experts())),
+               kRowAlignment));
+  hidden_pitch = static_cast<int>(round_up(layout.intermediate(), kTileRows));
+  output_pitch = static_cast<int>(round_up(layout.outputs(), kTileRows));
+
+  int64_t plane_count = 0;
+  int64_t scales_per_row = 1;
+  bool all_fused = true;
+  for (const BlockLayout& kind : layout.kinds()) {
+    all_fused = all_fused && kind.is_fused();
+    for (const MatrixLayout& matrix : kind.matrices) {
+      plane_count = std::max(plane_count,
+                             matrix.column_tiles * planes_per_tile(operand_of(codec_of(matrix))));
+      if (codec_of(matrix) == Codec::Fp8Block) {
+        scales_per_row = std::max(scales_per_row, matrix.column_tiles);
+      }
+    }
+  }
+
+  const auto take = [&](int64_t size) {
+    const int64_t offset = bytes;
+    bytes += round_up(size, kWorkspaceAlignment);
+    return offset;
+  };
+  scales = take(4 * scales_per_row * rows);
+  planes_bytes = plane_count * rows * kPlaneRowBytes;
+  planes = take(planes_bytes);
+  if (layout.is_dense()) return;
+  tile_count = take(sizeof(int));
+  claimed_items = take(4 * std::ssize(kProjections) * std::ssize(layout.kinds()));
+  tiles = take(max_token_tiles(choices, layout.experts(), kTileTokens.front()) *
+               int64_t{sizeof(TokenTile)});
+  row_of_choice = take(4 * choices);
+  output_factors = take(int64_t{4} * rows);
+
+  direct_hidden = take(2 * std::min(choices, kMaxDirectChoices) * hidden_pitch);
+
+  const int64_t after_planes = bytes;
+  hidden[0] = take(int64_t{2} * rows * hidden_pitch);
+  hidden[1] = all_fused ? hidden[0] : take(int64_t{2} * rows * hidden_pitch);
+  // With one kind of expert, nothing needs the hidden rows once down starts.
+  const int64_t after_hidden = bytes;
+  if (!layout.is_mixed()) bytes = after_planes;
+  output = take(int64_t{dtype == DType::Float32 ? 4 : 2} * rows * output_pitch);
+  bytes = std::max(bytes, after_hidden);
+}
+
+}  // namespace moeq::cuda::sm90

@@ -1,0 +1,38 @@
+// Stands in for all that calls CUDA, in a build without nvcc.
+#include "core/error.hpp"
+#include "cuda/common/digest.hpp"
+#include "cuda/common/exchange.hpp"
+#include "cuda/rounding/rounder.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/sm90/launcher.hpp"
+
+namespace moeq::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  fail("this moeq was built without CUDA; to use a GPU, build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+int device_count() { return 0; }
+Gpu describe_gpu(int /*device*/) { refuse(); }
+Buffer allocate(int /*device*/, int64_t /*bytes*/) { refuse(); }
+void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*bytes*/) { refuse(); }
+void sm90::run_layer(const Call& /*call*/, const Plan& /*plan*/) { refuse(); }
+void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
+void add_digest(const exchange::Digest& /*digest*/, std::uint64_t* /*total*/, int /*device*/,
+                void* /*stream*/) {
+  refuse();
+}
+
+CurrentDevice::CurrentDevice(int /*device*/) { refuse(); }
+// NOLINTNEXTLINE(performance-trivially-destructible): not so with CUDA.
+CurrentDevice::~CurrentDevice() = default;
+Upload::Upload(int device, int /*threads*/) : current_(device) {}
+Upload::~Upload() = default;
+void Upload::send(std::byte* /*target*/, int64_t /*bytes*/, const Fill& /*fill*/) { refuse(); }
+void Upload::finish() { refuse(); }
+void round_blocks(const std::vector<BlockToRound>& /*blocks*/, Upload& /*upload*/) { refuse(); }
+
+}  // namespace moeq::cuda

@@ -1,0 +1,41 @@
+// How a model is to be quantized, as far as a format has a say in that.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "quant/recipe.hpp"
+
+namespace moeq {
+
+// What a format's own settings ask for, where the request itself does not say otherwise.
+struct RecipeDefaults {
+  int hadamard_block = 1;
+  std::string dense;  // A scheme's name, or empty.
+  Rounding rounding = Rounding::Search;
+  // Why the settings rule out such activation scales; empty if they do not.
+  std::string refusal_of_static_scales;
+  std::string refusal_of_dynamic_scales;
+};
+
+struct Recipes {
+  void set_rounding(Rounding rounding) {
+    experts.rounding = rounding;
+    if (dense) dense->rounding = rounding;
+  }
+
+  // Keeps a search to the scales and codes that a format holds.
+  void narrow_search(Rounding rounding) {
+    if (experts.rounding == Rounding::Search) experts.rounding = rounding;
+    if (dense && dense->rounding == Rounding::Search) dense->rounding = rounding;
+  }
+
+  Recipe experts;
+  std::optional<Recipe> dense;
+  // What the user left to us may be chosen to fit the target format.
+  bool hadamard_is_given = false;
+  bool rounding_is_given = false;
+  bool dense_is_given = false;
+};
+
+}  // namespace moeq

@@ -1,0 +1,49 @@
+// The names and the JSON of version 1 of the packed format.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "layout/layer_layout.hpp"
+#include "layout/v1.hpp"
+#include "model/family.hpp"
+
+namespace moeq::v1 {
+
+// The key of a shard's metadata under which it repeats the quantization_config that it was written
+// with. Blocks of two schemes can have the same size, and config.json can be another run's.
+inline constexpr const char* kSettingsKey = "moeq:quantization_config";
+
+inline std::string packed_tensor_name(const std::string& module) { return module + ".packed"; }
+
+// Without moeq, transformers only warns of a method that it does not know, and makes up random
+// experts. An empty tensor under the name of a real parameter makes it stop with an error instead.
+inline std::string guard_tensor_name(const ModelShape& shape) {
+  return shape.moe_name(shape.sparse_layers.front()) + ".experts.down_proj";
+}
+
+// The distinct block layouts of a checkpoint or a layer, which others refer to by index.
+class KindTable {
+ public:
+  KindTable() = default;
+  // From the key "kinds".
+  explicit KindTable(const Json& parent);
+
+  [[nodiscard]] const std::vector<BlockLayout>& kinds() const { return kinds_; }
+  int64_t add(const BlockLayout& layout);
+  [[nodiscard]] Json to_json() const;
+
+  // The key holds an index, or a list of `count` of them.
+  [[nodiscard]] std::vector<BlockLayout> at(const Json& parent, const std::string& key,
+                                            int count) const;
+  [[nodiscard]] std::vector<int64_t> indices_at(const Json& parent, const std::string& key,
+                                                int count) const;
+
+ private:
+  std::vector<BlockLayout> kinds_;
+};
+
+// One index if all are equal, and the list otherwise.
+Json compact(const std::vector<int64_t>& indices);
+
+}  // namespace moeq::v1

@@ -1,0 +1,164 @@
+#include "formats/packed/v1_reader.hpp"
+
+#include <mutex>
+
+#include "core/buffer.hpp"
+#include "core/error.hpp"
+#include "formats/common/stored_matrix.hpp"
+#include "formats/packed/v1_kinds.hpp"
+
+namespace moeq::v1 {
+namespace {
+
+// Loading only copies a block. So its plain view reads no more than the few bytes that describe the
+// inputs, and takes no memory, until someone asks for rows.
+BlockSource plain_view(const StoredBlock& stored) {
+  const BlockLayout& layout = stored.packed_layout;
+  Buffer own_inputs;
+  for (const MatrixLayout& matrix : layout.matrices) {
+    if (!matrix.scheme.has_own_input()) continue;
+    if (own_inputs == nullptr) own_inputs = host_buffer(layout.bytes);
+    stored.packed->peek(matrix.input_scale_offset, {own_inputs.get() + matrix.input_scale_offset,
+                                                    own_inputs.get() + matrix.end});
+  }
+  in_context(stored.packed->where(), [&] { check_block(layout, own_inputs.get()); });
+
+  struct Loaded {
+    StoredBlock stored;
+    std::mutex mutex{};
+    Buffer bytes{};
+    BlockSource matrices{};
+  };
+  const std::shared_ptr<Loaded> loaded(new Loaded{stored});
+  BlockSource matrices = unpack_block(layout, own_inputs.get(), stored.packed->where());
+  for (std::size_t index = 0; index < matrices.size(); ++index) {
+    matrices[index].read = [loaded, index](int64_t first, int64_t count) {
+      if (const std::scoped_lock lock(loaded->mutex); loaded->matrices.empty()) {
+        const StoredBlock& block = loaded->stored;
+        loaded->bytes = host_buffer(block.packed_layout.bytes);
+        block.read_packed(loaded->bytes.get());
+        loaded->matrices =
+            unpack_block(block.packed_layout, loaded->bytes.get(), block.packed->where());
+      }
+      return loaded->matrices[index].read(first, count);
+    };
+  }
+  return matrices;
+}
+
+std::string describe(const BlockLayout& layout) {
+  std::string text;
+  for (const MatrixLayout& matrix : layout.matrices) {
+    text += concat(text.empty() ? "" : ", then ", matrix.scheme.describe(), " ",
+                   shape_text({matrix.rows, matrix.columns}));
+  }
+  return text;
+}
+
+class PackedReader final : public Reader {
+ public:
+  PackedReader(const Folder& folder, const Json& settings) : folder_(folder) {
+    require_known_keys(settings, {"quant_method", "format_version", "kinds", "experts", "linears",
+                                  "kv_cache_scheme"});
+    const KindTable kinds(settings);
+    const ModelShape& shape = folder.shape;
+    const Json& experts = object_at(settings, "experts");
+    for (const int layer : shape.sparse_layers) {
+      in_context("experts", [&] {
+        const LayerLayout layout(kinds.at(experts, std::to_string(layer), shape.experts));
+        if (layout.is_dense() || layout.inputs() != shape.hidden ||
+            layout.intermediate() != shape.intermediate) {
+          fail(layer, ": found experts of ", shape_text({layout.outputs(), layout.intermediate()}),
+               ", expected the model's ", shape_text({shape.hidden, shape.intermediate}));
+        }
+        layers_.emplace(layer, layout);
+      });
+    }
+    const Json& linears = object_at(settings, "linears");
+    for (const auto& item : linears.items()) {
+      const BlockLayout layout = kinds.at(linears, item.key(), 1).front();
+      if (!layout.is_dense()) fail("linears: ", item.key(), ": found an expert, expected a matrix");
+      linears_.emplace(item.key(), layout);
+    }
+    Json of_blocks = settings;
+    of_blocks.erase("kv_cache_scheme");
+    settings_text_ = of_blocks.dump();
+  }
+
+  [[nodiscard]] std::string format() const override { return "moeq"; }
+  [[nodiscard]] std::optional<int> format_version() const override { return kVersion; }
+
+  [[nodiscard]] StoredBlock expert(int layer, int expert) const override {
+    return open(folder_.shape.expert_name(layer, expert), layers_.at(layer).block(expert),
+                [&](const Json& written) {
+                  return KindTable(written).at(object_at(written, "experts"), std::to_string(layer),
+                                               folder_.shape.experts)[expert];
+                });
+  }
+
+  [[nodiscard]] StoredBlock linear(const std::string& module) const override {
+    if (linears_.contains(module)) {
+      return open(module, linears_.at(module), [&](const Json& written) {
+        return KindTable(written).at(object_at(written, "linears"), module, 1).front();
+      });
+    }
+    StoredMatrix matrix = open_unquantized(folder_.store, {module});
+    return {{std::move(matrix.source)}, std::move(matrix.tensors)};
+  }
+
+  [[nodiscard]] std::vector<std::string> own_tensors() const override {
+    return {guard_tensor_name(folder_.shape)};
+  }
+
+ private:
+  // Finds one block's layout in the settings that its shard was written with.
+  using FindLayout = std::function<BlockLayout(const Json&)>;
+
+  // Settings that differ elsewhere do no harm, as when a model's last layers are cut off.
+  void require_as_written(const StoredTensor& tensor, const BlockLayout& layout,
+                          const FindLayout& find) const {
+    const auto text = tensor.metadata->find(kSettingsKey);
+    if (text == tensor.metadata->end() || text->second == settings_text_) return;
+    const BlockLayout written = in_context(concat(tensor.where(), ": ", kSettingsKey),
+                                           [&] { return find(parse_json_object(text->second)); });
+    if (written != layout) {
+      fail(tensor.where(), ": found a block that was written as ", describe(written), "; expected ",
+           describe(layout), " as in ", folder_.config_path.string(),
+           ", which is not the one that was written with it");
+    }
+  }
+
+  [[nodiscard]] StoredBlock open(const std::string& module, const BlockLayout& layout,
+                                 const FindLayout& find) const {
+    const StoredTensor& tensor = folder_.store.at(packed_tensor_name(module));
+    tensor.require_dtype({DType::UInt8});
+    tensor.require_shape({layout.bytes});
+    require_as_written(tensor, layout, find);
+    if (!tensor.checksum)
+      fail(tensor.where(), ": found no checksum in the file's metadata, expected one");
+    for (const std::string& name : folder_.store.names_starting_with(module + ".")) {
+      // A dense layer's bias is added by its caller.
+      if (name == tensor.name || is_cache_scale(name) ||
+          (layout.is_dense() && name == module + ".bias"))
+        continue;
+      fail(folder_.store.at(name).where(), ": moeq does not apply this tensor; expected only ",
+           tensor.name);
+    }
+    StoredBlock block{.tensors = {tensor.name}, .packed = &tensor, .packed_layout = layout};
+    block.matrices = plain_view(block);
+    return block;
+  }
+
+  const Folder& folder_;
+  std::map<int, LayerLayout> layers_;
+  std::map<std::string, BlockLayout> linears_;
+  std::string settings_text_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reader> open(const Folder& folder, const Json& settings) {
+  return std::make_unique<PackedReader>(folder, settings);
+}
+
+}  // namespace moeq::v1

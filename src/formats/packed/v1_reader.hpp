@@ -1,0 +1,10 @@
+#pragma once
+
+#include "formats/common/reader.hpp"
+#include "layout/v1.hpp"
+
+namespace moeq::v1 {
+
+std::unique_ptr<Reader> open(const Folder& folder, const Json& settings);
+
+}  // namespace moeq::v1

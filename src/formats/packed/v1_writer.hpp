@@ -1,0 +1,10 @@
+#pragma once
+
+#include "formats/common/format.hpp"
+
+namespace moeq::v1 {
+
+void plan(const ModelBlocks& model, const Inventory& inventory, const Request& request,
+          Export& result);
+
+}  // namespace moeq::v1

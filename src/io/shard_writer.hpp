@@ -1,0 +1,41 @@
+// Writes tensors into safetensors shards, with an index if there are several.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "io/journal.hpp"
+#include "io/safetensors.hpp"
+
+namespace moeq {
+
+// (bytes done, bytes in all). It may throw, which stops the work.
+using Progress = std::function<void(int64_t, int64_t)>;
+
+// (index among the item's tensors, first byte, bytes). Safe to call from many threads.
+using TensorSink = std::function<void(std::size_t, int64_t, std::span<const std::byte>)>;
+
+// Tensors that are made together. All sizes are known before any is made, so that the headers can
+// go first and nothing has to be held. Several items may be made at once.
+struct WriteItem {
+  std::vector<TensorInfo> tensors;
+  std::function<void(const TensorSink&)> produce;
+};
+
+// A tensor as it is. A wrong checksum, NaN and Inf are refused on the way.
+WriteItem copy_of(const StoredTensor& tensor);
+
+struct ShardOptions {
+  int64_t shard_bytes = int64_t{4} << 30;
+  bool always_index = false;
+  bool in_order = false;       // Makes the items one by one, on the calling thread.
+  Journal* journal = nullptr;  // Items that it has from an earlier run are not made again.
+  std::map<std::string, std::string> metadata;  // For every shard.
+};
+
+// Every tensor starts at a multiple of its element size, and one whose size is a multiple of 512
+// bytes at a multiple of 512. Each gets a checksum in its file's metadata.
+void write_shards(const Path& folder, const std::vector<WriteItem>& items, const Progress& progress,
+                  const ShardOptions& options = {});
+
+}  // namespace moeq

@@ -1,0 +1,58 @@
+// The blocks of a layer, as they are loaded: back to back.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "layout/layout.hpp"
+
+namespace moeq {
+
+// Where a block lies, and which of its layer's layouts it has.
+struct alignas(16) ExpertAddress {
+  bool operator==(const ExpertAddress&) const = default;
+
+  int64_t offset;
+  int64_t kind;
+};
+
+// Experts with the same layout are of one kind.
+class LayerLayout {
+ public:
+  explicit LayerLayout(const std::vector<BlockLayout>& blocks);
+  // With `ranks` it is what one of them holds, and its "experts" are slots.
+  LayerLayout(std::vector<BlockLayout> kinds, const std::vector<int64_t>& kind_of_each,
+              std::optional<int> ranks);
+
+  // The memory of one of several ranks. No rank holds an expert twice, so it has room for the
+  // layer's largest experts, largest first. Any other set of as many fits into those rooms.
+  [[nodiscard]] LayerLayout in_slots(int slots, int ranks) const;
+  [[nodiscard]] int slots() const { return ranks_ ? experts() : 0; }  // Zero for a whole layer.
+  [[nodiscard]] int ranks() const { return ranks_.value_or(1); }
+
+  [[nodiscard]] int experts() const { return static_cast<int>(addresses_.size()); }
+  [[nodiscard]] const std::vector<BlockLayout>& kinds() const { return kinds_; }
+  [[nodiscard]] const std::vector<ExpertAddress>& addresses() const { return addresses_; }
+  [[nodiscard]] const BlockLayout& block(int expert) const {
+    return kinds_[addresses_[expert].kind];
+  }
+  [[nodiscard]] int64_t offset(int expert) const { return addresses_[expert].offset; }
+  [[nodiscard]] int64_t largest_block_bytes() const;
+  [[nodiscard]] bool is_mixed() const { return kinds_.size() > 1; }
+  [[nodiscard]] bool is_dense() const { return kinds_.front().is_dense(); }
+  [[nodiscard]] int64_t inputs() const { return kinds_.front().matrices.front().columns; }
+  [[nodiscard]] int64_t outputs() const { return kinds_.front().last().rows; }
+  [[nodiscard]] int64_t intermediate() const { return kinds_.front().last().columns; }
+  [[nodiscard]] int64_t bytes() const { return bytes_; }
+
+ private:
+  void append(int64_t kind);
+  void check() const;
+
+  std::vector<BlockLayout> kinds_;
+  std::vector<ExpertAddress> addresses_;
+  int64_t bytes_ = 0;
+  std::optional<int> ranks_;
+};
+
+}  // namespace moeq

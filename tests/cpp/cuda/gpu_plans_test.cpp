@@ -1,0 +1,97 @@
+// Whatever the cost model chooses, the result is the same.
+#include <algorithm>
+
+#include "support/runners.hpp"
+
+namespace moeq::testing {
+namespace {
+
+class GpuPlansTest : public ::testing::TestWithParam<NamedScheme> {
+ protected:
+  void SetUp() override {
+    if (cuda::device_count() == 0) GTEST_SKIP() << "this machine has no GPU";
+  }
+};
+
+TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
+  // Each expert gets rows for another wgmma width, and the last for more than one run of tiles.
+  const std::vector<int> rows = {1,  8,   9,   17,  33,  50,  65, 80,  96,
+                                 97, 128, 129, 150, 170, 192, 0,  2200};
+  Random random(3);
+  const Layer layer =
+      Layer::uniform(GetParam().scheme, static_cast<int>(rows.size()), 328, 224, random);
+  std::vector<int> ids;
+  for (int expert = 0; expert < std::ssize(rows); ++expert)
+    ids.insert(ids.end(), rows[expert], expert);
+  std::ranges::shuffle(ids, random);
+  Inputs inputs(layer.layout, std::ssize(ids), 1, random);
+  inputs.ids = ids;
+
+  const Output chosen = run_on_gpu(layer, inputs);
+  const bool quantized = GetParam().scheme.activations != ActivationType::Unquantized;
+  EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
+                         quantized ? 0.04 : 0.008));
+  for (const cuda::sm90::Plan& plan : cuda::sm90::uniform_plans(layer.layout)) {
+    EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
+  }
+}
+
+// Said here and not asked of the planner, so that no case can drop out unnoticed.
+std::vector<NamedScheme> schemes_of_the_direct_kernel() {
+  std::vector<NamedScheme> schemes;
+  for (const char* name : {"w4afp8", "w4a8", "w8a8", "fp8_channel", "fp8_block", "w4a16"})
+    schemes.push_back({name, scheme_named(name)});
+  return schemes;
+}
+
+// Rows shorter than a stage, and longer than the threads' first pass; ragged and uneven shares.
+std::vector<Layer> layers_for_the_direct_kernel(const Scheme& scheme, Random& random) {
+  std::vector<Layer> layers;
+  layers.push_back(Layer::uniform(scheme, 6, 104, 64, random));
+  layers.push_back(Layer::uniform(scheme, 3, 4232, 1152, random));
+  layers.push_back(Layer({{random_matrix(scheme, 1001, 672, random)}}));
+  return layers;
+}
+
+class GpuDirectTest : public GpuPlansTest {};
+
+TEST_P(GpuDirectTest, GivesTheSameBitsAsTheSortedPath) {
+  Random random(5);
+  for (const Layer& layer : layers_for_the_direct_kernel(GetParam().scheme, random)) {
+    for (const int tokens : {1, 3, 30}) {
+      SCOPED_TRACE(::testing::Message()
+                   << layer.layout.inputs() << " inputs, " << tokens << " tokens");
+      Inputs inputs(layer.layout, tokens, layer.layout.is_dense() ? 1 : 4, random);
+      if (!layer.layout.is_dense()) inputs.ids[1] = -1;
+      const cuda::Problem problem{layer.layout, tokens, inputs.top_k, cuda::describe_gpu(0)};
+      ASSERT_TRUE(cuda::sm90::can_run_direct(problem));
+      cuda::sm90::Plan plan = cuda::sm90::choose_plan(problem);
+      plan.is_direct = false;
+      const Output sorted = run_on_gpu(layer, inputs, plan);
+      plan.is_direct = true;
+      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == sorted);
+    }
+  }
+}
+
+TEST_P(GpuPlansTest, DenseLayersGiveTheSameBitsInEveryPlan) {
+  Random random(6);
+  // Only the first has rows that a tensor map can store. The tokens fill more than one run.
+  for (const int outputs : {200, 77}) {
+    const Layer layer({{random_matrix(GetParam().scheme, outputs, 256, random)}});
+    const Inputs inputs(layer.layout, 1100, 1, random);
+    const Output chosen = run_on_gpu(layer, inputs);
+    // Among so many short rows, one may be a whole step of bf16 off in its largest values.
+    EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference), 0x1p-7));
+    for (const cuda::sm90::Plan& plan : cuda::sm90::uniform_plans(layer.layout)) {
+      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, GpuPlansTest, ::testing::ValuesIn(all_schemes()), test_name);
+INSTANTIATE_TEST_SUITE_P(, GpuDirectTest, ::testing::ValuesIn(schemes_of_the_direct_kernel()),
+                         test_name);
+
+}  // namespace
+}  // namespace moeq::testing

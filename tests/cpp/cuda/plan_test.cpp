@@ -1,0 +1,121 @@
+// The cost model and the workspace, which need no GPU.
+#include "cuda/sm90/plan.hpp"
+
+#include "cuda/families.hpp"
+#include "cuda/sm90/workspace.hpp"
+#include "support/support.hpp"
+
+namespace moeq::testing {
+namespace {
+
+LayerLayout layout_for(const Scheme& scheme, int64_t hidden, int64_t intermediate, int experts) {
+  return LayerLayout(std::vector(
+      experts, BlockLayout::expert({scheme, scheme, scheme}, hidden, intermediate, true)));
+}
+
+TEST(Plan, EverySchemeAndSizeGetsKernelsThatExist) {
+  Random random(2);
+  for (const NamedScheme& named : all_schemes()) {
+    for (int round = 0; round < 40; ++round) {
+      const auto up_to = [&](int bits) {
+        return 1 + static_cast<int>(random() % (2U << (random() % bits)));
+      };
+      const int hidden = up_to(15);
+      const int intermediate = up_to(15);
+      const LayerLayout layout = layout_for(named.scheme, hidden, intermediate, up_to(9));
+      const int tokens = up_to(17);
+      const cuda::Problem problem{layout, tokens, up_to(4), {}};
+      const cuda::sm90::Plan plan = cuda::sm90::choose_plan(problem);
+      ASSERT_EQ(plan.shapes.size(), 2) << named.name;
+      for (int i = 0; i < 2; ++i) {
+        const MatrixLayout& matrix = layout.block(0).matrices[i];
+        ASSERT_TRUE(cuda::sm90::fits(matrix, plan.shapes[i], plan.tile_tokens));
+        ASSERT_GE(cuda::sm90::grid_ctas(problem, matrix, plan.shapes[i], plan.tile_tokens), 1);
+      }
+    }
+  }
+}
+
+TEST(Plan, TilesGrowWithTheRowsOfAnExpert) {
+  const LayerLayout layout = layout_for(scheme_named("w4afp8"), 4096, 1536, 128);
+  EXPECT_LE(cuda::sm90::choose_plan({layout, 1, 8, {}}).tile_tokens, 32);
+  EXPECT_GE(cuda::sm90::choose_plan({layout, 1024, 8, {}}).tile_tokens, 64);
+  EXPECT_GE(cuda::sm90::choose_plan({layout, 8192, 8, {}}).tile_tokens, 128);
+}
+
+// Each expected plan was within 1% of the fastest that moeq_tune timed on an H200.
+TEST(Plan, ChoosesWhatWasMeasuredToBeFastest) {
+  const auto experts = [](const char* scheme, int64_t hidden, int64_t size, int64_t tokens) {
+    return cuda::sm90::choose_plan(
+               {layout_for(scheme_named(scheme), hidden, size, 128), tokens, 8, {}})
+        .describe();
+  };
+  EXPECT_EQ(experts("w4afp8", 2048, 768, 3), "direct");
+  EXPECT_NE(experts("w4afp8", 4096, 1536, 3), "direct");
+  EXPECT_EQ(experts("w4afp8", 4096, 1536, 1024), "4x64x80a, 4x64x80a");
+  EXPECT_EQ(experts("w4afp8", 4096, 1536, 8192), "3x64x192a, 3x64x192a");
+  EXPECT_EQ(experts("w4a16", 2048, 768, 128), "1x64x16/4, 1x64x16/4");
+
+  const auto dense = [](int64_t outputs, int64_t inputs, int64_t tokens) {
+    const LayerLayout layout({BlockLayout::dense(scheme_named("fp8_block"), outputs, inputs)});
+    return cuda::sm90::choose_plan({layout, tokens, 1, {}}).describe();
+  };
+  EXPECT_EQ(dense(4096, 8192, 1), "direct");
+  EXPECT_EQ(dense(4096, 8192, 128), "1x64x64a/2");
+  EXPECT_EQ(dense(7168, 2048, 1024), "3x64x112");
+}
+
+TEST(Plan, OnlyLayersThatTheDirectKernelComputesGetIt) {
+  const auto is_direct = [](const Scheme& scheme, int64_t hidden) {
+    return cuda::sm90::choose_plan({layout_for(scheme, hidden, 256, 16), 1, 4, {}}).is_direct;
+  };
+  EXPECT_TRUE(is_direct(scheme_named("w4afp8"), 512));
+  EXPECT_FALSE(is_direct(scheme_named("w4afp8"), 516));
+  EXPECT_FALSE(is_direct(scheme_named("w4afp8_static"), 512));
+  EXPECT_FALSE(is_direct(scheme_named("w4afp8_g32"), 512));
+  Scheme rotates_x = scheme_named("w4afp8");
+  rotates_x.hadamard_block = 128;
+  EXPECT_FALSE(is_direct(rotates_x, 512));
+}
+
+TEST(Plan, NoRoutingMakesMoreTilesThanTheListHolds) {
+  Random random(4);
+  for (int round = 0; round < 500; ++round) {
+    const int experts = 1 + static_cast<int>(random() % 12);
+    const int tile_tokens = cuda::sm90::kTileTokens[random() % cuda::sm90::kTileTokens.size()];
+    int64_t choices = 0;
+    int64_t tiles = 0;
+    for (int expert = 0; expert < experts; ++expert) {
+      // One row past a whole number of tiles is the worst case.
+      const auto rows = static_cast<int64_t>((random() % 3 * tile_tokens) + (random() % 2));
+      choices += rows;
+      tiles += ceil_div(rows, tile_tokens);
+    }
+    ASSERT_LE(tiles, cuda::sm90::max_token_tiles(choices, experts, tile_tokens));
+  }
+}
+
+TEST(Families, AGpuWithoutOneIsToldWhatItNeeds) {
+  EXPECT_EQ(&cuda::family_for(cuda::Gpu{}, 0), &cuda::kernel_families().front());
+  try {
+    cuda::family_for({.major = 8, .minor = 6}, 1);
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_STREQ(
+        error.what(),
+        "cuda:1: found compute capability 8.6, expected 9.0 (Hopper: H100, H200, H20); the "
+        "CPU runs every checkpoint too");
+  }
+}
+
+TEST(Workspace, StaysWithinItsDocumentedSize) {
+  const LayerLayout layout = layout_for(scheme_named("w4afp8"), 7168, 2048, 256);
+  for (const int64_t choices : {8, 1000, 304'000}) {
+    const int64_t rows = choices + (8 * std::min<int64_t>(choices, 256));
+    EXPECT_LE(cuda::sm90::Workspace(layout, choices, DType::BFloat16).bytes,
+              (rows * ((3 * 7168) + 20)) + (std::min<int64_t>(choices, 128) * 2 * 2048) + 4096);
+  }
+}
+
+}  // namespace
+}  // namespace moeq::testing

@@ -1,0 +1,151 @@
+"""The inputs of the benchmarks, and the parts of benchmarks/ that need no GPU."""
+
+import math
+import os
+import time
+from contextlib import closing
+
+import moeq
+import pytest
+import torch
+import whole_model
+from humming_formats import FORMATS
+from isolation import Child, JobError
+from moeq._bench.experts import CheckedLayer, QuantizedLayer
+from moeq._bench.timing import Roofline
+from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
+from moeq._torch.modules import Experts
+from peer_report import HUMMING, MOEQ, PYTORCH, comparisons, recorded_times, report
+from plot import draw
+
+CPU = torch.device("cpu")
+
+
+def test_a_batch_is_the_same_for_every_contender():
+    workload = Workload.parse("64,64,32,4")
+    first, second = (Batch.random(workload, 5, "uniform", CPU) for _ in range(2))
+    torch.testing.assert_close((first.x, first.choices), (second.x, second.choices), rtol=0, atol=0)
+    assert len({str(ids) for ids, _ in first.choices}) == 16
+
+
+def test_zipf_routing_follows_zipfs_law():
+    ids, _ = Batch.random(Workload.parse("8,8,16,1"), 40_000, "zipf", CPU).choices[0]
+    shares = ids.flatten().bincount().sort(descending=True).values / len(ids)
+    law = 1 / torch.arange(1, 17)
+    torch.testing.assert_close(shares, law / law.sum(), rtol=0.1, atol=0)
+    ids, _ = Batch.random(Workload.parse("8,8,16,6"), 100, "zipf", CPU).choices[0]
+    assert all(len(row.unique()) == 6 for row in ids)
+
+
+@pytest.mark.parametrize("scheme", ["w4afp8", "w4a16-asym", "w8a8", "fp8-block"])
+def test_each_expert_is_its_own_order_of_the_same_bytes(scheme):
+    workload = Workload.parse("520,264,7,2")
+    blocks, copies = (
+        kind(workload, scheme, CPU).experts.blocks for kind in (CheckedLayer, QuantizedLayer)
+    )
+    assert blocks.untyped_storage().nbytes() == len(blocks)
+    for block, copy in zip(blocks.view(7, -1), copies.view(7, -1), strict=True):
+        assert torch.equal(block.bincount(), copy.bincount())
+    # Gate and up are the first two thirds of a block, and down the last.
+    for part in (blocks.view(7, -1)[:, : len(blocks) // 14], blocks.view(7, -1)[:, -40_000:]):
+        assert len({row.numpy().tobytes() for row in part}) == 7
+
+
+@pytest.mark.parametrize("model", ["512,256,12,2", "64,32,12,2"])
+@pytest.mark.parametrize("shift", [3, 6])
+def test_an_id_that_is_off_fails_the_check(monkeypatch, model, shift):
+    workload = Workload.parse(model)
+    layer, batch = CheckedLayer(workload, "w8a8", CPU), Batch.random(workload, 20, "uniform", CPU)
+    roofline = Roofline(1.0)
+    assert layer.measure(batch, roofline, stages=False).distance < 0.025
+    forward = Experts.forward
+    monkeypatch.setattr(
+        Experts, "forward", lambda self, x, ids, w: forward(self, x, (ids + shift) % 12, w)
+    )
+    with pytest.raises(moeq.Error, match="from the reference"):
+        layer.measure(batch, roofline, stages=False)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "bound"), [("w4afp8", 0.12), ("w4a16", 0.12), ("w8a8", 0.01), ("fp8-block", 0.03)]
+)
+def test_the_peers_operands_approximate_their_floats(scheme, bound):
+    matrix = torch.randn(256, 384)
+    for quantize in (FORMATS[scheme].quantize_weight, FORMATS[scheme].quantize_input):
+        assert (quantize(matrix).values() - matrix).norm() < bound * matrix.norm()
+
+
+def test_the_peers_4_bit_weights_use_all_codes_low_bits_first():
+    weight = FORMATS["w4afp8"].quantize_weight(torch.randn(8, 256))
+    words = FORMATS["w4afp8"].pack(weight)
+    codes = ((words[..., None] >> torch.arange(0, 32, 4)) & 15).flatten(1) - 8
+    assert torch.equal(codes, weight.codes.long())
+    assert len(codes.unique()) == 16
+
+
+def results_at(ratio):
+    """moeq at that ratio to the best recorded peer, beside a Humming that is slower than it."""
+    cells = []
+    for model in TARGET_MODELS:
+        for tokens in TARGET_TOKENS:
+            best = min(recorded_times("w4afp8", model, tokens).values())
+            times = [(MOEQ, best / ratio), (HUMMING, 2 * best), (PYTORCH, best / 2)]
+            runs = [{"contender": name, "mode": "", "microseconds": t} for name, t in times]
+            cell = {"scheme": "w4afp8", "model": model, "tokens": tokens, "runs": runs}
+            cells.append(cell | {"floor_microseconds": best / 2})
+    return {"machine": "NVIDIA H200", "cells": cells, "skipped": []}
+
+
+def test_the_best_peer_is_the_fastest_mode_or_record():
+    results = results_at(1.3)
+    assert "1.30x the best peer over 15 cells" in report(results)
+    assert "no cell below 0.85x: met" in report(results)
+    assert "no cell below 1.00x: missed" in report(results)
+
+    results["cells"][0]["runs"] += [
+        {"contender": HUMMING, "mode": "indexed", "microseconds": 47.6 / 2},
+        {"contender": HUMMING, "mode": "contiguous", "failure": "it did not compile"},
+    ]
+    assert comparisons(results, "w4afp8")[0].ratio == pytest.approx(0.65)
+    assert "no cell below 0.85x: missed" in report(results)
+    assert "qwen3-30b, 1 tokens, Humming contiguous: it did not compile" in report(results)
+
+
+def test_a_missing_cell_prevents_a_verdict():
+    results = results_at(2)
+    del results["cells"][-1]["runs"][0]
+    assert "No verdict" in report(results)
+
+
+def test_the_plot_has_a_panel_for_each_model():
+    panels = draw(results_at(1.6), "w4afp8").axes
+    assert [panel.get_title() for panel in panels] == [*TARGET_MODELS]
+    assert list(panels[0].lines[0].get_ydata()) == pytest.approx([0.8] * 5)
+    with pytest.raises(ValueError, match="found no times of w8a8"):
+        draw(results_at(1), "w8a8")
+
+
+def test_jobs_go_on_after_one_fails_or_ends_its_process():
+    with closing(Child(120)) as child:
+        first = child.run(os.getpid)
+        with pytest.raises(JobError, match="ValueError"):
+            child.run(math.sqrt, -1)
+        assert child.run(os.getpid) == first
+        with pytest.raises(JobError, match="ended with status 3"):
+            child.run(os._exit, 3)
+        assert child.run(os.getpid) != first
+
+
+def test_a_job_that_hangs_is_given_up():
+    with closing(Child(0.1)) as child, pytest.raises(JobError, match="no result after"):
+        child.run(time.sleep, 1000)
+
+
+def test_the_whole_model_runs_every_task_on_both_sides(device):
+    results = whole_model.compare(torch.device(device), tiny=True, batch_sizes=[2])
+    assert [run["experts"] for run in results["runs"] if "failure" not in run] == [
+        *["grouped_mm", "grouped_mm", "batched_mm", "grouped_mm", "batched_mm"],
+        *["moeq"] * 3,
+    ]
+    assert results["weight_bytes"]["moeq"] < results["weight_bytes"]["bf16"] / 2
+    assert "Failed" not in whole_model.report(results)

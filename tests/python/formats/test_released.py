@@ -1,0 +1,63 @@
+"""What a release wrote opens, whole, in every later one. Never change the files to pass these."""
+
+import json
+
+import moeq
+import pytest
+import torch
+from helpers import SCHEMES, cli, distance, inspect, worst_row
+from released import RELEASED, TOKENS, digest_of_weights
+from safetensors.torch import load_file
+
+every_checkpoint = pytest.mark.parametrize(
+    "folder",
+    [path for path in sorted(RELEASED.glob("v*/*/")) if path.name != "source"],
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
+
+
+def recorded(folder, name):
+    tensors = load_file(folder.parent / "outputs.safetensors")
+    return [tensors[key] for key in ("x", "ids", "weights")], tensors[f"{folder.name}.{name}"]
+
+
+def test_each_scheme_is_kept_in_the_version_that_is_written(tiny, tmp_path):
+    cli("quantize", tiny(), tmp_path / "new")
+    version = inspect(tmp_path / "new")["format_version"]
+    assert {*SCHEMES} <= {path.name for path in (RELEASED / f"v{version}").iterdir()}
+
+
+@every_checkpoint
+def test_the_weights_are_those_that_were_written(folder):
+    cli("verify", folder, "--against", folder.parent / "source")
+    digests = json.loads((folder.parent / "weights.json").read_text())
+    assert digest_of_weights(folder) == digests[folder.name]
+
+
+@every_checkpoint
+def test_the_reference_gives_what_it_gave(folder):
+    inputs, y = recorded(folder, "y")
+    assert worst_row(moeq.load_experts(folder, 0, backend="reference")(*inputs), y) < 2**-8
+    _, logits = recorded(folder, "logits")
+    assert distance(moeq.load_model(folder, backend="reference")(TOKENS).logits, logits) < 0.02
+
+
+@every_checkpoint
+def test_the_kernels_give_what_the_reference_gave(folder, device):
+    inputs, y = recorded(folder, "y")
+    found = moeq.load_experts(folder, 0, device=device)(*(t.to(device) for t in inputs)).cpu()
+    # The bounds are those of docs/schemes.md.
+    assert worst_row(found, y) < (0.008 if device == "cuda" and "a16" in folder.name else 0.04)
+    # Rounding errors have no direction, so a wrong scale shows long before that.
+    assert abs((found.double() * y).sum() / y.double().square().sum() - 1) < 0.005
+
+
+@pytest.mark.parametrize("name", ["w4afp8", "mixed"])
+def test_a_state_dict_of_the_first_release_loads(name, device):
+    folder = RELEASED / "v1" / name
+    inputs = [tensor.to(device) for tensor in recorded(folder, "y")[0]]
+    experts = moeq.load_experts(folder, 0, device)
+    expected = experts(*inputs)
+    experts.blocks.zero_()
+    experts.load_state_dict(torch.load(RELEASED / "state-dicts-0.1.0.pt")[name])
+    assert torch.equal(experts(*inputs), expected)
