@@ -16,8 +16,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-include(cmake/Json.cmake)
-include(cmake/Regex.cmake)
+include(cmake/Headers.cmake)
 
 if(MOEQ_CUDA STREQUAL AUTO)
   include(CheckLanguage)

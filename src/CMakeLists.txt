@@ -120,7 +120,7 @@ target_link_libraries(moeq_pattern PRIVATE boost_regex_headers)
 # Everything, with its internal headers: for the binding, the tests and the public library.
 add_library(moeq_internal STATIC ${sources} $<TARGET_OBJECTS:moeq_pattern>)
 target_include_directories(moeq_internal PUBLIC . ../include)
-target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json)
+target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX json_headers)
 # Unfused arithmetic makes a quantized checkpoint the same bytes on every processor.
 target_compile_options(moeq_internal PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno>")
