@@ -97,7 +97,7 @@ def run(
         sources = map(model.experts, range(layers))
         return [Experts(each.layout, device, False)._read(each) for each in sources]
 
-    def load_each(parallel: moeq.ExpertParallel | None = None) -> list[Experts]:
+    def load_each(parallel: moeq.ExpertParallel | None = None) -> list[torch.nn.Module]:
         """Every call opens the checkpoint again."""
         return [moeq.load_experts(packed, i, device, parallel=parallel) for i in range(layers)]
 

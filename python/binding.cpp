@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
@@ -63,10 +64,13 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
   const Batch batch = layer.check(call);
   nb::object workspace;
   if (call.blocks.device.is_cuda()) {
-    call.workspace_bytes = layer.workspace_bytes(batch.tokens, batch.top_k, batch.dtype,
-                                                 call.blocks.device.cuda_index);
-    workspace = allocate(call.workspace_bytes);
-    call.workspace = borrow("workspace", workspace).data;
+    const Device device = call.blocks.device;
+    workspace =
+        allocate(layer.workspace_bytes(batch.tokens, batch.top_k, batch.dtype, device.cuda_index));
+    const TensorView view = borrow("workspace", workspace);
+    require("workspace", view, device, {DType::UInt8}, {kAnySize});
+    call.workspace = view.data;
+    call.workspace_bytes = view.shape[0];
     call.stream = current_stream(blocks, call.blocks.device);
   }
   const nb::gil_scoped_release release;
@@ -119,6 +123,11 @@ void bind_layers(nb::module_& module) {
            [](const Layer& self, int64_t tokens, int top_k, int device) {
              return self.schedule(tokens, top_k, device)->describe();
            })
+      .def("workspace_bytes",
+           [](const Layer& self, int64_t tokens, int64_t top_k, bool is_fp32, int device) {
+             return self.workspace_bytes(tokens, top_k, is_fp32 ? DType::Float32 : DType::BFloat16,
+                                         device);
+           })
       .def("has_sort", [](const Layer& self, int64_t tokens, int top_k,
                           int device) { return self.schedule(tokens, top_k, device)->has_sort(); })
       .def("forward", forward, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a,
@@ -139,6 +148,8 @@ void bind_layers(nb::module_& module) {
           },
           nb::keep_alive<0, 1>())
       .def_prop_ro("layout", [](const LayerSource& self) { return serialize(self.layout()); })
+      .def("shard", &LayerSource::shard, nb::keep_alive<0, 1>())
+      .def("subset", &LayerSource::subset, nb::keep_alive<0, 1>())
       .def("read_experts",
            [](const LayerSource& self, const std::vector<int>& experts,
               const std::vector<int64_t>& offsets, nb::handle blocks) {
@@ -286,6 +297,27 @@ void bind_checkpoints(nb::module_& module) {
       .def("expert_block", &Model::expert, nb::keep_alive<0, 1>())
       .def("linear_block", &Model::linear, nb::keep_alive<0, 1>())
       .def("experts", &LayerSource::experts, nb::keep_alive<0, 1>())
+      .def(
+          "linear_parts",
+          [](const Model& self, const std::vector<std::tuple<std::string, int64_t, int64_t>>& parts,
+             int64_t first_column, int64_t columns) {
+            std::vector<LinearRows> rows;
+            rows.reserve(parts.size());
+            for (const auto& [module, first, count] : parts)
+              rows.push_back({module, {first, count}});
+            return LayerSource::linear_parts(self, rows, {first_column, columns});
+          },
+          nb::keep_alive<0, 1>())
+      .def_prop_ro("is_float", &Model::has_only_new_codes)
+      .def("can_fuse",
+           [](const Model& self, const std::vector<std::string>& modules) {
+             return std::ranges::all_of(modules, [&](const std::string& module) {
+               return can_stack(self.linear(modules.front()).matrices.front(),
+                                self.linear(module).matrices.front());
+             });
+           })
+      .def("has_tensor", [](const Model& self,
+                            const std::string& name) { return self.folder().store.contains(name); })
       .def("linear", &LayerSource::linear, nb::keep_alive<0, 1>());
 
   nb::class_<Calibration>(module, "Calibration")

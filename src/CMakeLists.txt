@@ -9,12 +9,14 @@ set(sources
   quant/activations.cpp
   quant/compensation.cpp
   quant/hadamard.cpp
+  quant/matrix_views.cpp
   quant/quantized_matrix.cpp
   quant/recipe.cpp
   quant/rounding.cpp
   layout/layer_layout.cpp
   layout/layout.cpp
   layout/pack.cpp
+  layout/sections.cpp
   layout/v1.cpp
   io/file.cpp
   io/journal.cpp
@@ -80,6 +82,7 @@ set(sources
   parallel/digest.cpp
   parallel/exchange.cpp
   parallel/placement.cpp
+  parallel/shards.cpp
   parallel/slots.cpp
   moe/inspection.cpp
   moe/layer.cpp

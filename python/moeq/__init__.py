@@ -11,6 +11,7 @@ from moeq._core import Error
 if _typing.TYPE_CHECKING:
     from moeq._experts import load_experts, quantize_experts
     from moeq._hf.loading import load_model
+    from moeq._linear import load_linear
     from moeq._parallel.placement import plan_placement
     from moeq._parallel.ranks import ExpertParallel
     from moeq._parallel.rebalance import rebalance
@@ -20,6 +21,7 @@ __all__ = [
     "Error",
     "ExpertParallel",
     "load_experts",
+    "load_linear",
     "load_model",
     "plan_placement",
     "quantize_experts",
@@ -30,6 +32,7 @@ __all__ = [
 _HOME = {
     "load_experts": "_experts",
     "quantize_experts": "_experts",
+    "load_linear": "_linear",
     "load_model": "_hf.loading",
     "plan_placement": "_parallel.placement",
     "ExpertParallel": "_parallel.ranks",

@@ -1,14 +1,28 @@
 """One layer of experts, from a checkpoint or from tensors."""
 
+import operator
+from collections.abc import Sequence
+
 import torch
 
 from moeq import _core
 from moeq._parallel.experts import ParallelExperts, describe_layers
 from moeq._parallel.ranks import ExpertParallel, Ranks
+from moeq._parallel.shards import Shard, parse_shard, read_experts
 from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
 from moeq._torch import ops
 from moeq._torch.devices import Device, check_device, follow_thread_setting, wait_for
-from moeq._torch.modules import Experts, is_reference
+from moeq._torch.modules import EmptyShard, Experts, is_reference
+
+
+def _ids(subset: Sequence[int] | None) -> list[int] | None:
+    try:
+        ids = None if subset is None else [operator.index(expert) for expert in subset]
+        if not ids or max(map(abs, ids)) < 2**31:
+            return ids
+    except TypeError:
+        pass
+    raise _core.Error(f"subset: found {subset!r}, expected a list of expert ids")
 
 
 def load_experts(
@@ -18,12 +32,18 @@ def load_experts(
     quantization: QuantizationRequest = None,
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
-) -> Experts:
+    *,
+    shard: Shard | None = None,
+    subset: Sequence[int] | None = None,
+) -> Experts | EmptyShard:
     """Loads the routed experts of one layer, from a folder or a Hub name.
 
     `quantization`, a scheme name or a mix_quant dictionary, quantizes a float checkpoint while it
     loads. `backend="reference"` is a slow, plain evaluation of what the checkpoint declares. With
     `parallel`, every rank calls this, and reads only the experts in its slots.
+
+    With `shard=(rank, ranks)` it has some hidden units of every expert, and the ranks' outputs sum
+    to the layer's. With `subset` it has those experts alone, and ids are places in that list.
     """
     target, reference = check_device(device), is_reference(backend)
 
@@ -32,8 +52,9 @@ def load_experts(
         return _core.Model(find_checkpoint(path), parse_quantization(quantization)).experts(layer)
 
     if parallel is None:
-        source = open_layer()
-        return Experts(source.layout, target, reference)._read(source)
+        return read_experts(open_layer(), target, reference, parse_shard(shard), _ids(subset))
+    if shard is not None or subset is not None:
+        raise _core.Error("found `parallel`, expected neither `shard` nor `subset` beside it")
 
     ranks = Ranks(parallel)
 

@@ -48,22 +48,27 @@ def local_path(path: Source) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, place: Mapping[str, Any]) -> Path | None:
     """transformers caches only the files that it reads, which is enough to run the model."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     with suppress(OSError, ValueError):
-        if isinstance(try_to_load_from_cache(name, "config.json"), str):
-            folder = snapshot_download(name, allow_patterns=_HUB_ESSENTIALS, local_files_only=True)
+        if isinstance(try_to_load_from_cache(name, "config.json", **place), str):
+            folder = snapshot_download(
+                name, allow_patterns=_HUB_ESSENTIALS, local_files_only=True, **place
+            )
             if any(Path(folder).glob("*.safetensors")):
                 return Path(folder)
     return None
 
 
-def find_checkpoint(source: Source, warn: Callable[[str], None] = lambda _: None) -> Path:
+def find_checkpoint(
+    source: Source, warn: Callable[[str], None] = lambda _: None, **place: str | None
+) -> Path:
     """A local folder, or else a model on the Hugging Face Hub, downloaded to its cache.
 
-    `warn` is told if the cached copy may lack side files.
+    `warn` is told if the cached copy may lack side files. `place` may have the Hub's `revision`
+    and `cache_dir`.
     """
     path = local_path(source)
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or path.exists():
@@ -71,6 +76,7 @@ def find_checkpoint(source: Source, warn: Callable[[str], None] = lambda _: None
 
     from huggingface_hub import snapshot_download
 
+    hub: dict[str, Any] = {key: value for key, value in place.items() if value}
     cause = None
     if path.parent.is_dir() or path.parent.is_symlink():
         # Most likely a mistyped path, whose name is no business of the Hub's.
@@ -82,12 +88,12 @@ def find_checkpoint(source: Source, warn: Callable[[str], None] = lambda _: None
         try:
             return Path(
                 snapshot_download(
-                    source, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_DUPLICATES
+                    source, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_DUPLICATES, **hub
                 )
             )
         except Exception as error:
             cause, reason = error, f"could not get it from the Hub: {' '.join(str(error).split())}"
-    if folder := _cached(source):
+    if folder := _cached(source, hub):
         warn(f"{source}: took the cached copy, which may lack side files, and {reason}")
         return folder
     raise _core.Error(f"{source}: found no such folder, and {reason}") from cause

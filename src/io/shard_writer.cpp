@@ -61,7 +61,7 @@ struct PlacedTensor : TensorInfo {
 class Shard {
  public:
   Shard(const Path& path, std::span<const WriteItem> items, const ShardOptions& options)
-      : file_(File::reopen(path)), items_(items), options_(options) {
+      : file_(File::reopen(path)), items_(items), options_(options), notes_(items.size()) {
     for (const WriteItem& item : items) {
       first_tensors_.push_back(tensors_.size());
       for (const TensorInfo& info : item.tensors) tensors_.push_back({info});
@@ -155,7 +155,7 @@ class Shard {
   void write_item(std::size_t index) {
     const WriteItem& item = items_[index];
     const auto tensors = tensors_of(index, index + 1);
-    if (recover(tensors)) return;
+    if (recover(tensors)) return complete_note(index);
     std::atomic<int64_t> written = 0;
     // They count only once the item is made, since its source's checksum comes last.
     std::vector<std::optional<std::uint32_t>> checksums(tensors.size());
@@ -163,6 +163,7 @@ class Shard {
       const PlacedTensor& tensor = tensors[place];
       file_.write(tensor.offset + first, bytes);
       if (std::ssize(bytes) == tensor.bytes) checksums[place] = crc32c(bytes);
+      if (item.note && place == 0 && checksums[0]) notes_[index] = item.note->make(bytes);
       written += std::ssize(bytes);
     });
     if (written != bytes_of(item)) {
@@ -176,6 +177,16 @@ class Shard {
       tensor.checksum = checksums[place] ? checksums[place] : checksum_in_file(tensor);
       if (tensor.bytes >= kLeastSyncBytes) file_.start_sync(tensor.offset, tensor.bytes);
     }
+    complete_note(index);
+  }
+
+  // From the file, unless its tensor has just passed by in one piece.
+  void complete_note(std::size_t index) {
+    if (!items_[index].note || !notes_[index].empty()) return;
+    const PlacedTensor& tensor = tensors_[first_tensors_[index]];
+    std::vector<std::byte> bytes(tensor.bytes);
+    file_.read(tensor.offset, bytes);
+    notes_[index] = items_[index].note->make(bytes);
   }
 
   // Its length does not depend on the checksums.
@@ -190,6 +201,13 @@ class Shard {
       json["__metadata__"][kChecksumPrefix + tensor.name] =
           checksum_text(tensor.checksum.value_or(0));
     }
+    for (std::size_t index = 0; index < items_.size(); ++index) {
+      if (const std::optional<TensorNote>& note = items_[index].note) {
+        std::string value = notes_[index];
+        value.resize(note->length, '0');
+        json["__metadata__"][note->key] = value;
+      }
+    }
     std::string text = json.dump();
     text.resize(round_up(8 + std::ssize(text), kHeaderAlignment) - 8, ' ');
     const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{text.size()});
@@ -199,6 +217,7 @@ class Shard {
   File file_;
   std::span<const WriteItem> items_;
   const ShardOptions& options_;
+  std::vector<std::string> notes_;  // Of each item, once it is written.
   std::vector<PlacedTensor> tensors_;
   std::vector<std::size_t> first_tensors_;  // Of each item, and the end.
   int64_t start_ = 0;

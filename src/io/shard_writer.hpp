@@ -15,11 +15,19 @@ using Progress = std::function<void(int64_t, int64_t)>;
 // (index among the item's tensors, first byte, bytes). Safe to call from many threads.
 using TensorSink = std::function<void(std::size_t, int64_t, std::span<const std::byte>)>;
 
+// An entry of the file's metadata that follows from a tensor's bytes. Its length must not.
+struct TensorNote {
+  std::string key;
+  std::size_t length = 0;
+  std::function<std::string(std::span<const std::byte>)> make;
+};
+
 // Tensors that are made together. All sizes are known before any is made, so that the headers can
 // go first and nothing has to be held. Several items may be made at once.
 struct WriteItem {
   std::vector<TensorInfo> tensors;
   std::function<void(const TensorSink&)> produce;
+  std::optional<TensorNote> note;  // Of the first tensor.
 };
 
 // A tensor as it is. A wrong checksum, NaN and Inf are refused on the way.

@@ -10,6 +10,7 @@
 #include "core/parallel.hpp"
 #include "cuda/families.hpp"
 #include "cuda/rounding/rounder.hpp"
+#include "parallel/shards.hpp"
 #include "routing/arguments.hpp"
 
 namespace moeq {
@@ -119,6 +120,42 @@ LayerSource LayerSource::experts(const Model& model, int layer) {
 
 LayerSource LayerSource::linear(const Model& model, const std::string& module) {
   return {1, [&model, module](int /*index*/) { return model.linear(module); }};
+}
+
+LayerSource LayerSource::linear_parts(const Model& model, const std::vector<LinearRows>& parts,
+                                      IndexRange columns) {
+  if (parts.empty()) fail("found no module, expected at least one");
+  return {1, [&model, parts, columns](int /*index*/) {
+            std::vector<MatrixSource> matrices;
+            for (const auto& [module, rows] : parts) {
+              StoredBlock block = model.linear(module);
+              const MatrixSource& matrix = block.matrices.front();
+              const bool is_whole = rows.first == 0 && rows.count == matrix.rows &&
+                                    columns.first == 0 && columns.count == matrix.columns;
+              if (is_whole && parts.size() == 1) return block;
+              matrices.push_back(select_columns(select_rows(matrix, rows.indices()), columns));
+            }
+            return StoredBlock{{stack(std::move(matrices))}};
+          }};
+}
+
+std::optional<LayerSource> LayerSource::shard(int rank, int ranks) const {
+  if (layout_.is_dense()) fail("found a dense layer, expected experts");
+  const IndexRange units = hidden_units_of(layout_, rank, ranks);
+  if (units.count == 0) return std::nullopt;
+  return LayerSource(
+      layout_.experts(),
+      [open = open_, units](int expert) { return shard_of(open(expert), units); }, store_);
+}
+
+LayerSource LayerSource::subset(const std::vector<int>& experts) const {
+  for (const int expert : experts) {
+    if (expert < 0 || expert >= layout_.experts()) {
+      fail("subset: found ", expert, ", expected 0 to ", layout_.experts() - 1);
+    }
+  }
+  return {static_cast<int>(experts.size()),
+          [open = open_, experts](int index) { return open(experts[index]); }, store_};
 }
 
 LayerSource LayerSource::quantizing(const TensorView& gate_up, const TensorView& down,

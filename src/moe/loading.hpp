@@ -5,8 +5,15 @@
 
 #include "convert/model.hpp"
 #include "layout/layer_layout.hpp"
+#include "quant/matrix_views.hpp"
 
 namespace moeq {
+
+// Some outputs of a linear module.
+struct LinearRows {
+  std::string module;
+  IndexRange rows;
+};
 
 // A layer that is checked and laid out, but not read yet. What it came from must outlive it.
 class LayerSource {
@@ -15,12 +22,20 @@ class LayerSource {
 
   static LayerSource experts(const Model& model, int layer);
   static LayerSource linear(const Model& model, const std::string& module);
+  // These rows one below the other, with these of their inputs.
+  static LayerSource linear_parts(const Model& model, const std::vector<LinearRows>& parts,
+                                  IndexRange columns);
   // gate_up is [E, 2I, H] with the gate rows first, and down [E, H, I], on any device.
   static LayerSource quantizing(const TensorView& gate_up, const TensorView& down,
                                 const Quantization& quantization);
   static LayerSource quantizing_linear(TensorView weight, const std::string& scheme);
 
   [[nodiscard]] const LayerLayout& layout() const { return layout_; }
+
+  // One rank's hidden units of every expert. It may have none.
+  [[nodiscard]] std::optional<LayerSource> shard(int rank, int ranks) const;
+  // These experts, in this order. One may come several times.
+  [[nodiscard]] LayerSource subset(const std::vector<int>& experts) const;
 
   // Fills layout().bytes() of uint8. On a GPU it is done when this returns.
   void read_into(const TensorView& target) const;

@@ -18,7 +18,17 @@ CORE = [
 ]
 PYTHON = [
     *("_core", "_lazy", "_terminal", "_progress", "_sources"),
-    *("_torch", "_parallel", "_experts", "_hf", "_calibration", "_bench", "_cli"),
+    *(
+        "_torch",
+        "_parallel",
+        "_experts",
+        "_linear",
+        "_engines",
+        "_hf",
+        "_calibration",
+        "_bench",
+        "_cli",
+    ),
     *("__main__", "__init__"),
 ]
 

@@ -1,7 +1,7 @@
 """Times the whole expert layer."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +20,16 @@ STAGES = ("sort", "gate/up", "rotate", "down", "combine")
 
 def _layout_with(experts: Experts, count: int) -> str:
     return json.dumps(json.loads(experts._layout) | {"count": count})
+
+
+def _runner(experts: Experts, *, reference: bool) -> Callable[..., torch.Tensor]:
+    return partial(
+        ops.run,
+        blocks=experts.blocks,
+        addresses=experts._addresses,
+        layout=experts._layout,
+        reference=reference,
+    )
 
 
 class QuantizedLayer:
@@ -54,9 +64,7 @@ class CheckedLayer(QuantizedLayer):
         for x, ids, weights in zip(*inputs, strict=True):
             for block, expert in zip(chosen, ids[0].tolist(), strict=True):
                 block.copy_(self._blocks[expert])
-            outputs.append(
-                ops.run(x.float(), in_order, weights, *own._weights(), own._layout, True)
-            )
+            outputs.append(_runner(own, reference=True)(x.float(), in_order, weights))
         return torch.cat(outputs)
 
     def measure(self, batch: Batch, roofline: Roofline, *, stages: bool) -> Cell:
@@ -85,17 +93,12 @@ class CheckedLayer(QuantizedLayer):
     def _stages(self, batch: Batch, total: float) -> dict[str, float]:
         """What each stage adds to those before it. They overlap, so none is timed alone."""
         experts = self.experts
-        layer, weights = (
-            ops.layer_of(experts._layout),
-            (*experts._weights(), experts._layout, False),
-        )
+        layer, run = ops.layer_of(experts._layout), _runner(experts, reference=False)
         has_sort = layer.has_sort(len(batch.x), batch.workload.top_k, batch.x.device.index)
         # Without a sort, the first graph would be empty, which PyTorch warns of.
         ends = [0.0] if has_sort else [0.0, 0.0]
         for limit in range(len(ends), len(STAGES)):
-            calls = [
-                partial(ops.run, batch.x, *choice, *weights, limit) for choice in batch.choices
-            ]
+            calls = [partial(run, batch.x, *choice, stage_limit=limit) for choice in batch.choices]
             ends.append(time_calls(calls, batch.x.device).microseconds)
         ends.append(total)
         return {stage: ends[i + 1] - ends[i] for i, stage in enumerate(STAGES)}

@@ -23,10 +23,10 @@ from moeq._hf.pretrained import (
     build_config,
     find_experts,
     load_tokenizer,
-    read_tensor,
     require_optional,
     wrong_shape,
 )
+from moeq._torch.tensors import read_tensor
 
 # The tokens of one call of a layer, which bound the memory of attention.
 BATCH_TOKENS = 8192

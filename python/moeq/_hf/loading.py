@@ -14,7 +14,6 @@ from moeq._hf.pretrained import (
     build_config,
     building,
     read_generation_config,
-    read_tensor,
     require_buildable,
     require_optional,
     wrong_shape,
@@ -25,6 +24,7 @@ from moeq._parallel.ranks import ExpertParallel, Ranks
 from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
 from moeq._torch.devices import Device, check_device, follow_thread_setting
 from moeq._torch.modules import is_reference
+from moeq._torch.tensors import read_tensor
 
 # Arguments of from_pretrained that would not reach the experts, and what to do in their place.
 _REFUSED = {

@@ -14,7 +14,6 @@ import transformers
 
 from moeq import _core
 from moeq._terminal import one_line, prose
-from moeq._torch.devices import follow_thread_setting
 
 _EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
 _ROUTING_BIAS = "moe_statics.e_score_correction_bias"
@@ -128,15 +127,6 @@ def read_generation_config(folder: Path, checkpoint: _core.Model) -> Any:
             return transformers.GenerationConfig.from_model_config(settings_of(checkpoint))
     with blaming(path):
         return transformers.GenerationConfig.from_dict(_read_settings(path))
-
-
-def read_tensor(checkpoint: _core.Model, name: str) -> torch.Tensor:
-    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-    follow_thread_setting()
-    data, dtype, shape = checkpoint.read_tensor(name)
-    if not data:  # frombuffer refuses it, without the tensor's name.
-        return torch.empty(shape, dtype=dtypes[dtype])
-    return torch.frombuffer(data, dtype=dtypes[dtype]).view(shape)
 
 
 def find_experts(model: Any) -> dict[int, str]:

@@ -16,13 +16,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeq import _core
-from moeq._hf.pretrained import (
-    build_config,
-    find_experts,
-    read_tensor,
-    require_optional,
-    wrong_shape,
-)
+from moeq._hf.pretrained import build_config, find_experts, require_optional, wrong_shape
 from moeq._parallel.experts import ParallelExperts
 from moeq._parallel.ranks import Ranks
 from moeq._sources import QuantizationRequest, parse_quantization
@@ -30,6 +24,7 @@ from moeq._terminal import one_line
 from moeq._torch import ops
 from moeq._torch.devices import follow_thread_setting
 from moeq._torch.modules import Experts, Linear, PackedModule, is_reference
+from moeq._torch.tensors import read_tensor
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 

@@ -14,7 +14,7 @@ from moeq._sources import QuantizationRequest
 from moeq._torch import ops
 from moeq._torch.derivatives import without_derivatives
 from moeq._torch.devices import check_device, follow_thread_setting, wait_for
-from moeq._torch.modules import Experts
+from moeq._torch.modules import Experts, placed_in
 
 _Function = Callable[..., torch.Tensor]
 _outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
@@ -70,12 +70,20 @@ class ParallelExperts(Experts):
         return self._slots.to("cpu", copy=True).view(self._ranks.count, -1)
 
     def forward(
-        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """As for the whole layer. Every rank must make the call, even with no tokens."""
         ranks = self._ranks
         if ranks.exchange == "all_to_all":
-            return self._all_to_all(x, topk_ids, self._narrow(topk_weights))
+            if workspace is not None:
+                raise _core.Error("workspace: expected none, since its size depends on other ranks")
+            return placed_in(out, self._all_to_all(x, topk_ids, self._narrow(topk_weights)))
         if ranks.exchange == "all_reduce" and not ranks.are_tokens_compared:
             require_same(ranks, [x, topk_ids, topk_weights], self.loads, ranks.waits_for_gpu)
         tensors: tuple[Any, Any, Any] = (
@@ -84,7 +92,9 @@ class ParallelExperts(Experts):
             self._buffers["loads"],
         )
         find = ops.find_slots if ops.needs_dispatcher(tensors) else ops.run_find_slots
-        y = super().forward(x, find(*tensors, ranks.rank), topk_weights)
+        y = super().forward(
+            x, find(*tensors, ranks.rank), topk_weights, out=out, workspace=workspace
+        )
         if ranks.exchange == "all_reduce":
             dist.all_reduce(y.detach() if y.requires_grad else y, group=ranks.group)
         return y

@@ -62,7 +62,7 @@ class _Change:
         outgoing = [] if from_file else self._outgoing()
         sizes = [*map(self._bytes_of, [*outgoing, *self._incoming])]
         staged = layer.blocks.new_empty(sum(sizes))
-        pieces = staged.split(sizes)
+        pieces = torch.split(staged, sizes)
         for piece, (source, _) in zip(pieces, outgoing, strict=False):
             piece.copy_(block(held, old, source % self._per_rank))
         if from_file and self._incoming:

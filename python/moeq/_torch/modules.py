@@ -1,5 +1,6 @@
 """Quantized layers as PyTorch modules."""
 
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,6 +20,16 @@ def is_reference(backend: str) -> bool:
 def _describe(layout: str) -> str:
     layer = ops.layer_of(layout)
     return f"{layer.experts} x ({layer.inputs} -> {layer.outputs}), {' + '.join(layer.schemes)}"
+
+
+def placed_in(out: torch.Tensor | None, y: torch.Tensor) -> torch.Tensor:
+    if out is None or out is y:
+        return y
+    # copy_ would broadcast and convert.
+    if (out.shape, out.dtype, out.device) != (y.shape, y.dtype, y.device):
+        found, expected = (f"{t.dtype} {[*t.shape]} on {t.device}" for t in (out, y))
+        raise _core.Error(f"out: found {found}, expected {expected}")
+    return out.copy_(y)
 
 
 def _without_table(blocks: torch.Tensor, layer: _core.Layer) -> torch.Tensor:
@@ -139,18 +150,69 @@ class Experts(PackedModule):
     def hidden_size(self) -> int:
         return ops.layer_of(self._layout).inputs
 
+    def workspace_bytes(self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> int:
+        """For an x of this dtype, and of at most so many tokens. Zero on the CPU."""
+        if not self.blocks.is_cuda:
+            return 0
+        layer = ops.layer_of(self._layout)
+        return layer.workspace_bytes(
+            tokens, top_k, dtype == torch.float32, self.blocks.device.index
+        )
+
     def forward(
-        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Each token's weighted sum of its experts. Ids that name no expert are skipped.
 
         x is [T, H] in bf16, fp16 or fp32; topk_ids, int32 or int64, and topk_weights are [T, k].
+        `out` is like x, and may be x itself.
         """
-        return self._run(ops.experts, ops.run, x, topk_ids, self._narrow(topk_weights))
+        inputs = x, topk_ids, self._narrow(topk_weights)
+        if out is None and workspace is None:
+            return self._run(ops.experts, ops.run, *inputs)
+        own = tuple(tensor for tensor in (out, workspace) if tensor is not None)
+        is_plain = not (self._reference or ops.needs_dispatcher(own) or may_need_derivatives(own))
+        run = partial(ops.run, out=out, workspace=workspace) if is_plain else ops.run
+        y = self._run(ops.experts, run, *inputs)
+        if y is out and not y.is_inference():
+            torch.autograd.graph.increment_version(y)  # Autograd may have saved what it held.
+        return placed_in(out, y)
 
     @staticmethod
     def _narrow(topk_weights: torch.Tensor) -> torch.Tensor:
         return topk_weights.float() if topk_weights.dtype == torch.float64 else topk_weights
+
+
+class EmptyShard(torch.nn.Module):
+    """The share of a tensor-parallel rank that gets no hidden units."""
+
+    blocks: torch.Tensor
+
+    def __init__(self, whole_layout: str, device: torch.device) -> None:
+        super().__init__()
+        layer = ops.layer_of(whole_layout)
+        self.num_experts, self.hidden_size = layer.experts, layer.inputs
+        self.register_buffer("blocks", torch.empty(0, dtype=torch.uint8, device=device))
+
+    def workspace_bytes(self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> int:
+        return 0
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        workspace: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return placed_in(out, torch.zeros_like(x))
 
 
 class Linear(PackedModule):

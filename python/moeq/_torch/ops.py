@@ -57,6 +57,8 @@ def run(
     layout: str,
     reference: bool,
     stage_limit: int = _ALL_STAGES,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
 ) -> torch.Tensor:
     # Such a trace would hold the allocation of the output, and nothing else.
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
@@ -69,7 +71,10 @@ def run(
     follow_thread_setting()
     layer, x = layer_of(layout), x.contiguous()
     # Parsing sizes takes PyTorch longer than allocating.
-    y = _empty_output(x, layer) if topk_ids is None else torch.empty_like(x)
+    if out is not None:
+        y = out
+    else:
+        y = _empty_output(x, layer) if topk_ids is None else torch.empty_like(x)
     layer.forward(
         x,
         None if topk_ids is None else topk_ids.contiguous(),
@@ -78,7 +83,7 @@ def run(
         blocks.contiguous(),
         addresses,
         # PyTorch's allocator hands every layer on a stream the same workspace, under capture too.
-        blocks.new_empty,
+        blocks.new_empty if workspace is None else lambda _: workspace,
         reference,
         stage_limit,
     )

@@ -7,6 +7,7 @@
 namespace moeq {
 
 void StoredBlock::read_packed(std::byte* block) const {
+  if (copy_packed) return copy_packed(block);
   if (packed == nullptr) {
     pack_block(matrices, layout(), block);
     return;

@@ -15,7 +15,7 @@ namespace moeq {
 // An expert or a dense linear layer. Its tensors are checked, but not read yet.
 struct StoredBlock {
   [[nodiscard]] BlockLayout layout() const {
-    return packed != nullptr ? packed_layout : layout_of(matrices);
+    return packed != nullptr || copy_packed ? packed_layout : layout_of(matrices);
   }
 
   // Copies the block if it is stored packed, and packs it otherwise.
@@ -25,6 +25,10 @@ struct StoredBlock {
   std::vector<std::string> tensors;  // That it is made from.
   const StoredTensor* packed = nullptr;
   BlockLayout packed_layout;
+  // (first section, the shard's layout, target). If set, a shard is read without unpacking.
+  std::function<void(int64_t, const BlockLayout&, std::byte*)> read_sections;
+  // In the place of `packed`, for a block that is a part of a stored one.
+  std::function<void(std::byte*)> copy_packed;
 };
 
 // A block's bytes from first to last, for a target that takes them in pieces. The read that reaches

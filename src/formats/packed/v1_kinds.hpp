@@ -14,6 +14,10 @@ namespace moeq::v1 {
 // with. Blocks of two schemes can have the same size, and config.json can be another run's.
 inline constexpr const char* kSettingsKey = "moeq:quantization_config";
 
+// Before a tensor's name, the key of its sections' checksums, which stand in a row.
+inline constexpr const char* kSectionsPrefix = "crc32c-sections:";
+inline constexpr std::size_t kChecksumDigits = 8;
+
 inline std::string packed_tensor_name(const std::string& module) { return module + ".packed"; }
 
 // Without moeq, transformers only warns of a method that it does not know, and makes up random

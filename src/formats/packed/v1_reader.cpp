@@ -6,6 +6,7 @@
 #include "core/error.hpp"
 #include "formats/common/stored_matrix.hpp"
 #include "formats/packed/v1_kinds.hpp"
+#include "layout/sections.hpp"
 
 namespace moeq::v1 {
 namespace {
@@ -44,6 +45,31 @@ BlockSource plain_view(const StoredBlock& stored) {
     };
   }
   return matrices;
+}
+
+void read_sections(const StoredTensor& tensor, const BlockLayout& whole, int64_t first_section,
+                   const BlockLayout& shard, std::byte* block) {
+  // A file without checksums of sections has only the one of the whole block.
+  const auto checksums = tensor.metadata->find(kSectionsPrefix + tensor.name);
+  const bool has_checksums = checksums != tensor.metadata->end();
+  if (!has_checksums) tensor.require_intact();
+  for (const MatrixLayout& matrix : shard.matrices) {
+    std::fill(block + matrix.end, block + round_up(matrix.end, kBlockAlignment), std::byte{0});
+  }
+  for_each_run(whole, first_section, shard, [&](int64_t from, int64_t to, int64_t bytes) {
+    tensor.peek(from, {block + to, block + to + bytes});
+  });
+  for (int64_t section = 0; has_checksums && section < section_count(shard); ++section) {
+    const std::string& all = checksums->second;
+    const std::string expected = all.substr(
+        std::min(all.size(), kChecksumDigits * (first_section + section)), kChecksumDigits);
+    if (const std::string found = checksum_text(section_checksum(shard, block, section));
+        found != expected) {
+      fail(tensor.where(), ": damaged: found the checksum ", found, " for the hidden units from ",
+           (first_section + section) * kSectionUnits, " on, expected ", excerpt(expected));
+    }
+  }
+  in_context(tensor.where(), [&] { check_block(shard, block); });
 }
 
 std::string describe(const BlockLayout& layout) {
@@ -146,6 +172,12 @@ class PackedReader final : public Reader {
     }
     StoredBlock block{.tensors = {tensor.name}, .packed = &tensor, .packed_layout = layout};
     block.matrices = plain_view(block);
+    if (has_sections(layout)) {
+      block.read_sections = [&tensor, layout](int64_t first, const BlockLayout& shard,
+                                              std::byte* target) {
+        read_sections(tensor, layout, first, shard, target);
+      };
+    }
     return block;
   }
 

@@ -2,8 +2,23 @@
 
 #include "core/buffer.hpp"
 #include "formats/packed/v1_kinds.hpp"
+#include "layout/sections.hpp"
 
 namespace moeq::v1 {
+namespace {
+
+TensorNote sections_note(const std::string& tensor, const BlockLayout& layout) {
+  return {kSectionsPrefix + tensor, kChecksumDigits * section_count(layout),
+          [layout](std::span<const std::byte> block) {
+            std::string text;
+            for (int64_t section = 0; section < section_count(layout); ++section) {
+              text += checksum_text(section_checksum(layout, block.data(), section));
+            }
+            return text;
+          }};
+}
+
+}  // namespace
 
 void plan(const ModelBlocks& model, const Inventory& inventory, const Request& /*request*/,
           Export& result) {
@@ -17,6 +32,9 @@ void plan(const ModelBlocks& model, const Inventory& inventory, const Request& /
                               open().read_packed(block.get());
                               sink(0, 0, {block.get(), block.get() + bytes});
                             }});
+    if (has_sections(layout) && section_count(layout) > 1) {
+      result.items.back().note = sections_note(packed_tensor_name(module), layout);
+    }
     return kinds.add(layout);
   };
 

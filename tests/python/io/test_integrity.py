@@ -11,8 +11,8 @@ import torch
 from formats import WRITTEN
 from helpers import assert_refused, cli, edited, run_cli
 from moeq import _core
-from moeq._hf.pretrained import read_tensor
 from moeq._torch.modules import Experts
+from moeq._torch.tensors import read_tensor
 
 
 def header_of(data):

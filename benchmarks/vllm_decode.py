@@ -1,0 +1,195 @@
+"""Decoding inside vLLM, under its default torch.compile and CUDA graphs: moeq's experts and bf16.
+
+The model has Qwen3-30B-A3B's size and random weights. Both engines start side by side, which takes
+80 GB of GPU memory, and are timed in turn. The work folder grows to 22 GB.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import shutil
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import moeq
+import torch
+import transformers
+from moeq._cli import main as command
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+BATCHES, PROMPT, STEPS, CHECKED_STEPS = (1, 32), 128, 256, 32
+SIZES = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "dtype": "bfloat16",
+}
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
+Decoded = tuple[list[int], list[float]]  # All tokens, and the log-probabilities of the new ones.
+_engine: Any = None  # In each of the two processes.
+
+
+def randomize(model: torch.nn.Module) -> None:
+    """Tokens must differ enough to spread over the experts, and the experts must count."""
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.fill_(1)
+        else:
+            parameter.data.normal_(std=1 if "embed" in name else 0.002 if "attn" in name else 0.02)
+
+
+def write_packed(work: Path, layers: int) -> Path:
+    """Every layer is a copy of one, in a file of its own."""
+    config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=1)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model)
+    model.save_pretrained(work / "source")
+    if command(["quantize", str(work / "source"), str(work / "layer")]):
+        raise SystemExit(1)
+    with safe_open(work / "layer" / "model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    tensors = load_file(work / "layer" / "model.safetensors")
+    settings = json.loads((work / "layer" / "config.json").read_text())
+    settings["num_hidden_layers"] = layers
+    settings["quantization_config"]["experts"] = {str(layer): 0 for layer in range(layers)}
+
+    folder, files = work / "packed", {}
+    folder.mkdir()
+    for layer in range(layers):
+        names = {
+            name.replace(".layers.0.", f".layers.{layer}."): name
+            for name, tensor in tensors.items()
+            if layer == 0 or (".layers." in name and tensor.numel())
+        }
+        checksums = {f"crc32c:{new}": metadata[f"crc32c:{old}"] for new, old in names.items()}
+        path = folder / f"model-{layer}.safetensors"
+        save_file({new: tensors[old] for new, old in names.items()}, path, checksums)
+        files |= dict.fromkeys(names, path.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "config.json").write_text(json.dumps(settings))
+    shutil.rmtree(work / "source")
+    return folder
+
+
+def start(folder: Path, is_packed: bool) -> None:
+    from vllm import LLM
+
+    global _engine
+    _engine = LLM(
+        str(folder),
+        load_format="auto" if is_packed else "dummy",
+        skip_tokenizer_init=True,
+        max_model_len=512,
+        max_num_seqs=max(BATCHES),
+        max_num_batched_tokens=max(BATCHES) * PROMPT,
+        kv_cache_memory_bytes=2 << 30,
+        gpu_memory_utilization=0.1,
+        enable_prefix_caching=False,
+        compilation_config={"cudagraph_capture_sizes": [*BATCHES]},
+    )
+    if not is_packed:
+        _engine.apply_model(randomize)
+
+
+def _generate(batch: int, steps: int, **settings: Any) -> Any:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": p} for p in torch.randint(9, 150000, (batch, PROMPT)).tolist()]
+    greedy = SamplingParams(
+        max_tokens=steps, ignore_eos=True, temperature=0, detokenize=False, **settings
+    )
+    return _engine.generate(prompts, greedy, use_tqdm=False)
+
+
+def tokens_per_second(batch: int) -> float:
+    """From the difference of a long answer and a short one, so that the prompt does not count."""
+
+    def seconds(steps: int) -> float:
+        begin = time.perf_counter()
+        _generate(batch, steps)
+        return time.perf_counter() - begin
+
+    short, long = (min(seconds(steps) for _ in range(3)) for steps in (8, 8 + STEPS))
+    return batch * STEPS / (long - short)
+
+
+def decode(batch: int) -> Decoded:
+    request = _generate(batch, CHECKED_STEPS, logprobs=0)[-1]
+    [answer] = request.outputs
+    chosen = [row[t].logprob for row, t in zip(answer.logprobs, answer.token_ids, strict=True)]
+    return [*request.prompt_token_ids, *answer.token_ids], chosen
+
+
+@torch.no_grad()
+def distance(model: Any, decoded: Decoded) -> float:
+    tokens = torch.tensor(decoded[0], device="cuda")
+    rows = model(tokens[None]).logits[0, PROMPT - 1 : -1].float().log_softmax(dim=1)
+    expected = rows.gather(1, tokens[PROMPT:, None])[:, 0].cpu()
+    return float((expected - torch.tensor(decoded[1])).abs().median())
+
+
+def check(folder: Path, answers: list[Decoded]) -> None:
+    """Against load_model. The same without the experts shows that the check could fail."""
+    model = moeq.load_model(folder, device="cuda")
+    found = max(distance(model, answer) for answer in answers)
+    for layer in model.model.layers:
+        layer.mlp.experts.blocks.zero_()
+    without = min(distance(model, answer) for answer in answers)
+    print(
+        f"Log-probabilities are {found:.3f} from load_model's, and {without:.3f} without experts."
+    )
+    if not found < without / 10:
+        raise SystemExit(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--layers", type=int, default=48)
+    options = parser.parse_args()
+    os.environ.update(ENVIRONMENT)
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory(dir=options.work) as scratch,
+        ProcessPoolExecutor(1, context) as theirs,
+        ProcessPoolExecutor(1, context) as ours,
+    ):
+        work = Path(scratch)
+        config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=options.layers)
+        config.save_pretrained(work / "bf16")
+        starting = theirs.submit(start, work / "bf16", False)
+        folder = write_packed(work, options.layers)
+        ours.submit(start, folder, True).result()
+        starting.result()
+
+        print(f"{torch.cuda.get_device_name()}, tokens/s\n")
+        print("| Batch | vLLM's bf16 | moeq's W4AFP8 | Ratio |\n|--:|--:|--:|--:|")
+        for batch in BATCHES:
+            plain, own = (each.submit(tokens_per_second, batch).result() for each in (theirs, ours))
+            print(f"| {batch} | {plain:,.0f} | {own:,.0f} | {own / plain:.2f}x |", flush=True)
+        check(folder, [ours.submit(decode, batch).result() for batch in BATCHES])
+
+
+if __name__ == "__main__":
+    main()

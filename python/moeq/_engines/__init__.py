@@ -1,0 +1,1 @@
+"""Plugins for serving engines. Each is found by its entry point."""
