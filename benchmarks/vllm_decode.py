@@ -74,7 +74,8 @@ def write_packed(work: Path, layers: int) -> Path:
     settings["num_hidden_layers"] = layers
     settings["quantization_config"]["experts"] = {str(layer): 0 for layer in range(layers)}
 
-    folder, files = work / "packed", {}
+    folder = work / "packed"
+    files: dict[str, str] = {}
     folder.mkdir()
     for layer in range(layers):
         names = {

@@ -10,8 +10,8 @@ int main(int argc, char** argv) try {
     std::cerr << "usage: run_experts SOURCE TARGET LAYER\n";
     return 2;
   }
-  moeq::quantize_checkpoint(argv[1], argv[2], {.scheme = "w4afp8"});
-  // For a GPU, load with {.device = moeq::Device::cuda()}, put the tensors there,
+  moeq::quantize_checkpoint(argv[1], argv[2], {"w4afp8"});
+  // For a GPU, load with {moeq::Device::cuda()}, put the tensors there,
   // and give run() a stream and experts.workspace_bytes() of scratch memory.
   const auto experts = moeq::Experts::load(argv[2], std::stoi(argv[3]));
 

@@ -33,7 +33,7 @@ void bind_slots(nb::module_& module) {
       "plan_placement",
       [](const std::vector<std::vector<double>>& loads, int ranks, int slots_per_rank, int nodes,
          int groups, const std::vector<Slots>& current) {
-        return plan_placement(loads, {ranks, slots_per_rank, nodes, groups}, current);
+        return place_experts(loads, {ranks, slots_per_rank, nodes, groups}, current);
       },
       WithoutGil());
   module.def("plan_moves", [](const Slots& current, const Slots& wanted, int ranks, int nodes) {
@@ -48,6 +48,9 @@ void bind_slots(nb::module_& module) {
   });
   module.def("layout_of_slots", [](const LayerSource& source, int slots, int ranks) {
     return serialize(source.layout().in_slots(slots, ranks));
+  });
+  module.def("layout_of_equal_slots", [](const LayerSource& source, int slots, int ranks) {
+    return serialize(source.layout().in_equal_slots(slots, ranks));
   });
   module.def("assign_rooms", [](const LayerSource& source, const Slots& current,
                                 const AddressPairs& addresses, const Slots& wanted) {
@@ -74,6 +77,11 @@ void bind_exchange(nb::module_& module) {
                find_own_slots(state_of(slot_map, loads), rank, borrow("topk_ids", topk_ids),
                               borrow("slot_ids", slot_ids));
              });
+  module.def("find_places", [](Tensor expert_map, Tensor topk_ids, Tensor local_ids) {
+    const TensorView map = borrow("expert_map", expert_map);
+    find_places(map, borrow("topk_ids", topk_ids), borrow("local_ids", local_ids),
+                map.device.is_cuda() ? current_stream(expert_map, map.device) : nullptr);
+  });
   nb::class_<Dispatch>(module, "Dispatch")
       .def("__init__",
            [](Dispatch* self, const Layer& layer, Tensor slot_map, Tensor loads, Tensor x,

@@ -106,13 +106,12 @@ void bind_layers(nb::module_& module) {
       .def_prop_ro("inputs", [](const Layer& self) { return self.layout().inputs(); })
       .def_prop_ro("outputs", [](const Layer& self) { return self.layout().outputs(); })
       .def_prop_ro("bytes", [](const Layer& self) { return self.layout().bytes(); })
-      .def_prop_ro("schemes",
-                   [](const Layer& self) {
-                     std::vector<std::string> names;
-                     for (const BlockLayout& kind : self.layout().kinds())
-                       names.push_back(kind.last().scheme.describe());
-                     return names;
-                   })
+      .def_prop_ro("schemes", [](const Layer& self) { return self.layout().schemes(); })
+      .def("place_of",
+           [](const Layer& self, int place, const Layer& other, int expert) {
+             return std::pair(self.layout().offset_for(place, other.layout(), expert),
+                              self.layout().block(place).bytes);
+           })
       .def_prop_ro("addresses",
                    [](const Layer& self) { return pairs_of(self.layout().addresses()); })
       .def_prop_ro("is_mixed", [](const Layer& self) { return self.layout().is_mixed(); })
@@ -306,6 +305,14 @@ void bind_checkpoints(nb::module_& module) {
             for (const auto& [module, first, count] : parts)
               rows.push_back({module, {first, count}});
             return LayerSource::linear_parts(self, rows, {first_column, columns});
+          },
+          nb::keep_alive<0, 1>())
+      .def(
+          "linear_shard",
+          [](const Model& self, const std::vector<std::string>& modules, int rank, int ranks,
+             bool by_rows) {
+            return LayerSource::linear_shard(self, modules, {rank, ranks},
+                                             by_rows ? Split::Rows : Split::Columns);
           },
           nb::keep_alive<0, 1>())
       .def_prop_ro("is_float", &Model::has_only_new_codes)

@@ -147,12 +147,14 @@ endif()
 
 # The public API alone. Users need neither our dependencies nor a CUDA compiler.
 if(MOEQ_DEVELOP OR NOT SKBUILD)
-  add_library(moeq SHARED moe/public_api.cpp)
+  add_library(moeq_api OBJECT api/checkpoint.cpp api/layers.cpp api/loaded_layer.cpp api/parallel.cpp)
+  target_link_libraries(moeq_api PUBLIC moeq_internal)
+  add_library(moeq SHARED $<TARGET_OBJECTS:moeq_api>)
   add_library(moeq::moeq ALIAS moeq)
   target_link_libraries(moeq PRIVATE moeq_internal)
   set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
   target_link_options(moeq PRIVATE LINKER:--exclude-libs,ALL LINKER:--version-script=${exports})
-  target_compile_features(moeq PUBLIC cxx_std_20)
+  target_compile_features(moeq INTERFACE cxx_std_17)
   target_include_directories(moeq PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
   # The public structs have no room to grow, so each minor version has an ABI of its own.

@@ -21,7 +21,8 @@ struct Device {
   static constexpr Device cpu() { return {}; }
   static constexpr Device cuda(int index = 0) { return {index}; }
   [[nodiscard]] constexpr bool is_cuda() const { return cuda_index >= 0; }
-  bool operator==(const Device&) const = default;
+  constexpr bool operator==(const Device& other) const { return cuda_index == other.cuda_index; }
+  constexpr bool operator!=(const Device& other) const { return !(*this == other); }
 
   int cuda_index = -1;
 };
@@ -37,6 +38,24 @@ struct TensorView {
 enum class Backend : std::uint8_t {
   Auto,       // The fastest kernels of the device that holds the weights.
   Reference,  // A plain, slow evaluation of exactly what the checkpoint declares. CPU only.
+};
+
+// One rank's part of a layer, under tensor parallelism.
+struct Shard {
+  int rank = 0;
+  int ranks = 1;
+};
+
+// Of a dense layer: its outputs, or its inputs. In the latter case the ranks' outputs are summed.
+enum class Split : std::uint8_t { Rows, Columns };
+
+// For expert parallelism. Ranks are numbered node by node, and experts group by group. A group
+// stays on one node.
+struct Cluster {
+  int ranks = 0;
+  int slots_per_rank = 0;
+  int nodes = 1;
+  int groups = 1;
 };
 
 // How to quantize a float checkpoint. What is left empty comes from `config`, or has a default.

@@ -60,8 +60,8 @@ def load_experts(
 
     def load_slots() -> Experts:
         source = open_layer()
-        [slots] = ranks.first_placements(layers=1, experts=ops.layer_of(source.layout).experts)
-        return ParallelExperts(layer, source, slots, ranks, target, reference)._read(source)
+        [start] = ranks.first_placements(layers=1, experts=ops.layer_of(source.layout).experts)
+        return ParallelExperts(layer, source, start, ranks, target, reference)._read(source)
 
     return ranks.together(target, load_slots, lambda share: describe_layers(quantization, share))
 

@@ -19,6 +19,11 @@ int device_count() { return 0; }
 Gpu describe_gpu(int /*device*/) { refuse(); }
 Buffer allocate(int /*device*/, int64_t /*bytes*/) { refuse(); }
 void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*bytes*/) { refuse(); }
+void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*bytes*/,
+          void* /*stream*/) {
+  refuse();
+}
+void clear(int /*device*/, void* /*target*/, int64_t /*bytes*/, void* /*stream*/) { refuse(); }
 void sm90::run_layer(const Call& /*call*/, const Plan& /*plan*/) { refuse(); }
 void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
 void add_digest(const exchange::Digest& /*digest*/, std::uint64_t* /*total*/, int /*device*/,

@@ -58,9 +58,9 @@ struct PlacedTensor : TensorInfo {
   std::optional<std::uint32_t> checksum;  // Once all its bytes are written.
 };
 
-class Shard {
+class ShardFile {
  public:
-  Shard(const Path& path, std::span<const WriteItem> items, const ShardOptions& options)
+  ShardFile(const Path& path, std::span<const WriteItem> items, const ShardOptions& options)
       : file_(File::reopen(path)), items_(items), options_(options), notes_(items.size()) {
     for (const WriteItem& item : items) {
       first_tensors_.push_back(tensors_.size());
@@ -276,7 +276,7 @@ void write_shards(const Path& folder, const std::vector<WriteItem>& items, const
         weight_map[tensor.name] = name;
       }
     }
-    Shard(folder / name, shards[i], options).write([&](int64_t bytes) {
+    ShardFile(folder / name, shards[i], options).write([&](int64_t bytes) {
       done += bytes;
       if (progress) progress(done, total);
     });

@@ -6,6 +6,24 @@
 #include "core/tensor.hpp"
 
 namespace moeq {
+namespace {
+
+void require_slots(int slots) {
+  if (slots < 1 || slots > kMaxExperts) {
+    fail("found ", slots, " slots on a rank, expected 1 to ", kMaxExperts);
+  }
+}
+
+std::string describe(const BlockLayout& block) {
+  std::string text;
+  for (const MatrixLayout& matrix : block.matrices) {
+    text += concat(text.empty() ? "" : " and ", shape_text({matrix.rows, matrix.columns}), " in ",
+                   matrix.scheme.describe());
+  }
+  return text;
+}
+
+}  // namespace
 
 LayerLayout::LayerLayout(const std::vector<BlockLayout>& blocks) {
   for (const BlockLayout& block : blocks) {
@@ -46,15 +64,55 @@ void LayerLayout::check() const {
 }
 
 LayerLayout LayerLayout::in_slots(int slots, int ranks) const {
-  if (slots < 1 || slots > kMaxExperts) {
-    fail("found ", slots, " slots on a rank, expected 1 to ", kMaxExperts);
-  }
+  require_slots(slots);
   std::vector<int64_t> rooms(addresses_.size());
   std::ranges::transform(addresses_, rooms.begin(), &ExpertAddress::kind);
   std::ranges::stable_sort(rooms, std::greater{}, [&](int64_t kind) { return kinds_[kind].bytes; });
   const int64_t smallest = rooms.back();
   rooms.resize(slots, smallest);
   return {kinds_, rooms, ranks};
+}
+
+LayerLayout LayerLayout::in_equal_slots(int slots, int ranks) const {
+  require_slots(slots);
+  const int64_t largest =
+      std::ranges::max_element(kinds_, {}, &BlockLayout::bytes) - kinds_.begin();
+  return {kinds_, std::vector<int64_t>(slots, largest), ranks};
+}
+
+LayerLayout LayerLayout::subset(const std::vector<int>& chosen) const {
+  std::vector<BlockLayout> blocks;
+  for (const int expert : chosen) {
+    if (expert < 0 || expert >= experts()) {
+      fail("subset: found ", expert, ", expected 0 to ", experts() - 1);
+    }
+    blocks.push_back(block(expert));
+  }
+  LayerLayout result(blocks);
+  // The GPU's planner then expects only this share of a token's choices.
+  if (const int ranks = experts() / result.experts(); ranks > 1) result.ranks_ = ranks;
+  return result;
+}
+
+int64_t LayerLayout::offset_for(int place, const LayerLayout& other, int expert) const {
+  if (place < 0 || place >= experts()) {
+    fail("place: found ", place, ", expected 0 to ", experts() - 1);
+  }
+  if (expert < 0 || expert >= other.experts()) {
+    fail("expert: found ", expert, ", expected 0 to ", other.experts() - 1);
+  }
+  if (other.block(expert) != block(place)) {
+    fail("expert ", expert, ": found ", describe(other.block(expert)), ", expected ",
+         describe(block(place)), " as in place ", place);
+  }
+  return offset(place);
+}
+
+std::vector<std::string> LayerLayout::schemes() const {
+  std::vector<std::string> names;
+  names.reserve(kinds_.size());
+  for (const BlockLayout& kind : kinds_) names.push_back(kind.last().scheme.describe());
+  return names;
 }
 
 int64_t LayerLayout::largest_block_bytes() const {

@@ -27,6 +27,10 @@ class LayerLayout {
   // The memory of one of several ranks. No rank holds an expert twice, so it has room for the
   // layer's largest experts, largest first. Any other set of as many fits into those rooms.
   [[nodiscard]] LayerLayout in_slots(int slots, int ranks) const;
+  // Each room is as large as the largest expert, for an engine that moves them as rows of a matrix.
+  [[nodiscard]] LayerLayout in_equal_slots(int slots, int ranks) const;
+  // These experts, in this order. One may come several times.
+  [[nodiscard]] LayerLayout subset(const std::vector<int>& chosen) const;
   [[nodiscard]] int slots() const { return ranks_ ? experts() : 0; }  // Zero for a whole layer.
   [[nodiscard]] int ranks() const { return ranks_.value_or(1); }
 
@@ -37,6 +41,9 @@ class LayerLayout {
     return kinds_[addresses_[expert].kind];
   }
   [[nodiscard]] int64_t offset(int expert) const { return addresses_[expert].offset; }
+  // Where an expert of another layer goes, in place of this one's. It must be of the same kind.
+  [[nodiscard]] int64_t offset_for(int place, const LayerLayout& other, int expert) const;
+  [[nodiscard]] std::vector<std::string> schemes() const;  // Of each kind's last matrix.
   [[nodiscard]] int64_t largest_block_bytes() const;
   [[nodiscard]] bool is_mixed() const { return kinds_.size() > 1; }
   [[nodiscard]] bool is_dense() const { return kinds_.front().is_dense(); }

@@ -47,6 +47,13 @@ MatrixSource slice_of(const char* name, const TensorView& tensor, int expert, in
                       {tensor.dtype, read, tensor.device, data});
 }
 
+IndexRange equal_part(const std::string& module, int64_t size, const char* unit, Shard shard) {
+  if (size % shard.ranks != 0) {
+    fail(module, ": found ", size, " ", unit, ", expected a multiple of ", shard.ranks, " ranks");
+  }
+  return {size / shard.ranks * shard.rank, size / shard.ranks};
+}
+
 struct Destination {
   int expert;
   std::byte* target;
@@ -112,6 +119,9 @@ std::uint32_t fingerprint_of(const StoredTensor& tensor, int64_t experts) {
 LayerSource::LayerSource(int count, Opener open, const TensorStore* store)
     : open_(std::move(open)), layout_(layout_of_all(count, open_)), store_(store) {}
 
+LayerSource::LayerSource(LayerLayout layout, Opener open, const TensorStore* store)
+    : open_(std::move(open)), layout_(std::move(layout)), store_(store) {}
+
 LayerSource LayerSource::experts(const Model& model, int layer) {
   return {model.shape().experts,
           [&model, layer](int expert) { return model.expert(layer, expert); },
@@ -139,6 +149,25 @@ LayerSource LayerSource::linear_parts(const Model& model, const std::vector<Line
           }};
 }
 
+LayerSource LayerSource::linear_shard(const Model& model, const std::vector<std::string>& modules,
+                                      Shard shard, Split split) {
+  require_valid(shard);
+  if (modules.empty()) fail("found no module, expected at least one");
+  const Shard of_rows = split == Split::Rows ? shard : Shard{};
+  const Shard of_columns = split == Split::Rows ? Shard{} : shard;
+  const int64_t inputs = model.linear(modules.front()).matrices.front().columns;
+  std::vector<LinearRows> parts;
+  for (const std::string& module : modules) {
+    const MatrixSource matrix = model.linear(module).matrices.front();
+    if (matrix.columns != inputs) {
+      fail(module, ": found ", matrix.columns, " inputs, expected ", inputs, " as in ",
+           modules.front());
+    }
+    parts.push_back({module, equal_part(module, matrix.rows, "outputs", of_rows)});
+  }
+  return linear_parts(model, parts, equal_part(modules.front(), inputs, "inputs", of_columns));
+}
+
 std::optional<LayerSource> LayerSource::shard(int rank, int ranks) const {
   if (layout_.is_dense()) fail("found a dense layer, expected experts");
   const IndexRange units = hidden_units_of(layout_, rank, ranks);
@@ -149,12 +178,7 @@ std::optional<LayerSource> LayerSource::shard(int rank, int ranks) const {
 }
 
 LayerSource LayerSource::subset(const std::vector<int>& experts) const {
-  for (const int expert : experts) {
-    if (expert < 0 || expert >= layout_.experts()) {
-      fail("subset: found ", expert, ", expected 0 to ", layout_.experts() - 1);
-    }
-  }
-  return {static_cast<int>(experts.size()),
+  return {layout_.subset(experts),
           [open = open_, experts](int index) { return open(experts[index]); }, store_};
 }
 

@@ -25,6 +25,9 @@ class LayerSource {
   // These rows one below the other, with these of their inputs.
   static LayerSource linear_parts(const Model& model, const std::vector<LinearRows>& parts,
                                   IndexRange columns);
+  // An equal part of each module's rows, one below the other, or of their columns.
+  static LayerSource linear_shard(const Model& model, const std::vector<std::string>& modules,
+                                  Shard shard, Split split);
   // gate_up is [E, 2I, H] with the gate rows first, and down [E, H, I], on any device.
   static LayerSource quantizing(const TensorView& gate_up, const TensorView& down,
                                 const Quantization& quantization);
@@ -50,6 +53,7 @@ class LayerSource {
 
  private:
   LayerSource(int count, Opener open, const TensorStore* store = nullptr);
+  LayerSource(LayerLayout layout, Opener open, const TensorStore* store);
 
   Opener open_;
   LayerLayout layout_;

@@ -15,6 +15,10 @@ struct SlotState {
   void* stream = nullptr;
 };
 
+// Each id's entry of the int32 `expert_map`, and -1 for an id that has none.
+void find_places(const TensorView& expert_map, const TensorView& topk_ids,
+                 const TensorView& local_ids, void* stream);
+
 // For a rank that sees all tokens: the ids of its own slots, and -1 for the other choices.
 void find_own_slots(const SlotState& state, int rank, const TensorView& topk_ids,
                     const TensorView& slot_ids);

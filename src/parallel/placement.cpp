@@ -138,8 +138,8 @@ Slots place_layer(const std::vector<double>& loads, const Cluster& cluster, cons
 
 }  // namespace
 
-std::vector<Slots> plan_placement(const std::vector<std::vector<double>>& loads,
-                                  const Cluster& cluster, const std::vector<Slots>& current) {
+std::vector<Slots> place_experts(const std::vector<std::vector<double>>& loads,
+                                 const Cluster& cluster, const std::vector<Slots>& current) {
   if (loads.empty()) fail("loads: found no layers, expected at least one");
   check_cluster(cluster, std::ssize(loads.front()));
   if (!current.empty() && current.size() != loads.size()) {

@@ -7,11 +7,15 @@
 
 namespace moeq {
 
-IndexRange hidden_units_of(const LayerLayout& layout, int rank, int ranks) {
-  if (ranks < 1 || rank < 0 || rank >= ranks) {
-    fail("shard: found rank ", rank, " of ", ranks,
+void require_valid(Shard shard) {
+  if (shard.ranks < 1 || shard.rank < 0 || shard.rank >= shard.ranks) {
+    fail("shard: found rank ", shard.rank, " of ", shard.ranks,
          ", expected a rank from 0 to one below their number");
   }
+}
+
+IndexRange hidden_units_of(const LayerLayout& layout, int rank, int ranks) {
+  require_valid({rank, ranks});
   const int64_t size = layout.intermediate();
   int64_t step = kSectionUnits;
   for (const BlockLayout& kind : layout.kinds()) {

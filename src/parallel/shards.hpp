@@ -8,6 +8,8 @@
 
 namespace moeq {
 
+void require_valid(Shard shard);
+
 // Whole tiles, groups and Hadamard blocks of every kind of expert, as evenly as those allow. There
 // may be none.
 IndexRange hidden_units_of(const LayerLayout& layout, int rank, int ranks);

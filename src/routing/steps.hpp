@@ -73,6 +73,25 @@ struct FindSlots {
   std::int32_t* output = nullptr;
 };
 
+// For an engine that places the experts by itself.
+struct MapIds {
+  [[nodiscard]] constexpr int64_t rows() const { return batch.tokens; }
+
+  template <class Team>
+  MOEQ_ANY_PROCESSOR void operator()(int64_t token, const Team& team) const {
+    const int64_t first = token * batch.top_k;
+    for (int64_t choice = first + team.lane; choice < first + batch.top_k; choice += Team::kLanes) {
+      const int expert = batch.expert_of(choice, experts);
+      output[choice] = expert < 0 ? -1 : places[expert];
+    }
+  }
+
+  Batch batch;  // Its ids alone.
+  int experts = 0;
+  const std::int32_t* places = nullptr;
+  std::int32_t* output = nullptr;
+};
+
 // A token is sent once to each rank that has any of its choices. The first such choice owns the
 // message.
 struct Routes {
@@ -257,6 +276,7 @@ struct SumReplies {
   void* y = nullptr;
 };
 
-using Step = std::variant<FindSlots, ClaimMessages, WriteMessages, ReadMessages, SumReplies>;
+using Step =
+    std::variant<FindSlots, MapIds, ClaimMessages, WriteMessages, ReadMessages, SumReplies>;
 
 }  // namespace moeq::exchange

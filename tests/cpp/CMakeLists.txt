@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
 add_executable(moeq_tests
+  api/api_test.cpp
   cpu/cpu_test.cpp
   cpu/outlier_test.cpp
   cuda/gpu_plans_test.cpp
@@ -19,5 +20,7 @@ add_executable(moeq_tests
 )
 target_include_directories(moeq_tests PRIVATE .)
 target_compile_options(moeq_tests PRIVATE -O1)
-target_link_libraries(moeq_tests PRIVATE moeq_internal GTest::gtest_main)
+target_link_libraries(moeq_tests PRIVATE moeq_api GTest::gtest_main)
+set_source_files_properties(api/api_test.cpp
+  PROPERTIES COMPILE_DEFINITIONS MOEQ_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 add_test(NAME moeq_tests COMMAND moeq_tests --gtest_brief=1)

@@ -1,5 +1,9 @@
 import os
 
+import pytest
+from huggingface_hub import snapshot_download
+from tiny_models import save_tiny_model, save_tokenizer
+
 # No engine may look for anything beyond this machine.
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
@@ -7,6 +11,37 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
     VLLM_HOST_IP="127.0.0.1",
+    SGLANG_USE_CPU_ENGINE="1",
+    SGLANG_HOST_IP="127.0.0.1",
+    SGLANG_NCCL_SO_PATH="none",
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
 )
+
+TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    def make(family, size=384, **options):
+        folder = tmp_path / family
+        sizes = {"hidden": 256, "size": size, "intermediate_size": 256, "num_attention_heads": 4}
+        if family in ("granitemoe", "mixtral"):
+            del sizes["intermediate_size"]
+        if family in ("qwen3_moe", "glm4_moe"):
+            sizes["head_dim"] = 64
+        if family == "glm4_moe":
+            sizes["routed_scaling_factor"] = 2.5
+        if family == "deepseek_v3":  # vLLM's attention takes only the real model's head sizes.
+            heads = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+            sizes |= heads | {"num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 512}
+        save_tiny_model(folder, family, max_position_embeddings=128, **sizes | options)
+        save_tokenizer(folder, chat_template=TEMPLATE)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def granite():
+    return snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct")

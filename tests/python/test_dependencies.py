@@ -14,7 +14,7 @@ CORE = [
     *("formats/common", "formats/floats", "formats/block_fp8", "formats/*", "formats"),
     *("convert", "routing", "cpu"),
     *("cuda/runtime", "cuda/common", "cuda/rounding", "cuda/*", "cuda"),
-    *("parallel", "moe"),
+    *("parallel", "moe", "api"),
 ]
 PYTHON = [
     *("_core", "_lazy", "_terminal", "_progress", "_sources"),

@@ -41,7 +41,7 @@ def test_the_modules_show_their_documented_attributes_alone(tiny):
         tiny(), parallel=moeq.ExpertParallel(exchange="none", rank=0, ranks=2)
     )
     whole = moeq.quantize_experts(*random_experts(2, 8, 8))
-    assert own(whole) == {"blocks", "hidden_size", "num_experts", "workspace_bytes"}
+    assert own(whole) == {"blocks", "hidden_size", "num_experts", "update", "workspace_bytes"}
     assert own(share) == own(whole) | {"loads", "placement"}
     results = [field.name for field in dataclasses.fields(moeq.rebalance(share))]
     assert not undocumented([*own(share), *results], manual("api", "expert-parallelism"))

@@ -1,37 +1,63 @@
 """What any engine needs of a checkpoint. The core reads and checks every tensor."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from moeq import _core
+from moeq._engines.experts import MovableExperts
 from moeq._parallel.shards import Shard, read_experts
 from moeq._sources import QuantizationRequest, parse_quantization
+from moeq._terminal import one_line
 from moeq._torch.devices import check_device, follow_thread_setting
 from moeq._torch.modules import Linear
 from moeq._torch.tensors import read_tensor
 
 _DEFAULT_SCHEME = "w4afp8"
 
-Rows = tuple[str, int, int]  # A module, its first row, and how many.
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
+# The engines' names for modules that they fuse.
+_FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
+    "fused_qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
+}
 
 
-class LocalExperts(torch.nn.Module):
-    """Takes the layer's ids, and skips those of other ranks' experts."""
+def layer_index(module: str) -> int | None:
+    return int(match[1]) if (match := _LAYER.search(module)) else None
 
-    _places: torch.Tensor
 
-    def __init__(self, experts: torch.nn.Module, places: list[int], device: torch.device) -> None:
-        super().__init__()
-        self.experts = experts
-        # The id -1, which engines give to padding, finds the last entry.
-        table = torch.tensor([*places, -1], dtype=torch.int32, device=device)
-        self.register_buffer("_places", table, persistent=False)
+def refuse(features: Mapping[str, object]) -> None:
+    for name, is_wanted in features.items():
+        if is_wanted:
+            raise _core.Error(f"found {name}, which moeq's plugin does not serve")
 
-    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = self.experts(x, self._places[ids], weights)
-        return y
+
+def require_version(package: str, known: str) -> None:
+    """An engine's interfaces change with each minor version, and not always with an error."""
+    if not (found := version(package)).startswith(f"{known}."):
+        raise _core.Error(f"found {package} {found}, expected {known} for moeq's plugin")
+
+
+def complete_config(hf_config: object) -> None:
+    """A config that transformers wrote lacks these, and the engines would then route as in V2."""
+    if getattr(hf_config, "model_type", None) == "deepseek_v3":
+        for key, value in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
+            setattr(hf_config, key, getattr(hf_config, key, value))
+
+
+class Partition(NamedTuple):
+    """One rank's part of a linear layer, as the engines describe it."""
+
+    own_inputs: int
+    own_outputs: list[int]  # Of each module that is fused into it.
+    inputs: int
 
 
 class SideBySide(torch.nn.ModuleList):
@@ -50,15 +76,47 @@ class ServedCheckpoint:
         if quantization is None and self._model.is_float:
             self._model = _core.Model(folder, parse_quantization(_DEFAULT_SCHEME))
         inventory = self._model.inventory()
-        self.quantized_linears = frozenset(inventory.linears)
+        self._quantized = frozenset(inventory.linears)
+        refuse({"a quantized lm_head": "lm_head" in self._quantized})
         unused = frozenset(inventory.unused)
         self._floats = [name for name in inventory.tensors if name not in unused]
+        self._taken: set[str] = set()  # The linear modules that moeq runs.
+        self._expanded: list[str] = []
+        self._layers: set[int | None] = set()  # That this rank has.
 
-    def float_tensors(self, taken: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """All that the engine loads by itself. `taken` are the linear modules that moeq runs."""
+    def expand_linear(self, name: str) -> None:
+        """For a layer that the engine does not run, but folds into others: it gets the floats."""
+        self._layers.add(layer_index(name))
+        if name in self._quantized:
+            self._expanded.append(name)
+
+    def take_linear(self, name: str) -> list[str]:
+        """The modules in one of the engine's linear layers, or none if all are floats."""
+        parent, _, leaf = name.rpartition(".")
+        modules = [f"{parent}.{part}" for part in _FUSED.get(leaf, [leaf])]
+        self._layers.add(layer_index(name))
+        if self._quantized.isdisjoint(modules):
+            return []
+        self._taken.update(modules)
+        return modules
+
+    def float_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """All that the engine loads by itself, once it has built the model."""
+        # It would leave the weights of such a layer uninitialized, without a word.
+        for module in sorted(self._quantized.difference(self._taken, self._expanded)):
+            if layer_index(module) in self._layers:
+                raise _core.Error(
+                    f"{self.folder}: {one_line(module)}: found it quantized, expected floats: "
+                    "the engine's model does not offer this layer to a plugin"
+                )
         for name in self._floats:
-            if not name.endswith(".weight") or name.removesuffix(".weight") not in taken:
+            if not name.endswith(".weight") or name.removesuffix(".weight") not in self._taken:
                 yield name, read_tensor(self._model, name)
+        for module in self._expanded:
+            [matrix] = self._model.linear_block(module).matrices
+            weight = torch.empty(matrix.rows, matrix.columns, dtype=torch.float32, device="cpu")
+            matrix.dequantize(weight)
+            yield f"{module}.weight", weight
 
     def require_experts(self, layer: int, count: int, hidden: int, size: int) -> None:
         """An engine's options can change the config."""
@@ -71,28 +129,51 @@ class ServedCheckpoint:
             )
 
     def experts(
-        self, layer: int, device: torch.device, shard: Shard, places: list[int] | None
+        self, layer: int, device: torch.device, shard: Shard, subset: Sequence[int] | None = None
     ) -> torch.nn.Module:
-        """`places` has each expert's place on this rank, or -1. Without it, the rank has all."""
-        device, source = check_device(device), self._model.experts(layer)
-        if places is None:
-            return read_experts(source, device, False, shard)
-        own = sorted((e for e, place in enumerate(places) if place >= 0), key=places.__getitem__)
-        return LocalExperts(read_experts(source, device, False, shard, own), places, device)
+        return read_experts(self._model.experts(layer), check_device(device), False, shard, subset)
 
-    def shape_of(self, module: str) -> tuple[int, int]:
-        [matrix] = self._model.linear_block(module).matrices
-        return matrix.rows, matrix.columns
+    def movable_experts(
+        self, layer: int, device: torch.device, shard: Shard, own: Sequence[int], ranks: int
+    ) -> MovableExperts:
+        """For a balancer that moves experts among so many ranks."""
+        source = self._model.experts(layer).shard(*shard)
+        if source is None:
+            raise _core.Error(
+                f"{self.folder}: layer {layer}: found no hidden units for rank {shard[0]} of "
+                f"{shard[1]}, expected some on every rank under EPLB"
+            )
+        return MovableExperts(source, own, ranks, check_device(device))
 
     def linear(
-        self, parts: Sequence[Rows], columns: tuple[int, int], device: torch.device
+        self, modules: list[str], partition: Partition, shard: Shard, device: torch.device
     ) -> torch.nn.Module:
-        """`columns` are the first input and their number. A bias is the engine's to add."""
+        """A bias is the engine's to add."""
+        (rank, ranks), (own_inputs, own_outputs, inputs) = shard, partition
+        columns = rank * own_inputs if own_inputs != inputs else 0, own_inputs
 
-        def read(own: Sequence[Rows]) -> Linear:
-            source = self._model.linear_parts([*own], *columns)
+        def own_rows(module: str, count: int) -> tuple[str, int, int]:
+            """Where there are fewer key heads than ranks, neighbouring ranks have the same one."""
+            [matrix] = self._model.linear_block(module).matrices
+            parts, rest = divmod(matrix.rows, count)
+            if matrix.columns != inputs or rest or ranks % parts:
+                raise _core.Error(
+                    f"{self.folder}: {module}: found the shape [{matrix.rows}, {matrix.columns}], "
+                    f"expected {inputs} inputs, and {count} outputs for each of {ranks} ranks"
+                )
+            return module, rank * parts // ranks * count, count
+
+        def read(*parts: tuple[str, int, int]) -> Linear:
+            source = self._model.linear_parts([*parts], *columns)
             return Linear(source.layout, check_device(device), False)._read(source)
 
-        if self._model.can_fuse([module for module, _, _ in parts]):
-            return read(parts)
-        return SideBySide([read([part]) for part in parts])
+        # A layer that is not split may be described by the sum of its modules' outputs.
+        if len(own_outputs) < len(modules):
+            own_outputs = [self._model.linear_block(name).matrices[0].rows for name in modules]
+        parts = [own_rows(*pair) for pair in zip(modules, own_outputs, strict=True)]
+        if sum(own_outputs) != sum(partition.own_outputs):
+            raise _core.Error(
+                f"{self.folder}: {modules[0]}: found {sum(own_outputs)} outputs, "
+                f"expected {sum(partition.own_outputs)}"
+            )
+        return read(*parts) if self._model.can_fuse(modules) else SideBySide([*map(read, parts)])

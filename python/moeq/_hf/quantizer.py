@@ -186,8 +186,8 @@ class MoeqQuantizer(HfQuantizer):
             return
         experts = ops.layer_of(sources[min(sources)].layout).experts
         placements = ranks.first_placements(len(sources), experts)
-        for (layer, source), slots in zip(sources.items(), placements, strict=True):
-            make = partial(ParallelExperts, layer, source, slots, ranks)
+        for (layer, source), start in zip(sources.items(), placements, strict=True):
+            make = partial(ParallelExperts, layer, source, start, ranks)
             self._install(model, found[layer], make, source)
 
     def _replace_linears(

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from moeq import _core
 from moeq._parallel.digests import require_same
-from moeq._parallel.ranks import Ranks, Slots, digest
+from moeq._parallel.ranks import Ranks, Slots, Start, digest
 from moeq._sources import QuantizationRequest
 from moeq._torch import ops
 from moeq._torch.derivatives import without_derivatives
@@ -47,12 +47,13 @@ class ParallelExperts(Experts):
         self,
         layer: int,
         source: _core.LayerSource,
-        slots: Slots,
+        start: Start,
         ranks: Ranks,
         device: torch.device,
         reference: bool,
     ) -> None:
-        self._origin, self._ranks, self._first_slots = Origin(layer, source), ranks, slots
+        self._origin, self._ranks, self._start = Origin(layer, source), ranks, start
+        slots = start.slots
         self._num_experts = ops.layer_of(source.layout).experts
         self._map_of(slots)  # Refuses a bad placement before any memory is taken.
         layout = _core.layout_of_slots(source, len(slots) // ranks.count, ranks.count)
@@ -77,13 +78,18 @@ class ParallelExperts(Experts):
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
+        expert_map: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """As for the whole layer. Every rank must make the call, even with no tokens."""
         ranks = self._ranks
+        if expert_map is not None:
+            raise _core.Error("expert_map: expected none, since the placement is this layer's own")
         if ranks.exchange == "all_to_all":
             if workspace is not None:
                 raise _core.Error("workspace: expected none, since its size depends on other ranks")
-            return placed_in(out, self._all_to_all(x, topk_ids, self._narrow(topk_weights)))
+            y = self._all_to_all(x, topk_ids, self._narrow(topk_weights))
+            self._uncount_padding(topk_ids)
+            return placed_in(out, y)
         if ranks.exchange == "all_reduce" and not ranks.are_tokens_compared:
             require_same(ranks, [x, topk_ids, topk_weights], self.loads, ranks.waits_for_gpu)
         tensors: tuple[Any, Any, Any] = (
@@ -95,6 +101,7 @@ class ParallelExperts(Experts):
         y = super().forward(
             x, find(*tensors, ranks.rank), topk_weights, out=out, workspace=workspace
         )
+        self._uncount_padding(topk_ids)
         if ranks.exchange == "all_reduce":
             dist.all_reduce(y.detach() if y.requires_grad else y, group=ranks.group)
         return y
@@ -102,6 +109,14 @@ class ParallelExperts(Experts):
     def extra_repr(self) -> str:
         ranks = self._ranks
         return f"{super().extra_repr()}, rank {ranks.rank} of {ranks.count}, {ranks.exchange}"
+
+    def _uncount_padding(self, topk_ids: torch.Tensor) -> None:
+        """Padding tokens are all alike, so they would make a few experts look hot."""
+        padding = self._ranks.padding
+        if padding is not None and len(padding) == len(topk_ids):
+            is_counted = padding[:, None] & (topk_ids >= 0) & (topk_ids < self._num_experts)
+            ids = topk_ids.where(is_counted, 0).flatten()
+            self.loads.index_add_(0, ids, is_counted.flatten().long(), alpha=-1)
 
     @_outside_graphs
     def _all_to_all(self, *inputs: torch.Tensor) -> torch.Tensor:
@@ -188,14 +203,15 @@ class ParallelExperts(Experts):
         wait_for(self.blocks)
         follow_thread_setting()
         offsets = [offset for offset, _ in self._first_addresses]
-        source.read_experts(self._ranks.own(self._first_slots), offsets, self.blocks)
+        source.read_experts(self._ranks.own(self._start.slots), offsets, self.blocks)
         self.register_buffer("blocks", self.blocks)
-        slots, slot_map = self._tables_of(self._first_slots)
+        slots, slot_map = self._tables_of(self._start.slots)
         addresses = slots.new_tensor(self._first_addresses)
         self.register_buffer("_addresses", addresses, persistent=False)
         self.register_buffer("_slots", slots, persistent=False)
         self.register_buffer("_slot_map", slot_map, persistent=False)
         self.register_buffer("loads", slots.new_zeros(len(slot_map)), persistent=False)
+        self.loads[:] = slots.new_tensor(self._start.loads)
         return self
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:

@@ -7,7 +7,8 @@ import torch
 
 from moeq._parallel.digests import add_digest, require_same
 from moeq._parallel.experts import ParallelExperts, describe_layers, parallel_layers
-from moeq._parallel.ranks import digest
+from moeq._parallel.padding import filler_of, masked_tokens, tokens_of
+from moeq._parallel.ranks import Ranks, digest
 from moeq._sources import QuantizationRequest
 
 
@@ -38,8 +39,16 @@ def _require_same_inputs(
     first._ranks.are_tokens_compared = True
 
 
-def _end_step(first: ParallelExperts, *ignored: Any) -> None:
-    first._ranks.are_tokens_compared = False
+def _find_padding(
+    ranks: Ranks, model: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    if ranks.padding is None:  # `generate` knows better.
+        mask = arguments[1] if len(arguments) > 1 else named.get("attention_mask")
+        ranks.padding = masked_tokens(tokens_of(arguments, named), mask)
+
+
+def _end_step(ranks: Ranks, *ignored: Any) -> None:
+    ranks.are_tokens_compared, ranks.padding = False, None
 
 
 def _finish(layers: list[ParallelExperts]) -> None:
@@ -61,19 +70,36 @@ def _generating_in_step(base: Any) -> type:
 
     @wraps(base.generate)
     def generate(self: Any, *arguments: Any, **named: Any) -> Any:
-        # transformers' own way knows only the default group, and runs on past a static cache.
-        result = base.generate(self, *arguments, **named | {"synced_gpus": False})
-        _finish(parallel_layers(self))
+        layers = parallel_layers(self)
+        self._moeq_ranks.filler = filler_of(self, named)
+        try:
+            # transformers' own way knows only the default group, and runs on past a static cache.
+            result = base.generate(self, *arguments, **named | {"synced_gpus": False})
+        finally:
+            _end_step(self._moeq_ranks)
+        _finish(layers)
         return result
 
+    @wraps(base.prepare_inputs_for_generation)
+    def prepare(self: Any, *arguments: Any, **named: Any) -> Any:
+        """With a static cache, the model itself gets a mask that no longer shows the padding."""
+        inputs = base.prepare_inputs_for_generation(self, *arguments, **named)
+        ranks, tokens = self._moeq_ranks, tokens_of((), inputs)
+        ranks.padding = masked_tokens(tokens, named.get("attention_mask"))
+        if tokens is not None and tokens.shape[1:] == (1,) and ranks.filler is not None:
+            ranks.padding = tokens.flatten() == ranks.filler
+        return inputs
+
     # transformers looks some facts up by a class's name and module.
-    return type(base.__name__, (base,), {"__module__": base.__module__, "generate": generate})
+    methods = {"generate": generate, "prepare_inputs_for_generation": prepare}
+    return type(base.__name__, (base,), {"__module__": base.__module__, **methods})
 
 
 def keep_in_step(model: Any) -> None:
-    layers = parallel_layers(model)
-    model.__class__ = _generating_in_step(model.__class__)
-    if layers[0]._ranks.exchange == "all_reduce":
-        hook = partial(_require_same_inputs, layers[0])
-        model.base_model.register_forward_pre_hook(hook, with_kwargs=True)
-        model.base_model.register_forward_hook(partial(_end_step, layers[0]), always_call=True)
+    first = parallel_layers(model)[0]
+    ranks, body = first._ranks, model.base_model
+    model.__class__, model._moeq_ranks = _generating_in_step(model.__class__), ranks
+    if ranks.exchange == "all_reduce":
+        body.register_forward_pre_hook(partial(_require_same_inputs, first), with_kwargs=True)
+    body.register_forward_pre_hook(partial(_find_padding, ranks), with_kwargs=True)
+    body.register_forward_hook(partial(_end_step, ranks), always_call=True)

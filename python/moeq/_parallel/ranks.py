@@ -1,20 +1,30 @@
 """The processes that share the experts, and how they stay in step."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from moeq import _core
+from moeq._parallel import saved
 
 _EXCHANGES = ("all_reduce", "all_to_all", "none")
 _FAILED = "!"
 
 Result = TypeVar("Result")
 Slots = list[int]  # The expert of every slot, rank by rank.
+
+
+class Start(NamedTuple):
+    """What a layer begins with on this rank."""
+
+    slots: Slots
+    loads: list[int] | int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,7 +49,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
-def _count(name: str, value: object, least: int) -> int:
+def require_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
         raise _core.Error(f"{name}: found {value!r}, expected an integer from {least} on")
     return value
@@ -49,7 +59,10 @@ def _find_rank(options: ExpertParallel) -> tuple[int, int]:
     if options.exchange == "none":
         if options.process_group is not None:
             raise _core.Error("process_group: found one, expected none with the exchange 'none'")
-        rank, count = _count("rank", options.rank, 0), _count("ranks", options.ranks, 1)
+        rank, count = (
+            require_count("rank", options.rank, 0),
+            require_count("ranks", options.ranks, 1),
+        )
         if rank >= count:
             raise _core.Error(f"rank: found {rank}, expected 0 to {count - 1}")
         return rank, count
@@ -79,8 +92,11 @@ class Ranks:
         # Gloo brings a GPU's tensors to the host, and so waits for it in any case.
         self.waits_for_gpu = self.exchange != "none" and dist.get_backend(self.group) == "gloo"
         self.are_tokens_compared = False  # While a model runs that has done so for its layers.
-        self.nodes = _count("nodes", options.nodes, 1)
-        self.groups = _count("groups", options.groups, 1)
+        # While a model runs: whether each token is padding.
+        self.padding: torch.Tensor | None = None
+        self.filler: int | None = None  # The token of sequences that `generate` has ended.
+        self.nodes = require_count("nodes", options.nodes, 1)
+        self.groups = require_count("groups", options.groups, 1)
         if self.count % self.nodes:
             raise _core.Error(
                 f"nodes: found {self.nodes}, expected a divisor of the {self.count} ranks"
@@ -96,15 +112,31 @@ class Ranks:
     def plan(self, loads: list[list[float]], per_rank: int, current: list[Slots]) -> list[Slots]:
         return _core.plan_placement(loads, self.count, per_rank, self.nodes, self.groups, current)
 
-    def first_placements(self, layers: int, experts: int) -> list[Slots]:
+    def first_placements(self, layers: int, experts: int) -> list[Start]:
         per_rank = self._options.slots_per_rank
         if per_rank is not None:
-            _count("slots_per_rank", per_rank, 1)
+            require_count("slots_per_rank", per_rank, 1)
         if self._options.placement is not None:
-            return self.parse_placement(self._options.placement, layers, per_rank)
-        return self.plan([[1.0] * experts], per_rank or -(-experts // self.count), []) * layers
+            return self.starts(self._options.placement, layers, experts, per_rank)
+        [slots] = self.plan([[1.0] * experts], per_rank or -(-experts // self.count), [])
+        return [Start(slots)] * layers
 
-    def parse_placement(self, placement: Any, layers: int, per_rank: int | None) -> list[Slots]:
+    def starts(
+        self, placement: Any, layers: int, experts: int, per_rank: int | None
+    ) -> list[Start]:
+        """From a table of ids, or from a saved file."""
+        if not isinstance(placement, str | os.PathLike):
+            return [*map(Start, self._parse_placement(placement, layers, per_rank))]
+        ids, loads = saved.read(Path(placement), layers, experts)
+        if ids.shape[1:] == (self.count, per_rank or ids.shape[2]):
+            slots = self._parse_placement(ids, layers, per_rank)
+        else:
+            slots = self.plan(loads.double().tolist(), per_rank or -(-experts // self.count), [])
+        # Ranks with tokens of their own add their counters up.
+        has_loads = self.exchange != "all_to_all" or self.rank == 0
+        return [*map(Start, slots, (loads * has_loads).tolist())]
+
+    def _parse_placement(self, placement: Any, layers: int, per_rank: int | None) -> list[Slots]:
         expected = f"[{layers}, {self.count}, {per_rank or 'slots'}], or without the first axis"
         try:
             ids = torch.as_tensor(placement, device="cpu")

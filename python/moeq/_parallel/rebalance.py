@@ -1,15 +1,18 @@
 """Moving experts between ranks, in place."""
 
+import os
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from moeq import _core
+from moeq._parallel import saved
 from moeq._parallel.experts import ParallelExperts, parallel_layers
-from moeq._parallel.ranks import Slots, digest
+from moeq._parallel.ranks import Slots, Start, digest, require_count
 from moeq._torch.devices import follow_thread_setting, wait_for
 
 
@@ -18,6 +21,10 @@ class Rebalanced:
     placement: torch.Tensor  # [layers, ranks, slots_per_rank]
     loads: torch.Tensor  # [layers, E], over all ranks, as they were before the call.
     moved: int  # Slots of all ranks and layers that got another expert.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the placement and the loads to a file that any `placement` argument takes."""
+        saved.save(Path(path), saved.Saved(self.placement, self.loads))
 
 
 class _Change:
@@ -121,12 +128,13 @@ def _alike_layers(module: object) -> list[ParallelExperts]:
 
 
 def rebalance(
-    module: torch.nn.Module, placement: Any = None, *, from_file: bool = False
+    module: torch.nn.Module, placement: Any = None, *, from_file: bool = False, min_sample: int = 32
 ) -> Rebalanced:
     """Moves the experts of a model or a layer, and clears their loads. Every rank calls it.
 
-    Without a `placement`, one is planned from the loads that moves few experts. They come from the
-    ranks that hold them, or `from_file`. If it fails, each layer serves its old or its new
+    Without a `placement`, one is planned from the loads that moves few experts. With fewer than
+    `min_sample` choices per expert, nothing moves and the counting goes on. The experts come from
+    the ranks that hold them, or `from_file`. If it fails, each layer serves its old or its new
     placement, the same on every rank.
     """
     follow_thread_setting()
@@ -140,30 +148,33 @@ def rebalance(
         operation = dist.ReduceOp.SUM if ranks.exchange == "all_to_all" else dist.ReduceOp.MAX
         dist.all_reduce(loads, operation, group=ranks.group)
 
-    def plan() -> tuple[list[Slots], list[_Change]]:
+    def plan() -> tuple[list[Start], list[_Change]]:
+        experts, current = loads.shape[1], [layer._slots.tolist() for layer in layers]
         if placement is not None:
-            wanted = ranks.parse_placement(placement, len(layers), per_rank)
+            starts = ranks.starts(placement, len(layers), experts, per_rank)
+        elif loads.sum(dim=1).min() < require_count("min_sample", min_sample, 0) * experts:
+            starts = [*map(Start, current, [layer.loads.tolist() for layer in layers])]
         else:
-            current = [layer._slots.tolist() for layer in layers]
             has_empty_slot = any(-1 in slots for slots in current)
-            wanted = ranks.plan(
-                loads.double().tolist(), per_rank, [] if has_empty_slot else current
-            )
-        return wanted, [_Change(*pair) for pair in zip(layers, wanted, strict=True)]
+            plans = ranks.plan(loads.double().tolist(), per_rank, [] if has_empty_slot else current)
+            starts = [*map(Start, plans)]
+        return starts, [_Change(a, b.slots) for a, b in zip(layers, starts, strict=True)]
 
-    def describe(planned: tuple[list[Slots], list[_Change]]) -> str:
-        way = f"{digest([change.current for change in planned[1]])} to {digest(planned[0])}"
-        return f"a move from the placement {way}{', from the file' if from_file else ''}"
+    def describe(planned: tuple[list[Start], list[_Change]]) -> str:
+        old, new = [change.current for change in planned[1]], [start.slots for start in planned[0]]
+        origin = ", from the file" if from_file else ""
+        return f"a move from the placement {digest(old)} to {digest(new)}{origin}"
 
-    wanted, changes = ranks.together(device, plan, describe)
+    starts, changes = ranks.together(device, plan, describe)
     # Buffers that were made in inference mode can be changed only in it.
     with torch.inference_mode():
         for change in changes:
             change.make(from_file)
-        for layer in layers:
-            layer.loads.zero_()
+        for layer, start in zip(layers, starts, strict=True):
+            layer.loads[:] = layer.loads.new_tensor(start.loads)
+    wanted = torch.tensor([start.slots for start in starts], device="cpu")
     return Rebalanced(
-        torch.tensor(wanted, device="cpu").view(len(layers), ranks.count, per_rank),
+        wanted.view(len(layers), ranks.count, per_rank),
         loads.cpu(),
         sum(len(change.moves) for change in changes),
     )

@@ -167,12 +167,16 @@ class Experts(PackedModule):
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
+        expert_map: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Each token's weighted sum of its experts. Ids that name no expert are skipped.
 
         x is [T, H] in bf16, fp16 or fp32; topk_ids, int32 or int64, and topk_weights are [T, k].
-        `out` is like x, and may be x itself.
+        `out` is like x, and may be x itself. `expert_map`, int32, has the place here for each id.
         """
+        if expert_map is not None:
+            dispatches = ops.needs_dispatcher((topk_ids, expert_map))
+            topk_ids = (ops.map_ids if dispatches else ops.run_map_ids)(topk_ids, expert_map)
         inputs = x, topk_ids, self._narrow(topk_weights)
         if out is None and workspace is None:
             return self._run(ops.experts, ops.run, *inputs)
@@ -183,6 +187,23 @@ class Experts(PackedModule):
         if y is out and not y.is_inference():
             torch.autograd.graph.increment_version(y)  # Autograd may have saved what it held.
         return placed_in(out, y)
+
+    def update(self, place: int, source: "Experts", expert: int = 0) -> None:
+        """Overwrites one expert with one of `source`, which has the same schemes and sizes.
+
+        No buffer is replaced, so a captured graph stays valid.
+        """
+        if type(source) is not Experts or type(self) is not Experts:
+            raise _core.Error(
+                f"found {type(self).__name__} and {type(source).__name__}, "
+                "expected two modules of experts that were loaded without `parallel`"
+            )
+        own, other = ops.layer_of(self._layout), ops.layer_of(source._layout)
+        to, size = own.place_of(place, other, expert)
+        start, _ = other.place_of(expert, other, expert)
+        # Buffers that were made in inference mode can be changed only in it.
+        with torch.inference_mode():
+            self.blocks[to : to + size].copy_(source.blocks[start : start + size])
 
     @staticmethod
     def _narrow(topk_weights: torch.Tensor) -> torch.Tensor:
@@ -203,6 +224,10 @@ class EmptyShard(torch.nn.Module):
     def workspace_bytes(self, tokens: int, top_k: int, dtype: torch.dtype = torch.bfloat16) -> int:
         return 0
 
+    def update(self, place: int, source: "EmptyShard", expert: int = 0) -> None:
+        if not isinstance(source, EmptyShard):
+            raise _core.Error("source: found hidden units, expected an empty shard like this one")
+
     def forward(
         self,
         x: torch.Tensor,
@@ -211,6 +236,7 @@ class EmptyShard(torch.nn.Module):
         *,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
+        expert_map: torch.Tensor | None = None,
     ) -> torch.Tensor:
         return placed_in(out, torch.zeros_like(x))
 

@@ -20,6 +20,8 @@ _library.define("linear(Tensor x, Tensor blocks, str layout, bool reference) -> 
 _library.define(
     "find_slots(Tensor topk_ids, Tensor slot_map, Tensor(a!) loads, int rank) -> Tensor"
 )
+_library.define("map_ids(Tensor topk_ids, Tensor expert_map) -> Tensor")
+map_ids = torch.ops.moeq.map_ids.default
 find_slots = torch.ops.moeq.find_slots.default
 experts = torch.ops.moeq.experts.default
 linear = torch.ops.moeq.linear.default
@@ -98,6 +100,17 @@ def run_linear(x: torch.Tensor, blocks: torch.Tensor, layout: str, reference: bo
     return run(x, None, None, blocks, None, layout, reference)
 
 
+def run_map_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
+    local_ids = _empty_local_ids(topk_ids, expert_map)
+    follow_thread_setting()
+    _core.find_places(expert_map.contiguous(), topk_ids.contiguous(), local_ids)
+    return local_ids
+
+
+def _empty_local_ids(topk_ids: torch.Tensor, expert_map: torch.Tensor) -> torch.Tensor:
+    return expert_map.new_empty(topk_ids.shape, dtype=torch.int32)
+
+
 def run_find_slots(
     topk_ids: torch.Tensor, slot_map: torch.Tensor, loads: torch.Tensor, rank: int
 ) -> torch.Tensor:
@@ -128,8 +141,10 @@ _library.impl("experts", partial(_run_for_autograd, experts), "Autograd", with_k
 _library.impl("linear", partial(_run_for_autograd, linear), "Autograd", with_keyset=True)
 
 torch.library.register_fake("moeq::find_slots", _empty_slot_ids, lib=_library)
+torch.library.register_fake("moeq::map_ids", _empty_local_ids, lib=_library)
 
 for _device in ("CPU", "CUDA"):
+    _library.impl("map_ids", run_map_ids, _device)
     _library.impl("find_slots", run_find_slots, _device)
     _library.impl("experts", run, _device)
     _library.impl("linear", run_linear, _device)

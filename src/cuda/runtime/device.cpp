@@ -142,4 +142,16 @@ void copy(int device, void* target, const void* source, int64_t bytes) {
   check(cudaStreamSynchronize(nullptr), "copying");
 }
 
+void copy(int device, void* target, const void* source, int64_t bytes, void* stream) {
+  const CurrentDevice current(device);
+  check(
+      cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
+      "copying");
+}
+
+void clear(int device, void* target, int64_t bytes, void* stream) {
+  const CurrentDevice current(device);
+  check(cudaMemsetAsync(target, 0, bytes, static_cast<cudaStream_t>(stream)), "clearing");
+}
+
 }  // namespace moeq::cuda

@@ -27,4 +27,8 @@ Buffer allocate(int device, int64_t bytes);
 // Between host and device memory, either way. Done when it returns.
 void copy(int device, void* target, const void* source, int64_t bytes);
 
+// These two are queued on the stream.
+void copy(int device, void* target, const void* source, int64_t bytes, void* stream);
+void clear(int device, void* target, int64_t bytes, void* stream);
+
 }  // namespace moeq::cuda

@@ -82,14 +82,14 @@ def serve_and_rebalance(rank, ranks, layers, exchange, device):
             assert_matches(experts(x, ids, weights), whole, x, ids, weights)
 
             placement = random_placement(step, EXPERTS, ranks, slots) if step % 2 else None
-            result = moeq.rebalance(experts, placement, from_file=step == 3)
+            result = moeq.rebalance(experts, placement, from_file=step == 3, min_sample=0)
             assert result.moved > 0 or placement is None
             assert torch.equal(result.placement[0], experts.placement)
         x, ids, weights = random_inputs(50, HIDDEN, EXPERTS, 3, torch.float32, device)
         assert_matches(experts(x, ids, weights), whole, x, ids, weights)
         assert experts(x[:0], ids[:0], weights[:0]).shape == (0, HIDDEN)
         copies = ranks if exchange == "all_to_all" else 1
-        assert moeq.rebalance(experts).loads.sum() == 150 * copies
+        assert moeq.rebalance(experts, min_sample=0).loads.sum() == 150 * copies
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
@@ -152,7 +152,7 @@ def hold_different_numbers(rank, ranks, folder, exchange, device):
     whole = moeq.load_experts(folder, device=device)
     inputs = random_inputs(30, HIDDEN, EXPERTS, 3, torch.float32, device)
     assert_matches(experts(*inputs), whole, *inputs)
-    assert (moeq.rebalance(experts).placement >= 0).all()
+    assert (moeq.rebalance(experts, min_sample=0).placement >= 0).all()
     assert_matches(experts(*inputs), whole, *inputs)
 
 
@@ -315,7 +315,7 @@ def run_a_model(rank, ranks, folder, exchange, device):
     for step in range(3):
         assert worst_row(model(tokens).logits, whole(tokens).logits) < 1e-5
         placement = torch.stack([random_placement(step + layer, 6, 2, 4) for layer in range(2)])
-        result = moeq.rebalance(model, placement if step else None)
+        result = moeq.rebalance(model, placement if step else None, min_sample=0)
         assert result.placement.shape == (2, 2, 4)
 
     # With their own tokens, ranks end at different times.

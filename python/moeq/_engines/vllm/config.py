@@ -1,22 +1,12 @@
 """The quantization method "moeq". It imports little, since every vLLM loads it."""
 
-from collections.abc import Iterable, Iterator
-from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from moeq import _core
-
-if TYPE_CHECKING:
-    from moeq._engines.vllm.methods import Loading
-
-# Its interfaces change from one minor version to the next, and not always with an error.
-_KNOWN_VERSION = "0.36"
-
-Weights = Iterable[tuple[str, torch.Tensor]]
+from moeq._engines.served import ServedCheckpoint, complete_config, require_version
 
 
 @register_quantization_config("moeq")
@@ -25,12 +15,11 @@ class MoeqConfig(QuantizationConfig):
 
     def __init__(self) -> None:
         super().__init__()
-        if not (found := version("vllm")).startswith(f"{_KNOWN_VERSION}."):
-            raise _core.Error(f"found vLLM {found}, expected {_KNOWN_VERSION} for moeq's plugin")
-        self._loading: Loading | None = None
+        require_version("vllm", "0.36")
+        self._checkpoint: ServedCheckpoint | None = None  # While a model is being built.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loading": None}
+        return vars(self) | {"_checkpoint": None}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -61,28 +50,19 @@ class MoeqConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        """A config that transformers wrote lacks these, and vLLM would then route as in V2."""
-        if getattr(hf_config, "model_type", None) == "deepseek_v3":
-            for key, value in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
-                setattr(hf_config, key, getattr(hf_config, key, value))
+        complete_config(hf_config)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from moeq._engines.vllm.methods import Loading
+        from moeq._engines.vllm import methods
 
-        if self._loading is None or self._loading.has_given_floats:
-            self._loading = Loading()
-        return self._loading.method_for(layer, prefix)
+        self._checkpoint = self._checkpoint or methods.open_checkpoint()
+        return methods.method_for(self._checkpoint, layer, prefix)
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """The outermost loader gets the core's tensors in place of those that vLLM would read."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        loading = self._loading
-        if loading is None or loading.has_given_floats:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is None:
             return WeightsMapper()
-        loading.has_given_floats = True
-
-        def replace(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-            return loading.float_tensors()
-
-        return WeightsMapper(weights_transforms=[replace])
+        return WeightsMapper(weights_transforms=[lambda _: checkpoint.float_tensors()])

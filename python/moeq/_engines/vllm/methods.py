@@ -1,10 +1,10 @@
 """moeq's layers in the place of vLLM's experts and quantized linear layers."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import (
@@ -14,74 +14,55 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.models.utils import extract_layer_index
 
-from moeq import _core
-from moeq._engines.served import Rows, ServedCheckpoint
+from moeq._engines.served import Partition, ServedCheckpoint, refuse
 from moeq._sources import find_checkpoint
 
-# Some models add these to their own mapping only after they are built.
-_FUSED = {
-    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-    "gate_up_proj": ["gate_proj", "up_proj"],
-    "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
-}
+_WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
-def _refuse(features: Mapping[str, object]) -> None:
-    for name, is_wanted in features.items():
-        if is_wanted:
-            raise _core.Error(f"found {name}, which moeq's plugin does not serve")
+def open_checkpoint() -> ServedCheckpoint:
+    config = get_current_vllm_config()
+    parallel, model = config.parallel_config, config.model_config
+    drafting = config.speculative_config
+    refuse(
+        {
+            "LoRA": config.lora_config,
+            "an --all2all-backend other than allgather_reducescatter": (
+                parallel.data_parallel_size > 1
+                and parallel.all2all_backend != "allgather_reducescatter"
+            ),
+            "--enable-elastic-ep": parallel.enable_elastic_ep,
+            "a quantized draft model": (
+                drafting
+                and drafting.method not in _WITHOUT_DRAFT_MODEL
+                and drafting.draft_model_config.quantization == "moeq"
+            ),
+            "a second, online quantization": model.quantization_config,
+        }
+    )
+    if config.device_config.device_type == "cpu" and model.is_deepseek_mla:
+        # vLLM's RoPE kernel for CPUs misreads DeepSeek's queries, which have an axis of heads.
+        chosen = config.compilation_config.custom_ops
+        chosen[:] = [*(op for op in chosen if op[1:] != "rotary_embedding"), "-rotary_embedding"]
+    folder = find_checkpoint(
+        model.model, revision=model.revision, cache_dir=config.load_config.download_dir
+    )
+    return ServedCheckpoint(folder, config.additional_config.get("moeq"))
 
 
-class Loading:
-    """One worker's building of one model."""
-
-    def __init__(self) -> None:
-        config = get_current_vllm_config()
-        parallel, model = config.parallel_config, config.model_config
-        _refuse(
-            {
-                "LoRA": config.lora_config,
-                "data parallelism": parallel.data_parallel_size > 1,
-                "--enable-eplb": parallel.enable_eplb,
-                "a second, online quantization": model.quantization_config,
-            }
-        )
-        folder = find_checkpoint(
-            model.model, revision=model.revision, cache_dir=config.load_config.download_dir
-        )
-        self.checkpoint = ServedCheckpoint(folder, config.additional_config.get("moeq"))
-        _refuse({"a quantized lm_head": "lm_head" in self.checkpoint.quantized_linears})
-        self.has_given_floats = False
-        self._taken: set[str] = set()
-        self._layers: set[int] = set()
-
-    def method_for(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if isinstance(layer, RoutedExperts):
-            self._layers.add(extract_layer_index(prefix))
-            return ExpertsMethod(layer.moe_config, self.checkpoint, extract_layer_index(prefix))
-        if not isinstance(layer, LinearBase):
-            return None
-        parent, _, leaf = prefix.rpartition(".")
-        modules = [f"{parent}.{name}" for name in _FUSED.get(leaf, [leaf])]
-        if self.checkpoint.quantized_linears.isdisjoint(modules):
-            return UnquantizedLinearMethod()
-        self._taken.update(modules)
-        self._layers.add(extract_layer_index(prefix))
-        return LinearMethod(self.checkpoint, modules)
-
-    def float_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        # vLLM would leave the weights of such a layer uninitialized, without a word.
-        for module in sorted(self.checkpoint.quantized_linears - self._taken):
-            if extract_layer_index(module) in self._layers:
-                raise _core.Error(
-                    f"{self.checkpoint.folder}: {module}: found it quantized, expected floats: "
-                    "vLLM's model does not offer this layer to a plugin"
-                )
-        return self.checkpoint.float_tensors(self._taken)
+def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:
+    if isinstance(layer, RoutedExperts):
+        return ExpertsMethod(layer.moe_config, checkpoint, extract_layer_index(prefix))
+    if not isinstance(layer, LinearBase):
+        return None
+    modules = checkpoint.take_linear(prefix)
+    return LinearMethod(checkpoint, modules) if modules else UnquantizedLinearMethod()
 
 
 class ExpertsMethod(FusedMoEMethodBase):
     """It gives this rank's routed sum. vLLM adds the shared experts and the other ranks."""
+
+    supports_eplb = True
 
     def __init__(self, moe: Any, checkpoint: ServedCheckpoint, index: int) -> None:
         super().__init__(moe)
@@ -89,7 +70,7 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         moe = self.moe
-        _refuse(
+        refuse(
             {
                 f"the activation {moe.activation.value}": moe.activation.value != "silu",
                 "a clamped SwiGLU": any(
@@ -100,7 +81,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             }
         )
         self._checkpoint.require_experts(
-            self._index, moe.num_experts, moe.hidden_dim, moe.intermediate_size
+            self._index, moe.num_logical_experts, moe.hidden_dim, moe.intermediate_size
         )
         self._device = torch.get_default_device()
 
@@ -108,9 +89,20 @@ class ExpertsMethod(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        places = None if layer.expert_map is None else layer.expert_map.tolist()
-        shard = self.moe.tp_rank, self.moe.tp_size
-        layer.moeq = self._checkpoint.experts(self._index, self._device, shard, places)
+        moe, checkpoint = self.moe, self._checkpoint
+        where = self._index, self._device, (moe.tp_rank, moe.tp_size)
+        slots = [*range(moe.num_experts)]  # Those of all ranks. The ids of a call name these.
+        if layer.expert_map is not None:
+            places = layer.expert_map.tolist()
+            slots = sorted((slot for slot in slots if places[slot] >= 0), key=places.__getitem__)
+        if moe.moe_parallel_config.enable_eplb:
+            expert_in = EplbState.build_initial_global_physical_to_logical_map(
+                moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
+            )
+            own = [expert_in[slot] for slot in slots]
+            layer.moeq = checkpoint.movable_experts(*where, own, moe.ep_size)
+        else:
+            layer.moeq = checkpoint.experts(*where, slots)
 
     def apply(
         self,
@@ -121,7 +113,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
-        y: torch.Tensor = layer.moeq(x, topk_ids, topk_weights)
+        y: torch.Tensor = layer.moeq(x, topk_ids, topk_weights, expert_map=layer.expert_map)
         return y
 
 
@@ -139,30 +131,12 @@ class LinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        self._parts = [
-            self._own_rows(layer, module, count, input_size)
-            for module, count in zip(self._modules, output_partition_sizes, strict=True)
-        ]
-        is_split = input_size_per_partition != input_size
-        self._columns = (
-            layer.tp_rank * input_size_per_partition * is_split,
-            input_size_per_partition,
-        )
+        self._partition = Partition(input_size_per_partition, output_partition_sizes, input_size)
         self._device = torch.get_default_device()
 
-    def _own_rows(self, layer: Any, module: str, count: int, inputs: int) -> Rows:
-        """Where there are fewer key heads than ranks, neighbouring ranks have the same one."""
-        rows, columns = self._checkpoint.shape_of(module)
-        parts = rows // count
-        if columns != inputs or rows % count or layer.tp_size % parts:
-            raise _core.Error(
-                f"{self._checkpoint.folder}: {module}: found the shape [{rows}, {columns}], "
-                f"expected {inputs} inputs, and {count} outputs for each of {layer.tp_size} ranks"
-            )
-        return module, layer.tp_rank * parts // layer.tp_size * count, count
-
     def process_weights_after_loading(self, layer: Any) -> None:
-        layer.moeq = self._checkpoint.linear(self._parts, self._columns, self._device)
+        shard = layer.tp_rank, layer.tp_size
+        layer.moeq = self._checkpoint.linear(self._modules, self._partition, shard, self._device)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         y: torch.Tensor = layer.moeq(x)

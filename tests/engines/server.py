@@ -1,10 +1,9 @@
-"""Runs `vllm serve` on the loopback address."""
+"""Runs an engine's server on the loopback address."""
 
 import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -13,10 +12,6 @@ from pathlib import Path
 import openai
 
 _SECONDS_TO_START = 600
-_SMALL = (
-    *("--max-model-len", 128, "--max-num-seqs", 4),
-    *("--kv-cache-memory-bytes", 10**8, "--gpu-memory-utilization", 0.1),
-)
 
 
 class StartError(Exception):
@@ -30,11 +25,10 @@ def _free_port():
 
 
 @contextmanager
-def serving(folder, *flags):
+def serving(*command):
     """Gives an OpenAI client, to which the model is "model"."""
     port = _free_port()
-    command = [Path(sys.executable).with_name("vllm"), "serve", folder, *_SMALL, *flags]
-    command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
+    command = [*command, "--host", "127.0.0.1", "--port", port, "--served-model-name", "model"]
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         server = subprocess.Popen(
             [*map(str, command)],
@@ -55,6 +49,7 @@ def serving(folder, *flags):
                 time.sleep(0.5)
             else:
                 raise StartError(Path(log.name).read_text())
+            client.log = Path(log.name)
             yield client
         finally:
             with suppress(ProcessLookupError):
