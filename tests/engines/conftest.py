@@ -19,6 +19,16 @@ os.environ.update(
 )
 
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 
 
 @pytest.fixture
@@ -35,11 +45,19 @@ def tiny(tmp_path):
         if family == "deepseek_v3":  # vLLM's attention takes only the real model's head sizes.
             heads = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
             sizes |= heads | {"num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 512}
+            sizes["rope_parameters"] = YARN
         save_tiny_model(folder, family, max_position_embeddings=128, **sizes | options)
         save_tokenizer(folder, chat_template=TEMPLATE)
         return folder
 
     return make
+
+
+@pytest.fixture
+def at_start(tmp_path, monkeypatch):
+    """Makes each of a server's processes run some code first."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    return (tmp_path / "sitecustomize.py").write_text
 
 
 @pytest.fixture

@@ -23,6 +23,27 @@ EAGER = ("--enforce-eager",)
 TENSOR_PARALLEL = ("--tensor-parallel-size", 2, *EAGER)
 EXPERT_PARALLEL = ("--enable-expert-parallel", *TENSOR_PARALLEL)
 AT_LOAD = ("--quantization", "moeq")
+# Data parallelism needs these two, which vLLM has only for GPUs.
+UNEVEN_COLLECTIVES = """
+import wrapt
+
+@wrapt.when_imported("vllm.distributed.device_communicators.cpu_communicator")
+def complete(module):
+    import torch
+    import torch.distributed as dist
+
+    def all_gatherv(self, tensors, dim, sizes):
+        ranks = [None] * self.world_size
+        dist.all_gather_object(ranks, [tensor.clone() for tensor in tensors], self.cpu_group)
+        return [torch.cat(parts) for parts in zip(*ranks)]
+
+    def reduce_scatterv(self, tensor, dim, sizes):
+        dist.all_reduce(tensor, group=self.cpu_group)
+        return tensor.split(sizes)[self.rank_in_group]
+
+    module.CpuCommunicator.all_gatherv = all_gatherv
+    module.CpuCommunicator.reduce_scatterv = reduce_scatterv
+"""
 
 
 def served_by(client):
@@ -63,7 +84,11 @@ def test_two_ranks_with_quantized_dense_layers(tiny, family, flags):
         assert_agrees(served_by(client), source, folder)
 
 
-def test_data_parallel_ranks_share_the_experts(tiny):
+def test_data_parallel_ranks_share_the_experts(tiny, at_start, monkeypatch):
+    at_start(UNEVEN_COLLECTIVES)
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "auto")
+    monkeypatch.setenv("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")
     source = tiny("granitemoe")
     folder = quantized(source, "--scheme", "w4a16", "--dense", "w4a16-asym")
     with in_fp32(folder, "--data-parallel-size", 2, "--enable-expert-parallel", *EAGER) as client:
@@ -108,6 +133,18 @@ def test_a_damaged_float_tensor_stops_the_server(tiny, tmp_path):
     data[data.index(head)] ^= 1
     (folder / "model.safetensors").write_bytes(data)
     with pytest.raises(StartError, match=r"lm_head\.weight: damaged"), serving(folder, *EAGER):
+        pass
+
+
+def test_an_unknown_version_is_refused_at_the_start(tiny, at_start):
+    at_start(
+        "import importlib.metadata as m; known = m.version\n"
+        "m.version = lambda name: '0.37.0' if name == 'vllm' else known(name)"
+    )
+    with (
+        pytest.raises(StartError, match=r"found vllm 0\.37\.0, expected 0\.36"),
+        serving(quantized(tiny("qwen3_moe")), *EAGER),
+    ):
         pass
 
 

@@ -48,8 +48,14 @@ def require_version(package: str, known: str) -> None:
 def complete_config(hf_config: object) -> None:
     """A config that transformers wrote lacks these, and the engines would then route as in V2."""
     if getattr(hf_config, "model_type", None) == "deepseek_v3":
-        for key, value in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
+        implied = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+        for key, value in implied.items():
             setattr(hf_config, key, getattr(hf_config, key, value))
+
+
+def add_empty_weight(linear: torch.nn.Module) -> None:
+    """Models look at its dtype to choose kernels of their own. They have none for int32."""
+    linear.register_buffer("weight", torch.empty(0, dtype=torch.int32), persistent=False)
 
 
 class Partition(NamedTuple):
@@ -84,18 +90,15 @@ class ServedCheckpoint:
         self._expanded: list[str] = []
         self._layers: set[int | None] = set()  # That this rank has.
 
-    def expand_linear(self, name: str) -> None:
-        """For a layer that the engine does not run, but folds into others: it gets the floats."""
-        self._layers.add(layer_index(name))
-        if name in self._quantized:
-            self._expanded.append(name)
-
     def take_linear(self, name: str) -> list[str]:
-        """The modules in one of the engine's linear layers, or none if all are floats."""
+        """The modules in one of the engine's linear layers, or none if it gets floats."""
         parent, _, leaf = name.rpartition(".")
         modules = [f"{parent}.{part}" for part in _FUSED.get(leaf, [leaf])]
         self._layers.add(layer_index(name))
         if self._quantized.isdisjoint(modules):
+            return []
+        if leaf == "kv_b_proj":  # DeepSeek's attention absorbs these weights, and needs floats.
+            self._expanded.append(name)
             return []
         self._taken.update(modules)
         return modules

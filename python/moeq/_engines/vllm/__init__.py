@@ -7,6 +7,6 @@ import logging
 def register() -> None:
     try:
         importlib.import_module("moeq._engines.vllm.config")
-    except ImportError as error:
+    except Exception as error:
         # It must not stop a server that has no use for moeq.
         logging.getLogger("vllm").warning("moeq has no plugin for this vLLM: %s", error)

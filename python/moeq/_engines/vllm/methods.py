@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.models.utils import extract_layer_index
 
-from moeq._engines.served import Partition, ServedCheckpoint, refuse
+from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
 from moeq._sources import find_checkpoint
 
 _WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
@@ -131,6 +131,7 @@ class LinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
+        add_empty_weight(layer)
         self._partition = Partition(input_size_per_partition, output_partition_sizes, input_size)
         self._device = torch.get_default_device()
 
