@@ -53,7 +53,7 @@ int64_t Experts::workspace_bytes(int64_t tokens, int top_k, DType dtype) const {
 
 void Experts::run(const TensorView& x, const TensorView& topk_ids, const TensorView& topk_weights,
                   const TensorView& y, const GpuContext& context) const {
-  layer_->run({.x = x, .topk_ids = topk_ids, .topk_weights = topk_weights, .y = y}, context);
+  layer_->run(x, topk_ids, topk_weights, y, context);
 }
 
 TensorView Experts::block(int place) const { return layer_->block(place); }
@@ -87,7 +87,7 @@ int64_t Linear::workspace_bytes(int64_t tokens, DType dtype) const {
 }
 
 void Linear::run(const TensorView& x, const TensorView& y, const GpuContext& context) const {
-  layer_->run({.x = x, .y = y}, context);
+  layer_->run(x, std::nullopt, std::nullopt, y, context);
 }
 
 }  // namespace moeq

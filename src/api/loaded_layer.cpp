@@ -59,12 +59,18 @@ TensorView LoadedLayer::block(int place) const {
       at_byte(blocks_.data, offset), DType::UInt8, {layout().block(place).bytes}, blocks_.device};
 }
 
-void LoadedLayer::run(CallArguments call, const GpuContext& context) const {
-  call.blocks = blocks_;
-  call.workspace = context.workspace;
-  call.workspace_bytes = context.workspace_bytes;
-  call.stream = context.stream;
-  call.cpu_kernels = kernels_;
+void LoadedLayer::run(const TensorView& x, const std::optional<TensorView>& topk_ids,
+                      const std::optional<TensorView>& topk_weights, const TensorView& y,
+                      const GpuContext& context) const {
+  CallArguments call{.x = x,
+                     .topk_ids = topk_ids,
+                     .topk_weights = topk_weights,
+                     .y = y,
+                     .blocks = blocks_,
+                     .workspace = context.workspace,
+                     .workspace_bytes = context.workspace_bytes,
+                     .stream = context.stream,
+                     .cpu_kernels = kernels_};
   if (is_empty_) {
     write_zeros(call);
     return;

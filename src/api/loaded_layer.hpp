@@ -17,8 +17,9 @@ class LoadedLayer {
   [[nodiscard]] int64_t workspace_bytes(int64_t tokens, int top_k, DType dtype) const;
   [[nodiscard]] TensorView block(int place) const;
 
-  // `call` has the tensors that go in and out.
-  void run(CallArguments call, const GpuContext& context) const;
+  void run(const TensorView& x, const std::optional<TensorView>& topk_ids,
+           const std::optional<TensorView>& topk_weights, const TensorView& y,
+           const GpuContext& context) const;
 
  private:
   void write_zeros(const CallArguments& call) const;
