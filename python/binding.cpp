@@ -80,7 +80,7 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
 // (bytes, dtype, shape) of a float tensor.
 nb::tuple read_tensor(const Model& model, const std::string& name) {
   const StoredTensor& tensor = model.folder().store.at(name);
-  const DType dtype = tensor.require_dtype(kFloatTypes);
+  const DType dtype = Folder::dtype_of(tensor);
   nb::bytearray bytes;
   bytes.resize(tensor.bytes);
   {
@@ -260,6 +260,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_rw("config", &Quantization::config)
       .def_rw("scheme", &Quantization::scheme)
       .def_rw("dense", &Quantization::dense)
+      .def_rw("group_size", &Quantization::group_size)
       .def_rw("hadamard_block", &Quantization::hadamard_block)
       .def_rw("ignore", &Quantization::ignore)
       .def_rw("rounding", &Quantization::rounding);
@@ -282,6 +283,12 @@ void bind_checkpoints(nb::module_& module) {
       .def_prop_ro("config", [](const Model& self) { return json_text(self.folder().config); })
       .def_prop_ro("sparse_layers", [](const Model& self) { return self.shape().sparse_layers; })
       .def_prop_ro("num_experts", [](const Model& self) { return self.shape().experts; })
+      .def("require_architecture",
+           [](const Model& self, const std::string& purpose) {
+             in_context(self.folder().config_path.string(),
+                        [&] { self.shape().require_architecture(purpose); });
+           })
+      .def("second_rounding", &Model::second_rounding, WithoutGil())
       .def("inventory", &Model::inventory, WithoutGil())
       .def(
           "inspect", [](const Model& self) { return json_text(inspect(self)); }, WithoutGil())
@@ -337,6 +344,13 @@ void bind_checkpoints(nb::module_& module) {
           "round_expert"_a, "static_scales"_a, "inputs"_a = "");
 
   module.def("common_name", common_name);
+  // For each model_type, whether its whole architecture is known.
+  module.def("families", [] {
+    nb::dict known;
+    for (const Family& family : families())
+      known[family.model_type] = family.architecture.has_value();
+    return known;
+  });
   module.def("target_names", target_names);
   // `origin` is what a refusal calls the settings.
   module.def("check_settings", [](const Quantization& quantization, const std::string& origin) {

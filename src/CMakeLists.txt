@@ -2,12 +2,14 @@ set(sources
   core/buffer.cpp
   core/crc32c.cpp
   core/error.cpp
+  core/expert_function.cpp
   core/parallel.cpp
   core/scheme.cpp
   core/tensor.cpp
   core/text.cpp
   quant/activations.cpp
   quant/compensation.cpp
+  quant/fp4_rounding.cpp
   quant/hadamard.cpp
   quant/matrix_views.cpp
   quant/quantized_matrix.cpp
@@ -18,6 +20,7 @@ set(sources
   layout/pack.cpp
   layout/sections.cpp
   layout/v1.cpp
+  layout/v2.cpp
   io/file.cpp
   io/journal.cpp
   io/json.cpp
@@ -28,10 +31,12 @@ set(sources
   io/staged_folder.cpp
   io/tensor_store.cpp
   model/family.cpp
+  model/shape.cpp
   model/python_regex.cpp
   model/side_files.cpp
   formats/block_fp8/format.cpp
   formats/common/folder.cpp
+  formats/common/fp4_matrix.cpp
   formats/common/module_reader.cpp
   formats/common/reader.cpp
   formats/common/stored_matrix.cpp
@@ -48,11 +53,15 @@ set(sources
   formats/fastdeploy/reader.cpp
   formats/fastdeploy/writer.cpp
   formats/floats/format.cpp
+  formats/gptq/format.cpp
+  formats/gptq/matrix.cpp
+  formats/modelopt/format.cpp
+  formats/mxfp4/format.cpp
   formats/packed/format.cpp
   formats/packed/layer_text.cpp
-  formats/packed/v1_kinds.cpp
-  formats/packed/v1_reader.cpp
-  formats/packed/v1_writer.cpp
+  formats/packed/kinds.cpp
+  formats/packed/reader.cpp
+  formats/packed/writer.cpp
   formats/table.cpp
   formats/tensorrt/format.cpp
   convert/completeness.cpp
@@ -71,7 +80,7 @@ set(sources
   cpu/strip_avx512.cpp
   cpu/strip_portable.cpp
   cpu/strip_reference.cpp
-  cpu/swiglu.cpp
+  cpu/activation.cpp
   cpu/tasks.cpp
   cpu/terms.cpp
   cuda/families.cpp
@@ -96,6 +105,7 @@ if(with_cuda)
     cuda/sm90/gemm_int8.cu
     cuda/sm90/gemm_int4_fp8.cu
     cuda/sm90/direct.cu
+    cuda/common/activate.cu
     cuda/common/combine.cu
     cuda/common/quantize.cu
     cuda/common/sort.cu

@@ -58,10 +58,10 @@ struct Cluster {
   int groups = 1;
 };
 
-// How to quantize a float checkpoint. What is left empty comes from `config`, or has a default.
+// How to quantize a checkpoint. What is left empty comes from `config`, or has a default.
 struct Quantization {
-  // Of the routed experts: w4afp8 (the default), w8a8, w4a16, w4a16-asym, w4a8, fp8-block or
-  // fp8-channel.
+  // Of the routed experts: w4afp8 (the default), w8a8, w4a16, w4a16-asym, w4a8, fp8-block,
+  // fp8-channel, mxfp4 or nvfp4.
   std::string scheme{};
   // Of the attention, dense and shared-expert layers. By default they stay as they are.
   std::string dense{};
@@ -76,6 +76,8 @@ struct Quantization {
   std::string rounding{};
   // FastDeploy's mix_quant settings, as JSON.
   std::string config{};
+  // Inputs that share a scale in the int4 schemes: 16, 32, 64 or a multiple of 128, the default.
+  std::optional<int> group_size{};
 };
 
 }  // namespace moeq

@@ -9,7 +9,13 @@ from moeq import _core
 from moeq._parallel.experts import ParallelExperts, describe_layers
 from moeq._parallel.ranks import ExpertParallel, Ranks
 from moeq._parallel.shards import Shard, parse_shard, read_experts
-from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+from moeq._sources import (
+    QuantizationRequest,
+    Source,
+    find_checkpoint,
+    parse_quantization,
+    warn_of_second_rounding,
+)
 from moeq._torch import ops
 from moeq._torch.devices import Device, check_device, follow_thread_setting, wait_for
 from moeq._torch.modules import EmptyShard, Experts, is_reference
@@ -38,7 +44,7 @@ def load_experts(
 ) -> Experts | EmptyShard:
     """Loads the routed experts of one layer, from a folder or a Hub name.
 
-    `quantization`, a scheme name or a mix_quant dictionary, quantizes a float checkpoint while it
+    `quantization`, a scheme name or a mix_quant dictionary, quantizes the checkpoint while it
     loads. `backend="reference"` is a slow, plain evaluation of what the checkpoint declares. With
     `parallel`, every rank calls this, and reads only the experts in its slots.
 
@@ -49,7 +55,10 @@ def load_experts(
 
     def open_layer() -> _core.LayerSource:
         follow_thread_setting()
-        return _core.Model(find_checkpoint(path), parse_quantization(quantization)).experts(layer)
+        checkpoint = _core.Model(find_checkpoint(path), parse_quantization(quantization))
+        source = checkpoint.experts(layer)
+        warn_of_second_rounding(checkpoint, [layer])
+        return source
 
     if parallel is None:
         return read_experts(open_layer(), target, reference, parse_shard(shard), _ids(subset))

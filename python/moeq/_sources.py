@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -114,3 +115,9 @@ def parse_quantization(request: QuantizationRequest) -> _core.Quantization | Non
             f"quantization: found {request!r}, expected a scheme name or a mix_quant dictionary"
         )
     return quantization
+
+
+def warn_of_second_rounding(checkpoint: _core.Model, layers: Iterable[int]) -> None:
+    """Python shows each such warning once."""
+    if text := next(filter(None, map(checkpoint.second_rounding, layers)), None):
+        warnings.warn(text, stacklevel=1)

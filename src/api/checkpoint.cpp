@@ -62,8 +62,7 @@ StoredLayer Checkpoint::linear(const std::vector<std::string>& modules, Shard sh
 
 Tensor Checkpoint::read_tensor(const std::string& name) const {
   const StoredTensor& stored = model_->folder().store.at(name);
-  Tensor tensor{stored.require_dtype(kFloatTypes), stored.shape,
-                std::vector<std::byte>(stored.bytes)};
+  Tensor tensor{Folder::dtype_of(stored), stored.shape, std::vector<std::byte>(stored.bytes)};
   stored.read_whole(tensor.bytes);
   return tensor;
 }

@@ -56,15 +56,16 @@ void require_usual_modules(const Folder& folder) {
       fail(store.folder().string(), ": the tensor ", prefix, choices[0], ".weight is missing");
     }
   };
-  if (!has(layer_name(0) + ".self_attn")) return;
+  const std::optional<Architecture>& known = folder.shape.family->architecture;
+  if (!known || !has(folder.shape.layer_name(0) + ".self_attn")) return;
   const bool has_shared_experts = std::ranges::any_of(folder.shape.sparse_layers, [&](int layer) {
-    return has(layer_name(layer) + ".mlp.shared_experts");
+    return has(folder.shape.layer_name(layer) + ".mlp.shared_experts");
   });
   require("", {"model.embed_tokens"});
   require("", {"model.norm"});
   if (member(folder.config, "tie_word_embeddings") == false) require("", {"lm_head"});
   for (int layer = 0; layer < folder.shape.layers; ++layer) {
-    const std::string prefix = layer_name(layer) + ".";
+    const std::string prefix = folder.shape.layer_name(layer) + ".";
     require(prefix, {"input_layernorm"});
     require(prefix, {"post_attention_layernorm"});
     require(prefix + "self_attn.", {"q_proj", "q_b_proj"});
@@ -72,7 +73,7 @@ void require_usual_modules(const Folder& folder) {
     require(prefix + "self_attn.", {"v_proj", "kv_b_proj"});
     require(prefix + "self_attn.", {"o_proj"});
     if (folder.shape.is_sparse(layer)) {
-      const std::string router = concat(folder.shape.family->moe, ".", folder.shape.family->router);
+      const std::string router = concat(known->moe, ".", known->router);
       require(prefix, {router, router + ".layer", "mlp.gate"});
       require_routing_bias(folder, layer);
       for (const char* projection : kPlainProjections) {
@@ -86,8 +87,10 @@ void require_usual_modules(const Folder& folder) {
 
 void refuse_stray_quantization(const StoredTensor& tensor, const ModelShape& shape) {
   const std::string leaf = leaf_of(tensor.name);
-  const int layer = layer_of(tensor.name);
-  if (layer >= 0 && layer < shape.layers && tensor.name.find(".experts.") != std::string::npos) {
+  const int layer = shape.layer_of(tensor.name);
+  // Laguna keeps its router's bias among them.
+  if (layer >= 0 && layer < shape.layers && tensor.name.find(".experts.") != std::string::npos &&
+      (shape.family->architecture || leaf != "e_score_correction_bias")) {
     fail(tensor.where(),
          ": found this tensor, which belongs to none of the experts that config.json declares");
   }

@@ -5,6 +5,7 @@
 #include "convert/completeness.hpp"
 #include "core/error.hpp"
 #include "formats/table.hpp"
+#include "quant/matrix_views.hpp"
 
 namespace moeq {
 namespace {
@@ -12,6 +13,11 @@ namespace {
 bool is_plain_float(const StoredTensor& tensor) {
   return leaf_of(tensor.name) == "weight" &&
          std::ranges::any_of(kFloatTypes, [&](DType dtype) { return tensor.is(dtype); });
+}
+
+BlockSource floats_of(BlockSource matrices) {
+  for (MatrixSource& matrix : matrices) matrix = as_floats(std::move(matrix));
+  return matrices;
 }
 
 }  // namespace
@@ -24,14 +30,13 @@ Model::Model(const Path& path, const std::optional<Quantization>& request,
     quantizer_.emplace(request.value_or(Quantization{}), folder_.get());
   }
   reader_ = open_reader(*folder_, {request, calibration_.has_value()});
+  quantizes_experts_ = reader_->has_float_experts()
+                           ? quantizer_.has_value()
+                           : request && !reader_->is_described_by_request();
   in_context(folder_->config_path.string(), [&] {
-    if (request && !reader_->has_float_experts() && !reader_->is_described_by_request()) {
-      fail("found a checkpoint that is already quantized (", reader_->format(),
-           "), expected float weights: quantizing twice would add the errors. It loads as it is, ",
-           "and `moeq convert` changes its format");
-    }
-    if (!quantizer_ || !reader_->has_float_experts()) return;
+    if (!quantizer_ || !quantizes_experts_) return;
     if (calibration_) {
+      shape().require_architecture("calibration");
       quantizer_->prepare_for(*calibration_);
     } else {
       quantizer_->require_dynamic_scales();
@@ -54,20 +59,21 @@ void Model::require_useful_patterns() const {
 bool Model::is_ignored(int layer, int expert, Projection projection) const {
   const std::string prefix = shape().expert_name(layer, expert) + ".";
   return quantizer_ && (quantizer_->ignores(prefix + kPlainProjections[projection]) ||
-                        quantizer_->ignores(prefix + shape().family->projections[projection]));
+                        quantizer_->ignores(prefix + shape().projections[projection]));
 }
 
 BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const {
   if (!quantizer_ || !calibration_) return matrices;
   const Recipe& recipe = quantizer_->experts;
+  const BlockSource floats = floats_of(matrices);
   std::array<std::unique_ptr<CompensatedMatrix>, kProjections.size()> rounded;
   for (const Projection projection : kProjections) {
     if (is_ignored(layer, expert, projection)) continue;
-    const MatrixSource& source = matrices[projection];
+    const MatrixSource& source = floats[projection];
     rounded[projection] = std::make_unique<CompensatedMatrix>(
         source, recipe.scheme_for(source, projection == kDown), recipe.rounding);
   }
-  calibration_->round_expert(layer, expert, matrices,
+  calibration_->round_expert(layer, expert, floats,
                              {rounded[kGate].get(), rounded[kUp].get(), rounded[kDown].get()});
   for (const Projection projection : kProjections) {
     if (rounded[projection]) matrices[projection] = rounded[projection]->result();
@@ -84,10 +90,35 @@ void Model::pass_over_until(std::pair<int, int> next) const {
       const auto ignored = [&](Projection each) { return is_ignored(layer, expert, each); };
       const std::size_t nulls =
           std::ranges::all_of(kProjections, ignored) ? kProjections.size() : 0;
-      calibration_->round_expert(layer, expert, reader_->expert(layer, expert).matrices,
+      calibration_->round_expert(layer, expert, floats_of(reader_->expert(layer, expert).matrices),
                                  std::vector<CompensatedMatrix*>(nulls));
     }
   }
+}
+
+bool Model::is_rounded(const MatrixSource& stored, int layer, int expert,
+                       Projection projection) const {
+  if (!quantizer_ || !quantizes_experts_ || is_ignored(layer, expert, projection)) return false;
+  if (!stored.scheme.is_quantized() || calibration_) return true;
+  // One that has the scheme already would only lose by it.
+  Scheme wanted = quantizer_->experts.scheme_for(as_floats(stored), projection == kDown);
+  if (wanted.weights != WeightType::Fp4) wanted.scale_type = stored.scheme.scale_type;
+  return wanted != stored.scheme;
+}
+
+std::optional<std::string> Model::second_rounding(int layer) const {
+  if (reader_->has_float_experts() || !quantizes_experts_) return std::nullopt;
+  for (int expert = 0; expert < shape().experts; ++expert) {
+    const StoredBlock block = reader_->expert(layer, expert);
+    for (const Projection projection : kProjections) {
+      const MatrixSource& stored = block.matrices[projection];
+      if (!stored.scheme.is_quantized() || !is_rounded(stored, layer, expert, projection)) continue;
+      return printable(concat(folder_->store.folder().string(), " has experts in ",
+                              stored.scheme.describe(), ", which are rounded a second time; ",
+                              "a float source would lose less"));
+    }
+  }
+  return std::nullopt;
 }
 
 StoredBlock Model::expert(int layer, int expert) const {
@@ -100,23 +131,22 @@ StoredBlock Model::expert(int layer, int expert) const {
       last_opened_ = {layer, expert};
     }
     block.matrices = last_calibrated_;
+    block.forget_packing();
     return block;
   }
   for (const Projection projection : kProjections) {
-    if (!quantizer_ || !reader_->has_float_experts() || is_ignored(layer, expert, projection))
-      continue;
     MatrixSource& matrix = block.matrices[projection];
+    if (!quantizer_ || !is_rounded(matrix, layer, expert, projection)) continue;
     matrix = quantizer_->quantize_expert(std::move(matrix), projection == kDown);
+    block.forget_packing();
   }
   return block;
 }
 
 StoredBlock Model::linear(const std::string& module) const {
   StoredBlock block = reader_->linear(module);
-  const int layer = layer_of(module);
   if (quantizer_ && quantizer_->dense && !block.matrices[0].scheme.is_quantized() &&
-      is_linear_module(module) && layer >= 0 && layer < shape().layers &&
-      !quantizer_->ignores(module)) {
+      is_dense_layer(module, shape()) && !quantizer_->ignores(module)) {
     block.matrices[0] = quantizer_->dense->apply(std::move(block.matrices[0]), false);
   }
   return block;
@@ -154,10 +184,12 @@ Inventory Model::inventory() const {
     // Configs seldom tell of draft layers, so their tensors decide. Their experts are plain
     // matrices.
     const bool of_draft = is_draft(name, shape());
-    if (of_draft ? is_plain_float(store.at(name))
-                 : !is_linear_module(module) || module.find(".experts.") != std::string::npos) {
-      continue;
-    }
+    const bool is_float = is_plain_float(store.at(name));
+    // In a model that is not known here, whoever builds it checks that.
+    const bool is_linear = shape().family->architecture
+                               ? is_linear_module(module)
+                               : !is_float || is_dense_layer(module, shape());
+    if (of_draft ? is_float : !is_linear || module.find(".experts.") != std::string::npos) continue;
     check(name, [&] {
       const StoredBlock block = linear(module);
       if (!block.matrices[0].scheme.is_quantized()) return;
@@ -191,7 +223,7 @@ std::set<std::string> Model::module_names() const {
       for (const Projection projection : kProjections) {
         const std::string prefix = shape().expert_name(layer, index) + ".";
         modules.insert(prefix + kPlainProjections[projection]);
-        modules.insert(prefix + shape().family->projections[projection]);
+        modules.insert(prefix + shape().projections[projection]);
       }
     }
   }

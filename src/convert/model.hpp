@@ -9,7 +9,7 @@
 
 namespace moeq {
 
-// With a quantizer, the blocks of a float checkpoint come out quantized. Loading and writing both
+// With a quantizer, the blocks come out quantized. Loading and writing both
 // go through here, which is why they give the same bytes.
 class Model final : public ModelBlocks {
  public:
@@ -39,7 +39,12 @@ class Model final : public ModelBlocks {
 
   [[nodiscard]] std::vector<std::string> unmatched_patterns() const;
 
+  // A warning, if experts of this layer are quantized although they were so already.
+  [[nodiscard]] std::optional<std::string> second_rounding(int layer) const;
+
  private:
+  [[nodiscard]] bool is_rounded(const MatrixSource& stored, int layer, int expert,
+                                Projection projection) const;
   [[nodiscard]] bool is_ignored(int layer, int expert, Projection projection) const;
   [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
   void pass_over_until(std::pair<int, int> next) const;
@@ -50,6 +55,7 @@ class Model final : public ModelBlocks {
   std::unique_ptr<Reader> reader_;
   std::optional<Quantizer> quantizer_;
   std::optional<Calibration> calibration_;
+  bool quantizes_experts_ = false;
   bool is_calibrating_ = false;
   // A writer may open an expert once for each of its tensors.
   mutable std::pair<int, int> last_opened_ = {-1, -1};

@@ -26,10 +26,26 @@ Quantizer::Quantizer(const Quantization& request, const Folder* folder)
            ", expected a power of two; 1 means no rotation");
     }
   }
+  if (request.group_size) set_group_size(*request.group_size);
   if (rounding_is_given) {
     constexpr std::array kRoundings = {Rounding::Search, Rounding::MinMax, Rounding::FastDeploy};
     set_rounding(kRoundings.at(choice_at({{"rounding", request.rounding}}, "rounding",
                                          {"search", "minmax", "fastdeploy"})));
+  }
+}
+
+void Quantizer::set_group_size(int size) {
+  const auto is_int4 = [](const Recipe& recipe) {
+    return recipe.scheme.weights == WeightType::Int4;
+  };
+  if (!is_int4(experts) && !(dense && is_int4(*dense))) {
+    fail("found a group size with ", experts.scheme.describe(), ", expected it with int4 weights");
+  }
+  if (size < 1) fail("found a group size of ", size, ", expected a positive one");
+  for (Recipe* recipe : {&experts, dense ? &*dense : nullptr}) {
+    if (recipe == nullptr || !is_int4(*recipe)) continue;
+    recipe->scheme.group_size = size;
+    recipe->scheme.require_runnable(kMaxColumns);
   }
 }
 
@@ -50,6 +66,10 @@ std::vector<std::string> Quantizer::unmatched_patterns(const std::set<std::strin
 }
 
 void Quantizer::prepare_for(const Calibration& calibration) {
+  if (experts.scheme.weights == WeightType::Fp4) {
+    fail("found the scheme ", experts.scheme.describe(),
+         ", expected int4, int8 or FP8 weights for calibration");
+  }
   // A format's own rounding serves only to give its very bytes, which calibration changes anyway.
   if (!rounding_is_given) experts.rounding = Rounding::Search;
   const RecipeDefaults asked = defaults.value_or(RecipeDefaults{});

@@ -41,6 +41,9 @@ struct Quantizer : Recipes {
 
   PatternSet ignore;
   std::optional<RecipeDefaults> defaults;
+
+ private:
+  void set_group_size(int size);
 };
 
 }  // namespace moeq

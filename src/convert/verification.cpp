@@ -92,7 +92,7 @@ std::vector<float> finite_floats(const StoredTensor& tensor, int64_t first, int6
 
 Json compare(const StoredTensor& found, const StoredTensor* expected) {
   if (expected != nullptr) found.require_shape(expected->shape);
-  if (!is_float(found) || (expected != nullptr && !is_float(*expected))) {
+  if (!is_float(found) || found.is_bound() || (expected != nullptr && !is_float(*expected))) {
     // Integers and the like are equal or wholly wrong.
     return measured(expected == nullptr || are_equal(found, *expected) ? 0 : 1);
   }
@@ -158,14 +158,28 @@ void require_same_parts(const Model& model, const std::map<std::string, Part>& f
 
 void require_same_experts(const Model& model, const Model& source) {
   const auto describe = [](const ModelShape& shape) {
+    const ExpertFunction& first = shape.functions[shape.sparse_layers[0]];
     return concat(shape.family->model_type, " with ", shape.experts, " experts of ", shape.hidden,
-                  " x ", shape.intermediate, " in the layers ", excerpt(shape.sparse_layers));
+                  " x ", shape.intermediate, " in the layers ", excerpt(shape.sparse_layers),
+                  first.is_plain() ? "" : " with " + first.describe());
   };
   if (describe(model.shape()) != describe(source.shape()) ||
-      model.shape().sparse_layers != source.shape().sparse_layers) {
+      model.shape().sparse_layers != source.shape().sparse_layers ||
+      model.shape().functions != source.shape().functions) {
     fail(model.folder().config_path.string(), ": found ", describe(model.shape()), ", expected ",
          describe(source.shape()), " as in ", source.folder().config_path.string());
   }
+}
+
+// Reading them checks them too.
+void require_same_biases(const StoredBlock& found, const StoredBlock& expected) {
+  if (!found.read_biases) return;
+  const std::vector<float> biases = found.read_biases();
+  Distance distance;
+  if (expected.read_biases) distance.add(biases, expected.read_biases());
+  if (distance.relative() <= error_limit({})) return;
+  fail(found.matrices[kDown].name, ": found biases that are off by ", distance.relative(),
+       ", expected those of ", expected.matrices[kDown].name);
 }
 
 Json compare_experts(const Model& model, const Model* source, int layer) {
@@ -174,6 +188,7 @@ Json compare_experts(const Model& model, const Model* source, int layer) {
     const int expert = static_cast<int>(index);
     const StoredBlock found = model.expert(layer, expert);
     const StoredBlock expected = source == nullptr ? StoredBlock{} : source->expert(layer, expert);
+    require_same_biases(found, expected);
     for (const Projection projection : kProjections) {
       experts[expert][kPlainProjections[projection]] = compare(
           found.matrices[projection], source == nullptr ? nullptr : &expected.matrices[projection]);

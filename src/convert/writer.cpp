@@ -85,8 +85,9 @@ Json job_of(const WriteRequest& request, const Folder& folder, const SideFiles& 
     if (exists(path)) job["files"][name] = checksum_of(read_text(path, kMaxJsonBytes));
   }
   if (const std::optional<Quantization>& asked = request.quantization) {
-    const auto& [scheme, dense, hadamard_block, ignore, rounding, config] = *asked;
-    job["quantization"] = {scheme, dense, hadamard_block.value_or(0), ignore, rounding, config};
+    const auto& [scheme, dense, hadamard_block, ignore, rounding, config, group_size] = *asked;
+    job["quantization"] = {scheme,   dense,  hadamard_block.value_or(0), ignore,
+                           rounding, config, group_size.value_or(0)};
   }
   if (request.calibration) {
     job["calibration"] = {request.calibration->inputs, request.calibration->static_scales};
@@ -138,6 +139,12 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
 
   StagedFolder staged(request.target);
   std::set<std::string> known = std::exchange(planned.warnings, {});
+  for (const int layer : folder.shape.sparse_layers) {
+    const std::optional<std::string> warning = model.second_rounding(layer);
+    if (!warning) continue;
+    known.insert(*warning);
+    break;
+  }
   warn_of_omissions(folder, side_files, staged.target(), known);
   // Until the journal has been read, the folder may hold an earlier run's work.
   staged.keep();

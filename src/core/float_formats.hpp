@@ -13,6 +13,7 @@
 namespace moeq {
 
 inline constexpr float kFp8Max = 448.0F;
+inline constexpr float kFp4Max = 6.0F;
 
 // As integers, magnitudes keep their order and NaN is the largest.
 constexpr std::int32_t magnitude_bits(float value) {
@@ -117,6 +118,32 @@ constexpr float clamp_float(float value, float low, float high) {
 constexpr float round_to_even(float value) {
   constexpr float kAligner = 0x1.8p23F;
   return (value + kAligner) - kAligner;
+}
+
+// E2M1: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with the sign in bit 3. Spread over the bits of FP8, that is
+// a 64th of the value.
+constexpr float fp4_to_float(std::uint8_t bits) {
+  return 64 * fp8_to_float(static_cast<std::uint8_t>(((bits & 7) << 2) | ((bits & 8) << 4)));
+}
+
+// Saturates, and ties go to the even code.
+constexpr std::uint8_t float_to_fp4(float value) {
+  const float size = value < 0 ? -value : value;
+  const int code = int{size > 0.25F} + int{size >= 0.75F} + int{size > 1.25F} + int{size >= 1.75F} +
+                   int{size > 2.5F} + int{size >= 3.5F} + int{size > 5};
+  return static_cast<std::uint8_t>(value < 0 && code > 0 ? code + 8 : code);
+}
+
+// A scale of FP4 weights: FP8, or as UInt8 the exponent of a float. 255 is then infinite.
+constexpr float byte_scale_to_float(DType dtype, std::uint8_t bits) {
+  if (dtype == DType::Float8) return fp8_to_float(bits);
+  return bits == 0 ? 0x1p-127F : std::bit_cast<float>(std::uint32_t{bits} << 23);
+}
+
+// Of such a scale.
+constexpr std::uint8_t float_to_byte_scale(DType dtype, float scale) {
+  return dtype == DType::Float8 ? float_to_fp8(scale)
+                                : static_cast<std::uint8_t>(magnitude_bits(scale) >> 23);
 }
 
 }  // namespace moeq

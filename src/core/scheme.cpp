@@ -7,6 +7,7 @@ namespace moeq {
 namespace {
 
 std::string type_name(const Scheme& scheme) {
+  if (scheme.weights == WeightType::Fp4) return scheme.has_tensor_scale() ? "nvfp4" : "mxfp4";
   std::string name = concat("w", traits_of(scheme.weights).name);
   switch (scheme.activations) {
     case ActivationType::Unquantized: return name + "a16";
@@ -56,6 +57,15 @@ void Scheme::require_runnable(int64_t columns) const {
   const bool whole_tiles = group_size >= 0 && group_size % 128 == 0;
   if (!whole_tiles && group_size != 16 && group_size != 32 && group_size != 64) {
     fail("found a group size of ", group_size, ", expected 16, 32, 64 or a multiple of 128");
+  }
+  const bool has_byte_scales = scale_type == DType::UInt8 || scale_type == DType::Float8;
+  if (weights == WeightType::Fp4
+          ? !has_byte_scales || (group_size != 16 && group_size != 32) || group_rows != 1 ||
+                reordered || activations != ActivationType::Unquantized
+          : has_byte_scales) {
+    fail("found ", describe(), " with ", dtype_name(scale_type),
+         " scales, expected one-byte scales ",
+         "with FP4 weights alone, and those in plain groups of 16 or 32 with 16-bit activations");
   }
   if (group_rows < 0) fail("found blocks of ", group_rows, " rows, expected a positive number");
   if (!is_power_of_two(hadamard_block) || hadamard_block > kMaxHadamardBlock ||

@@ -27,6 +27,7 @@ struct Scheme {
   WeightType weights = WeightType::BFloat16;
   int group_size = 0;  // Inputs that share a scale; 0 for the whole row.
   int group_rows = 1;  // Outputs that share a scale; 0 for all.
+  // With FP4 weights, UInt8 for bare exponents as in MXFP4, or Float8 as in NVFP4.
   DType scale_type = DType::BFloat16;
   bool zero_points = false;
   bool reordered = false;  // A group's inputs are named by a table, and are not neighbours.
@@ -42,6 +43,8 @@ struct Scheme {
   [[nodiscard]] constexpr int weight_bits() const { return traits_of(weights).bits; }
   [[nodiscard]] constexpr bool is_quantized() const { return !traits_of(weights).unquantized; }
   [[nodiscard]] DType unquantized_dtype() const;
+  // Whether every scale is multiplied by one number for the whole matrix.
+  [[nodiscard]] constexpr bool has_tensor_scale() const { return scale_type == DType::Float8; }
   // Whether quantizing the input takes something that is stored with the matrix.
   [[nodiscard]] bool has_own_input() const {
     return scaling == ActivationScaling::Static || reordered;

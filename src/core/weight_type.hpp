@@ -11,7 +11,7 @@
 
 namespace moeq {
 
-enum class WeightType : std::uint8_t { Int4, Int8, Fp8, BFloat16, Float16, Float32 };
+enum class WeightType : std::uint8_t { Int4, Int8, Fp4, Fp8, BFloat16, Float16, Float32 };
 
 struct WeightTraits {
   // In the plain form a code takes whole bytes.
@@ -30,6 +30,7 @@ constexpr WeightTraits traits_of(WeightType type) {
   switch (type) {
     case WeightType::Int4: return {"4", 4, true, -8, 7};
     case WeightType::Int8: return {"8", 8, true, -128, 127};
+    case WeightType::Fp4: return {"fp4", 4, false, -6, 6};
     case WeightType::Fp8: return {"fp8", 8, false, -448, 448, 0x7F};
     case WeightType::BFloat16: return {"bf16", 16, false, 0, 0, 0x7F80, DType::BFloat16};
     case WeightType::Float16: return {"fp16", 16, false, 0, 0, 0x7C00, DType::Float16};

@@ -76,7 +76,7 @@ class FloatKernel {
 
   // The four codes in the bytes of each lane.
   static Quad split_bytes(Ints word) {
-    if constexpr (kType == WeightType::Fp8) {
+    if constexpr (kType == WeightType::Fp8 || kType == WeightType::Fp4) {
       // With a zero between its sign and its exponent, FP8 is the fp16 of a 256th of its value.
       constexpr auto kMask = static_cast<std::int16_t>(0xBF80);
       const Shorts bytes = separate_halves(word);
@@ -92,6 +92,9 @@ class FloatKernel {
   // From the low nibble of each byte.
   [[nodiscard]] Quad split_nibbles(Ints word) const {
     constexpr int kOnes = 0x01010101;
+    if constexpr (kType == WeightType::Fp4) {  // By way of FP8, as in fp4_to_float.
+      return split_bytes(((word & (7 * kOnes)) << 2) | ((word & (8 * kOnes)) << 4));
+    }
     // Both ways end in two's complement, in the high nibble.
     const Ints signs = word & kOnes;
     return split_bytes(strip_.matrix.nibbles == NibbleEncoding::Zigzag
@@ -116,6 +119,8 @@ class FloatKernel {
     unrolled<4>([&](auto i) {
       if constexpr (kType == WeightType::Fp8) {
         codes[i] *= scale * 256;
+      } else if constexpr (kType == WeightType::Fp4) {
+        codes[i] *= scale * (256.0F * 64);
       } else if constexpr (kBits == 8) {
         codes[i] = (codes[i] - zero_point) * scale;
       } else {
@@ -234,6 +239,7 @@ void multiply_floats(const Strip& strip) {
   switch (strip.matrix.scheme.weights) {
     case WeightType::Int4: return FloatKernel<Isa, WeightType::Int4>(strip).run();
     case WeightType::Int8: return FloatKernel<Isa, WeightType::Int8>(strip).run();
+    case WeightType::Fp4: return FloatKernel<Isa, WeightType::Fp4>(strip).run();
     case WeightType::Fp8: return FloatKernel<Isa, WeightType::Fp8>(strip).run();
     case WeightType::Float16: return FloatKernel<Isa, WeightType::Float16>(strip).run();
     case WeightType::BFloat16: return FloatKernel<Isa, WeightType::BFloat16>(strip).run();

@@ -9,9 +9,9 @@
 #include "core/cpu_features.hpp"
 #include "core/parallel.hpp"
 #include "core/tensor.hpp"
+#include "cpu/activation.hpp"
 #include "cpu/product.hpp"
 #include "cpu/refiner.hpp"
-#include "cpu/swiglu.hpp"
 #include "cpu/tasks.hpp"
 
 namespace moeq::cpu {
@@ -150,13 +150,17 @@ class Pass {
     return layout_.kinds().at(blocks_.address_of(expert).kind);
   }
 
+  [[nodiscard]] const float* biases_of(int expert, Projection projection) const {
+    return at_byte<float>(block_of(expert), 0) + kind_of(expert).first_bias(projection);
+  }
+
   [[nodiscard]] Product product_of(int expert, Projection projection) const {
     return {kind_of(expert).matrix_of(projection), kernels_, without_terms_};
   }
 
   [[nodiscard]] Role role_of(Projection projection, const MatrixLayout& matrix) const {
     if (projection == kDown) return layout_.is_dense() ? Role::Dense : Role::Down;
-    return matrix.gated ? Role::GateAndUp : Role::LoneFactor;
+    return matrix.ends_in_swiglu ? Role::GateAndUp : Role::LoneFactor;
   }
 
   // A fused expert has nothing left to do for up.
@@ -195,7 +199,7 @@ class Pass {
     return inputs;
   }
 
-  // After gate and up, `output` holds SwiGLU.
+  // After gate and up, `output` holds the hidden values.
   void multiply(Projection projection, float* output) {
     std::vector<MatrixWork> work;
     work.reserve(jobs_.size());
@@ -216,17 +220,21 @@ class Pass {
     const MatrixLayout& matrix = product.matrix();
     const int64_t first_row = job.first_row + task.first_input;
     const auto inputs = std::span(all.of_row).subspan(first_row, task.inputs);
-    const auto store = [&](const StripSums& sums, int64_t input, int64_t tile) {
+    const auto store = [&](StripSums& sums, int64_t input, int64_t tile) {
       const int64_t first = tile * matrix.outputs_per_tile();
       const int64_t count = std::min<int64_t>(matrix.outputs_per_tile(), matrix.rows - first);
       const std::span to(output + ((first_row + input) * matrix.rows) + first, count);
-      if (matrix.gated) {
-        swiglu(sums.data(), sums.data() + kTilePairs, to, kernels_);
-      } else if (projection == kUp) {
-        swiglu(to.data(), sums.data(), to, kernels_);
-      } else {
+      if (!matrix.gated && projection != kUp) {
         std::copy_n(sums.data(), count, to.begin());
+        return;
       }
+      const std::span gate = matrix.gated ? std::span(sums.data(), count) : to;
+      const std::span up(sums.data() + (matrix.gated ? kTilePairs : 0), count);
+      if (layout_.function().has_biases) {
+        add_scaled(gate, 1, biases_of(job.expert, kGate) + first);
+        add_scaled(up, 1, biases_of(job.expert, kUp) + first);
+      }
+      activate(layout_.function(), gate.data(), up.data(), to, kernels_);
     };
 
     std::optional<Refiner> refiner;
@@ -273,6 +281,9 @@ class Pass {
               {&weight, 1});
       }
       add_scaled(sum, weight, outputs_ + (row_of_choice_[choice] * width));
+      if (layout_.function().has_biases) {
+        add_scaled(sum, weight, biases_of(expert_of_row_[row_of_choice_[choice]], kDown));
+      }
     }
     narrow(sum, batch_.dtype,
            at_byte(batch_.y, (first_token_ + token) * width * dtype_bytes(batch_.dtype)));

@@ -116,6 +116,8 @@ struct TileScales {
           store(&scales[group][pair], both << 16);
           store(&scales[group][pair + kTilePairs], both & ~0xFFFF);
         }
+      } else if (kMaxGroups > 1 && matrix.stored_scale_type != DType::Float32) {
+        read_bytes(matrix, tile, group);
       } else {
         separate(at_byte<float>(stored, 0) + first, scales[group]);
       }
@@ -123,6 +125,21 @@ struct TileScales {
         separate(at_byte<std::int8_t>(tile, matrix.zero_points_offset) + first, zero_points[group]);
       }
     }
+  }
+
+  void read_bytes(const MatrixLayout& matrix, const std::byte* tile, int group) {
+    const auto* bytes = at_byte<std::uint8_t>(tile, matrix.scales_offset) + scale_index(0, group);
+    StripSums pairs;  // NOLINT(*-member-init)
+    if (matrix.scheme.has_tensor_scale()) {
+      const auto factors = load<std::array<double, 2>>(tile + matrix.tensor_scales_offset);
+      for (int i = 0; i < kTileRows; i += 2) {
+        pairs[i] = fp8_to_float(bytes[i]) * static_cast<float>(factors[0]);
+        pairs[i + 1] = fp8_to_float(bytes[i + 1]) * static_cast<float>(factors[1]);
+      }
+    } else {
+      for (int i = 0; i < kTileRows; ++i) pairs[i] = byte_scale_to_float(DType::UInt8, bytes[i]);
+    }
+    separate(pairs.data(), scales[group]);
   }
 
   // Here that hides behind the wait for memory. Reading the scales again afterwards would not.

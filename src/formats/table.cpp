@@ -4,6 +4,9 @@
 #include "formats/compressed_tensors/format.hpp"
 #include "formats/fastdeploy/format.hpp"
 #include "formats/floats/format.hpp"
+#include "formats/gptq/format.hpp"
+#include "formats/modelopt/format.hpp"
+#include "formats/mxfp4/format.hpp"
 #include "formats/packed/format.hpp"
 #include "formats/tensorrt/format.hpp"
 
@@ -11,9 +14,10 @@ namespace moeq {
 
 const std::vector<Format>& formats() {
   // The first that recognizes a checkpoint opens it, so floats come last.
-  static const std::vector<Format> table = {packed_format(),     compressed_tensors_format(),
-                                            block_fp8_format(),  tensorrt_format(),
-                                            fastdeploy_format(), floats_format()};
+  static const std::vector<Format> table = {
+      packed_format(),   compressed_tensors_format(), block_fp8_format(), gptq_format(),
+      awq_format(),      auto_round_format(),         mxfp4_format(),     modelopt_format(),
+      tensorrt_format(), fastdeploy_format(),         floats_format()};
   return table;
 }
 

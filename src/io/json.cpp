@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
+#include <cmath>
 #include <string_view>
 
 #include "core/error.hpp"
@@ -180,6 +182,15 @@ int64_t integer_at(const Json& object, const std::string& key, int64_t low, int6
   if (!is_integer_between(value, low, high))
     refuse(key, value, "an integer from ", low, " to ", high);
   return value.get<int64_t>();
+}
+
+float float_at(const Json& object, const std::string& key, std::optional<float> fallback) {
+  const Json& value = member(object, key);
+  if (value.is_null() && fallback) return *fallback;
+  if (!value.is_number() || std::abs(value.get<double>()) > FLT_MAX) {
+    fail(key, ": found ", excerpt(value), ", expected a finite number");
+  }
+  return value.get<float>();
 }
 
 bool boolean_at(const Json& object, const std::string& key, std::optional<bool> fallback) {

@@ -36,6 +36,8 @@ const Json& member(const Json& object, const std::string& key);
 // Each refuses another type, and an absent or null value unless there is a fallback.
 int64_t integer_at(const Json& object, const std::string& key, int64_t low, int64_t high,
                    std::optional<int64_t> fallback = std::nullopt);
+float float_at(const Json& object, const std::string& key,
+               std::optional<float> fallback = std::nullopt);
 bool boolean_at(const Json& object, const std::string& key,
                 std::optional<bool> fallback = std::nullopt);
 std::string string_at(const Json& object, const std::string& key,

@@ -41,6 +41,10 @@ struct StoredTensor : TensorInfo {
   [[nodiscard]] std::string where() const;
 
   [[nodiscard]] bool is(DType dtype) const;
+  // Whether it is one end of a range, which is infinite where that is open.
+  [[nodiscard]] bool is_bound() const {
+    return shape.empty() && (name.ends_with("_min") || name.ends_with("_max"));
+  }
   // Returns the tensor's dtype, and refuses one that is not listed.
   DType require_dtype(const std::vector<DType>& allowed) const;  // NOLINT(*-nodiscard)
   void require_shape(const Shape& expected) const;

@@ -182,11 +182,12 @@ class ShardFile {
 
   // From the file, unless its tensor has just passed by in one piece.
   void complete_note(std::size_t index) {
-    if (!items_[index].note || !notes_[index].empty()) return;
+    const std::optional<TensorNote>& note = items_[index].note;
+    if (!note || !notes_[index].empty()) return;
     const PlacedTensor& tensor = tensors_[first_tensors_[index]];
     std::vector<std::byte> bytes(tensor.bytes);
     file_.read(tensor.offset, bytes);
-    notes_[index] = items_[index].note->make(bytes);
+    notes_[index] = note->make(bytes);
   }
 
   // Its length does not depend on the checksums.
@@ -231,7 +232,7 @@ WriteItem copy_of(const StoredTensor& tensor) {
             TensorStream stream(tensor);
             in_chunks(tensor.bytes, [&](int64_t first, std::span<std::byte> chunk) {
               stream.read(chunk);
-              finite = finite && all_finite(tensor, chunk);
+              finite = finite && (tensor.is_bound() || all_finite(tensor, chunk));
               sink(0, first, chunk);
             });
             if (!finite) fail(tensor.where(), ": found NaN or Inf, expected finite values");

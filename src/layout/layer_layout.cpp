@@ -20,7 +20,7 @@ std::string describe(const BlockLayout& block) {
     text += concat(text.empty() ? "" : " and ", shape_text({matrix.rows, matrix.columns}), " in ",
                    matrix.scheme.describe());
   }
-  return text;
+  return block.function.is_plain() ? text : concat(text, " for ", block.function.describe());
 }
 
 }  // namespace
@@ -59,6 +59,10 @@ void LayerLayout::check() const {
     if (sizes(kind) != sizes(kinds_.front())) {
       fail("found experts of ", sizes(kind), " and of ", sizes(kinds_.front()),
            ", expected one size");
+    }
+    if (kind.function != kinds_.front().function) {
+      fail("found experts with ", kind.function.describe(), " and with ",
+           kinds_.front().function.describe(), ", expected one function");
     }
   }
 }

@@ -47,6 +47,7 @@ class LayerLayout {
   [[nodiscard]] int64_t largest_block_bytes() const;
   [[nodiscard]] bool is_mixed() const { return kinds_.size() > 1; }
   [[nodiscard]] bool is_dense() const { return kinds_.front().is_dense(); }
+  [[nodiscard]] const ExpertFunction& function() const { return kinds_.front().function; }
   [[nodiscard]] int64_t inputs() const { return kinds_.front().matrices.front().columns; }
   [[nodiscard]] int64_t outputs() const { return kinds_.front().last().rows; }
   [[nodiscard]] int64_t intermediate() const { return kinds_.front().last().columns; }

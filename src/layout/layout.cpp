@@ -1,31 +1,35 @@
 #include "layout/layout.hpp"
 
 #include "core/error.hpp"
-#include "layout/v1.hpp"
+#include "layout/v2.hpp"
 
 namespace moeq {
 namespace {
 
-BlockLayout back_to_back(std::vector<MatrixLayout> matrices) {
-  int64_t start = 0;
-  for (MatrixLayout& matrix : matrices) {
+BlockLayout back_to_back(std::vector<MatrixLayout> matrices, const ExpertFunction& function = {}) {
+  BlockLayout block{std::move(matrices), 0, function};
+  int64_t start = round_up(block.biases() * int64_t{sizeof(float)}, kBlockAlignment);
+  for (MatrixLayout& matrix : block.matrices) {
+    matrix.ends_in_swiglu = matrix.gated && function.is_plain();
     matrix.offset += start;
     matrix.input_scale_offset += start;
     matrix.input_order_offset += start;
     matrix.end += start;
     start = round_up(matrix.end, kBlockAlignment);
   }
-  return {std::move(matrices), start};
+  block.bytes = start;
+  return block;
 }
 
 }  // namespace
 
 MatrixLayout lay_out_newest(const Scheme& scheme, int64_t rows, int64_t columns, bool gated) {
-  return v1::lay_out(scheme, rows, columns, gated);
+  return v2::lay_out(scheme, rows, columns, gated);
 }
 
 BlockLayout BlockLayout::expert(const std::array<Scheme, 3>& schemes, int64_t hidden,
-                                int64_t intermediate, bool fused, LayOut lay_out) {
+                                int64_t intermediate, bool fused, const ExpertFunction& function,
+                                LayOut lay_out) {
   if (fused && schemes[kGate] != schemes[kUp]) {
     fail("found gate as ", schemes[kGate].describe(), " fused with up as ", schemes[kUp].describe(),
          ", expected one scheme");
@@ -34,7 +38,7 @@ BlockLayout BlockLayout::expert(const std::array<Scheme, 3>& schemes, int64_t hi
   matrices.push_back(lay_out(schemes[kGate], intermediate, hidden, fused));
   if (!fused) matrices.push_back(lay_out(schemes[kUp], intermediate, hidden, false));
   matrices.push_back(lay_out(schemes[kDown], hidden, intermediate, false));
-  return back_to_back(std::move(matrices));
+  return back_to_back(std::move(matrices), function);
 }
 
 BlockLayout BlockLayout::dense(const Scheme& scheme, int64_t rows, int64_t columns,

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/expert_function.hpp"
 #include "core/scheme.hpp"
 #include "layout/tile.hpp"
 
@@ -32,6 +33,7 @@ struct MatrixLayout {
   int64_t rows = 0;  // Outputs. If gated, each has a gate row and an up row.
   int64_t columns = 0;
   bool gated = false;
+  bool ends_in_swiglu = false;  // If gated, and its expert's function is plain.
 
   int64_t row_tiles = 0;
   int64_t column_tiles = 0;
@@ -39,9 +41,10 @@ struct MatrixLayout {
   // Within a tile. A scale that covers more than a tile's row is repeated in each.
   NibbleEncoding nibbles = NibbleEncoding::PlusEight;
   int groups_per_tile = 0;
-  DType stored_scale_type = DType::BFloat16;  // bf16 or fp32; fp16 scales are widened.
+  DType stored_scale_type = DType::BFloat16;  // fp16 scales are widened to fp32.
   int scales_offset = 0;
   int zero_points_offset = 0;
+  int tensor_scales_offset = 0;  // 0 if there are none.
   int tile_bytes = 0;
 
   // From the start of the block.
@@ -62,10 +65,12 @@ enum Projection : std::uint8_t { kGate, kUp, kDown };
 inline constexpr std::array kProjections = {kGate, kUp, kDown};
 
 // One relocatable block. It is an expert (gate and up, fused or not, then down) or a dense matrix.
+// An expert with biases starts with them, in fp32: gate's, up's and down's.
 struct BlockLayout {
   // `fused` needs gate and up to have one scheme, and to treat their input alike.
   static BlockLayout expert(const std::array<Scheme, 3>& schemes, int64_t hidden,
-                            int64_t intermediate, bool fused, LayOut lay_out = lay_out_newest);
+                            int64_t intermediate, bool fused, const ExpertFunction& function = {},
+                            LayOut lay_out = lay_out_newest);
   static BlockLayout dense(const Scheme& scheme, int64_t rows, int64_t columns,
                            LayOut lay_out = lay_out_newest);
   bool operator==(const BlockLayout&) const = default;
@@ -73,10 +78,17 @@ struct BlockLayout {
   [[nodiscard]] bool is_dense() const { return matrices.size() == 1; }
   [[nodiscard]] bool is_fused() const { return matrices.front().gated; }
   [[nodiscard]] const MatrixLayout& last() const { return matrices.back(); }
+  [[nodiscard]] int64_t first_bias(Projection projection) const {
+    return projection * last().columns;
+  }
+  [[nodiscard]] int64_t biases() const {
+    return function.has_biases ? first_bias(kDown) + last().rows : 0;
+  }
   [[nodiscard]] const MatrixLayout& matrix_of(Projection projection) const;
 
   std::vector<MatrixLayout> matrices;
   int64_t bytes = 0;
+  ExpertFunction function{};
 };
 
 }  // namespace moeq

@@ -6,6 +6,7 @@
 
 #include "core/cpu_features.hpp"
 #include "core/error.hpp"
+#include "core/float_formats.hpp"
 #include "core/parallel.hpp"
 #include "core/tensor.hpp"
 #include "layout/tile_rows.hpp"
@@ -87,14 +88,22 @@ void pack_row(const QuantizedRows& band, int64_t index, const TileRows& place, i
     }
     std::byte* tile = block + place.tile_offset(row, column_tile);
     put_row(layout, place.tile_row(row), codes, tile);
+    if (layout.scheme.has_tensor_scale()) {
+      at_byte<double>(tile, layout.tensor_scales_offset)[place.tile_row(row) / kTilePairs] =
+          band.tensor_scales[index];
+    }
 
     for (int group = 0; group < layout.groups_per_tile; ++group) {
       if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
       const int64_t from = (index * band.groups) + place.group(column_tile, group);
       const int to = scale_index(place.tile_row(row), group);
       const auto scale = static_cast<float>(band.scales[from]);
-      narrow({&scale, 1}, layout.stored_scale_type,
-             tile + layout.scales_offset + (to * scale_bytes));
+      std::byte* stored = tile + layout.scales_offset + (to * scale_bytes);
+      if (scale_bytes == 1) {
+        *stored = std::byte{float_to_byte_scale(layout.stored_scale_type, scale)};
+      } else {
+        narrow({&scale, 1}, layout.stored_scale_type, stored);
+      }
       if (layout.scheme.zero_points) {
         *at_byte<std::int8_t>(tile, layout.zero_points_offset + to) = band.zero_points[from];
       }
@@ -114,6 +123,10 @@ void unpack_row(const std::byte* block, const TileRows& place, int64_t row, Quan
     const std::byte* tile = block + place.tile_offset(row, column_tile);
     TileRow codes{};
     get_row(layout, place.tile_row(row), tile, codes);
+    if (layout.scheme.has_tensor_scale()) {
+      band.tensor_scales[index] =
+          at_byte<double>(tile, layout.tensor_scales_offset)[place.tile_row(row) / kTilePairs];
+    }
     if (order.empty()) {
       std::memcpy(band.row(index) + (first * width), codes.data(), count * width);
     } else {
@@ -125,13 +138,25 @@ void unpack_row(const std::byte* block, const TileRows& place, int64_t row, Quan
       const int64_t to = (index * band.groups) + place.group(column_tile, group);
       const int from = scale_index(place.tile_row(row), group);
       float scale = 0;
-      widen(tile + layout.scales_offset + (from * scale_bytes), layout.stored_scale_type,
-            {&scale, 1});
+      const std::byte* stored = tile + layout.scales_offset + (from * scale_bytes);
+      if (scale_bytes == 1) {
+        scale = byte_scale_to_float(layout.stored_scale_type, static_cast<std::uint8_t>(*stored));
+      } else {
+        widen(stored, layout.stored_scale_type, {&scale, 1});
+      }
       band.scales[to] = scale;
       if (layout.scheme.zero_points) {
         band.zero_points[to] = *at_byte<std::int8_t>(tile, layout.zero_points_offset + from);
       }
     }
+  }
+}
+
+void require_shared_tensor_scales(const QuantizedRows& band, const std::string& name) {
+  for (int64_t row = 0; row < std::ssize(band.tensor_scales); ++row) {
+    if (band.tensor_scales[row] == band.tensor_scales[row / kTilePairs * kTilePairs]) continue;
+    fail(name, ": found fused modules with different tensor scales, expected each to have a ",
+         "multiple of ", kTilePairs, " outputs");
   }
 }
 
@@ -151,7 +176,7 @@ void pack_input_data(const MatrixSource& source, const MatrixLayout& layout, std
 
 }  // namespace
 
-BlockLayout layout_of(const BlockSource& source) {
+BlockLayout layout_of(const BlockSource& source, const ExpertFunction& function) {
   for (const MatrixSource& matrix : source) {
     in_context(matrix.name,
                [&] { return lay_out_newest(matrix.scheme, matrix.rows, matrix.columns, false); });
@@ -163,10 +188,16 @@ BlockLayout layout_of(const BlockSource& source) {
                      static_cast<float>(gate.input_scale) == static_cast<float>(up.input_scale) &&
                      gate.group_of_input == up.group_of_input;
   return BlockLayout::expert({gate.scheme, up.scheme, source[kDown].scheme}, gate.columns,
-                             gate.rows, fused);
+                             gate.rows, fused, function);
 }
 
-void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte* block) {
+void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte* block,
+                std::span<const float> biases) {
+  if (std::ssize(biases) != layout.biases()) {
+    fail(source.front().name, ": found ", biases.size(), " biases, expected ", layout.biases());
+  }
+  std::fill_n(block, layout.matrices.front().offset, std::byte{0});
+  std::ranges::copy(std::as_bytes(biases), block);
   // A gated matrix's two sources share bytes, so one task packs the same band of both.
   std::vector<std::pair<std::size_t, int64_t>> tasks;
   for (std::size_t index = 0; index < source.size(); ++index) {
@@ -185,6 +216,7 @@ void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte*
         std::byte{0});
     for (std::size_t index = first_index; index <= first_index + (matrix.gated ? 1 : 0); ++index) {
       const QuantizedRows rows = source[index].read_band(band);
+      require_shared_tensor_scales(rows, source[index].name);
       for (int64_t row = 0; row < rows.rows; ++row) {
         pack_row(rows, row, tile_rows_of(layout, index), (band * kBandRows) + row, block);
       }

@@ -15,10 +15,11 @@ namespace moeq {
 // The matrices of one block: gate, up and down, or a dense one alone.
 using BlockSource = std::vector<MatrixSource>;
 
-BlockLayout layout_of(const BlockSource& source);
+BlockLayout layout_of(const BlockSource& source, const ExpertFunction& function = {});
 
 // Writes every byte of the block, on all cores.
-void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte* block);
+void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte* block,
+                std::span<const float> biases = {});
 
 // Views of a block, which must outlive them. They can be read from any row. A gated matrix gives
 // two.

@@ -9,7 +9,8 @@ namespace moeq {
 BlockLayout narrowed(const BlockLayout& expert, int64_t units) {
   const std::array schemes = {expert.matrix_of(kGate).scheme, expert.matrix_of(kUp).scheme,
                               expert.last().scheme};
-  return BlockLayout::expert(schemes, expert.last().rows, units, expert.is_fused());
+  return BlockLayout::expert(schemes, expert.last().rows, units, expert.is_fused(),
+                             expert.function);
 }
 
 void for_each_run(const BlockLayout& whole, int64_t first_section, const BlockLayout& shard,

@@ -17,9 +17,9 @@ inline constexpr int64_t kSectionUnits = kTileColumns;
 
 inline int64_t section_count(const BlockLayout& expert) { return expert.last().column_tiles; }
 
-// The columns of an act-order down are not its hidden units in order.
+// The columns of an act-order down are not its hidden units in order, and biases lie in no tile.
 inline bool has_sections(const BlockLayout& layout) {
-  return !layout.is_dense() && !layout.last().scheme.reordered;
+  return !layout.is_dense() && !layout.last().scheme.reordered && !layout.function.has_biases;
 }
 
 // The same schemes, with so many hidden units.

@@ -13,7 +13,8 @@
 //   8 bits    | run 0, row p | run 0, row p + 32 | run 1, row p | run 1, row p + 32 |
 //   16 bits   | p: 0 2 | p + 32: 0 2 | p: 1 3 | p + 32: 1 3 |    inputs 4c + these, of one run
 //
-// Within a group, scales and zero points go pair by pair: row p, then row p + 32.
+// Within a group, scales and zero points go pair by pair: row p, then row p + 32. An NVFP4 tile
+// ends in two doubles: the tensor scales of rows 0 to 31, and of the others.
 #pragma once
 
 #include <cstdint>
@@ -46,14 +47,17 @@ constexpr int scale_index(int row, int group) {
 enum class NibbleEncoding : std::uint8_t {
   PlusEight,  // -8 to 7 as 0 to 15.
   Zigzag,     // 0, -1, 1, -2, ... -8 as 0 to 15, which is two instructions from FP8.
+  Plain,      // FP4's own bits.
 };
 
 constexpr int encode_nibble(int code, NibbleEncoding encoding) {
+  if (encoding == NibbleEncoding::Plain) return code;
   if (encoding == NibbleEncoding::PlusEight) return code + 8;
   return code < 0 ? (-2 * code) - 1 : 2 * code;
 }
 
 constexpr int decode_nibble(int nibble, NibbleEncoding encoding) {
+  if (encoding == NibbleEncoding::Plain) return nibble;
   return encoding == NibbleEncoding::PlusEight ? nibble - 8 : (nibble >> 1) ^ -(nibble & 1);
 }
 

@@ -1,18 +1,11 @@
 #include "model/family.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <set>
 
 #include "core/error.hpp"
-#include "layout/layout.hpp"
 
 namespace moeq {
 namespace {
-
-constexpr int kMaxLayers = 4096;
-constexpr int kMaxExpertsOfAllLayers = 131072;
-constexpr std::string_view kLayersPrefix = "model.layers.";
 
 // The fallbacks below are those of transformers' configuration classes.
 
@@ -36,149 +29,126 @@ bool ernie_layers(const Json& config, int layer, int layers) {
          (layer + 1) % integer_at(config, "moe_layer_interval", 1, kMaxLayers, 1) == 0;
 }
 
-const std::vector<Family>& families() {
-  // clang-format off
-  static const std::vector<Family> table = {
-      {"qwen3_moe", "mlp", "gate", kPlainProjections, {"num_experts", "num_local_experts"},
-       "moe_intermediate_size", qwen_layers},
-      {"ernie4_5_moe", "mlp", "gate", kPlainProjections, {"moe_num_experts", "num_experts"},
-       "moe_intermediate_size", ernie_layers},
-      {"deepseek_v3", "mlp", "gate", kPlainProjections, {"n_routed_experts", "num_local_experts"},
-       "moe_intermediate_size", after_dense_layers<3>},
-      {"glm4_moe", "mlp", "gate", kPlainProjections, {"n_routed_experts", "num_local_experts"},
-       "moe_intermediate_size", after_dense_layers<1>},
-      {"olmoe", "mlp", "gate", kPlainProjections, {"num_experts", "num_local_experts"},
-       "intermediate_size", every_layer},
-      {"mixtral", "block_sparse_moe", "gate", kMixtralProjections,
-       {"num_local_experts", "num_experts"}, "intermediate_size", every_layer},
-      {"granitemoe", "block_sparse_moe", "router", kPlainProjections, {"num_local_experts"},
-       "intermediate_size", every_layer},
-  };
-  // clang-format on
-  return table;
+float limit_at(const Json& config, const std::string& key, float fallback) {
+  const float limit = float_at(config, key, fallback);
+  if (limit <= 0) fail(key, ": found ", limit, ", expected a positive limit");
+  return limit;
 }
 
-const Family& family_of(const Json& config) {
-  std::vector<std::string> names;
-  for (const Family& family : families()) names.emplace_back(family.model_type);
-  return families()[choice_at(config, "model_type", names)];
-}
-
-int expert_count(const Json& config, const Family& family) {
-  const auto present = std::ranges::find_if(
-      family.experts_keys, [&](const std::string& key) { return !member(config, key).is_null(); });
-  const std::string& key = present == family.experts_keys.end() ? family.experts_keys[0] : *present;
-  const int64_t count = integer_at(config, key, 1, kMaxExperts);
-  for (const std::string& other : family.experts_keys) {
-    if (integer_at(config, other, 1, kMaxExperts, count) != count) {
-      fail(other, ": found ", excerpt(member(config, other)), ", expected ", count, " as in ", key);
-    }
-  }
-  return static_cast<int>(count);
-}
-
-void require_plain_swiglu(const Json& config) {
+void require_silu(const Json& config) {
   choice_at(config, "hidden_act", {"silu", "swish"}, "silu");
+}
+
+ExpertFunction swiglu(const Json& config, int /*layer*/) {
+  require_silu(config);
   for (const char* key : {"swiglu_limit", "swiglu_alpha", "swiglu_clamp"}) {
     if (!member(config, key).is_null()) {
       fail(key, ": found ", excerpt(member(config, key)),
            ", expected none: the experts compute plain SwiGLU");
     }
   }
+  return {};
 }
+
+ExpertFunction clamped_before(const Json& config, int /*layer*/) {
+  require_silu(config);
+  const float limit = limit_at(config, "swiglu_limit", 10);
+  return {.gate_limit = limit, .up_limit = limit};
+}
+
+// Each layer has its own limit, and none if that is zero or null.
+ExpertFunction clamped_after(const Json& config, int layer) {
+  require_silu(config);
+  const char* key = config.contains("swiglu_limits") ? "swiglu_limits" : "expert_swiglu_limit_list";
+  const Json& limits = member(config, key);
+  if (limits.empty()) return {};
+  if (!limits.is_array() || layer >= std::ssize(limits)) {
+    fail(key, ": found ", excerpt(limits), ", expected a number for each layer");
+  }
+  if (limits[layer].is_null() || limits[layer] == 0) return {};
+  const float limit = limit_at({{key, limits[layer]}}, key, 0);
+  return {.activated_limit = limit, .up_limit = limit};
+}
+
+// Whatever hidden_act says.
+template <bool kHasBiases>
+ExpertFunction as_gpt_oss(const Json& config, int /*layer*/) {
+  const float limit = limit_at(config, "swiglu_limit", 7);
+  return {.alpha = float_at(config, "swiglu_alpha", 1.702F),
+          .gate_limit = limit,
+          .up_limit = limit,
+          .up_offset = 1,
+          .has_biases = kHasBiases};
+}
+
+ExpertFunction geglu(const Json& config, int /*layer*/) {
+  choice_at(config, "hidden_activation", {"gelu_pytorch_tanh"}, "gelu_pytorch_tanh");
+  return {.activation = Activation::GeluTanh};
+}
+
+// clang-format off
+constexpr std::array kPlainFamilies = {
+    "afmoe", "axk1", "axk2", "beam", "cohere2_moe", "deepseek_v2", "deepseek_v32", "dots1",
+    "exaone_moe", "flex_olmo", "flint", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa",
+    "granitemoe_swa", "granitemoehybrid", "granitemoeshared", "hunyuan_v1_moe", "hy_v3",
+    "inkling_text", "jamba", "kimi_k25", "kimi_linear", "kolibri1", "laguna", "lara_mini",
+    "lfm2_moe", "longcat_flash", "mellum", "mimo_v2_flash", "minicpm5_moe", "minimax",
+    "minimax_m2", "mistral4", "mistral_large4", "phimoe", "qwen2_moe", "qwen3_5_moe",
+    "qwen3_5_moe_text", "qwen3_next", "qwen4_moe", "solar_open", "zaya"};
+
+std::vector<Family> all_families() {
+  const auto known = [](const char* model_type, Architecture architecture) {
+    return Family{model_type, swiglu, Fusion::Plain, std::move(architecture)};
+  };
+  std::vector<Family> table = {
+      known("qwen3_moe", {"mlp", "gate", kPlainProjections, {"num_experts", "num_local_experts"},
+                          "moe_intermediate_size", qwen_layers}),
+      known("ernie4_5_moe", {"mlp", "gate", kPlainProjections, {"moe_num_experts", "num_experts"},
+                             "moe_intermediate_size", ernie_layers}),
+      known("deepseek_v3", {"mlp", "gate", kPlainProjections,
+                            {"n_routed_experts", "num_local_experts"}, "moe_intermediate_size",
+                            after_dense_layers<3>}),
+      known("glm4_moe", {"mlp", "gate", kPlainProjections,
+                         {"n_routed_experts", "num_local_experts"}, "moe_intermediate_size",
+                         after_dense_layers<1>}),
+      known("olmoe", {"mlp", "gate", kPlainProjections, {"num_experts", "num_local_experts"},
+                      "intermediate_size", every_layer}),
+      known("mixtral", {"block_sparse_moe", "gate", kMixtralProjections,
+                        {"num_local_experts", "num_experts"}, "intermediate_size", every_layer}),
+      known("granitemoe", {"block_sparse_moe", "router", kPlainProjections, {"num_local_experts"},
+                           "intermediate_size", every_layer}),
+      {"aria_text", swiglu, Fusion::Transposed},
+      {"qwen3_vl_moe", swiglu, Fusion::Either},
+      {"deepseek_v4", clamped_before},
+      {"glm5_next", clamped_before},
+      {"hy_v4", clamped_before},
+      {"bailing_hybrid", clamped_after},
+      {"step3p7", clamped_after},
+      {"minimax_m3_vl", as_gpt_oss<false>},
+      {"gpt_oss", as_gpt_oss<true>, Fusion::Interleaved},
+      {"gemma4", geglu},
+      {"gemma4_text", geglu},
+  };
+  for (const char* model_type : kPlainFamilies) table.push_back({model_type, swiglu});
+  return table;
+}
+// clang-format on
 
 }  // namespace
 
-ModelShape::ModelShape(const Json& config)
-    : family(&family_of(config)),
-      layers(static_cast<int>(integer_at(config, "num_hidden_layers", 1, kMaxLayers))),
-      experts(expert_count(config, *family)),
-      hidden(integer_at(config, "hidden_size", 1, kMaxColumns)),
-      intermediate(integer_at(config, family->size_key, 1, kMaxColumns)) {
-  require_plain_swiglu(config);
-  for (int layer = 0; layer < layers; ++layer) {
-    if (family->is_sparse(config, layer, layers)) sparse_layers.push_back(layer);
+const std::vector<Family>& families() {
+  static const std::vector<Family> table = all_families();
+  return table;
+}
+
+const Family& family_of(const Json& config) {
+  const Json& model_type = member(config, "model_type");
+  for (const Family& family : families()) {
+    if (model_type == family.model_type) return family;
   }
-  if (sparse_layers.empty()) fail("found only dense layers, expected at least one with experts");
-  if (std::ssize(sparse_layers) * experts > kMaxExpertsOfAllLayers) {
-    fail("found ", sparse_layers.size(), " layers of ", experts, " experts, expected at most ",
-         kMaxExpertsOfAllLayers, " experts in all");
-  }
-}
-
-bool ModelShape::is_sparse(int layer) const {
-  return std::ranges::binary_search(sparse_layers, layer);
-}
-
-void ModelShape::require_sparse(int layer) const {
-  if (!is_sparse(layer)) {
-    fail("found no experts in layer ", layer, ", expected one of the layers ",
-         excerpt(sparse_layers));
-  }
-}
-
-std::string ModelShape::moe_name(int layer) const {
-  return concat(layer_name(layer), ".", family->moe);
-}
-
-std::string ModelShape::expert_name(int layer, int expert) const {
-  return concat(moe_name(layer), ".experts.", expert);
-}
-
-std::string layer_name(int layer) { return concat(kLayersPrefix, layer); }
-
-int layer_of(const std::string& name) {
-  int layer = -1;
-  if (name.starts_with(kLayersPrefix)) {
-    std::from_chars(name.data() + kLayersPrefix.size(), name.data() + name.size(), layer);
-  }
-  return layer;
-}
-
-void replace_first(std::string& name, std::string_view from, std::string_view to) {
-  if (const auto at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
-}
-
-std::string common_name(std::string name) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kSpellings = {
-      {{".block_sparse_moe.", ".mlp."},
-       {".router.layer.", ".router."},
-       {".gate.moe_statics.", ".moe_statics."}}};
-  for (const auto& [other, common] : kSpellings) replace_first(name, other, common);
-  return name;
-}
-
-bool is_draft(const std::string& name, const ModelShape& shape) {
-  if (const int layer = layer_of(name); layer >= 0) return layer >= shape.layers;
-  return std::ranges::none_of(std::array{"lm_head.", "model.embed_tokens.", "model.norm."},
-                              [&](const char* module) { return (name + ".").starts_with(module); });
-}
-
-bool is_named_as_draft(const std::string& name, const ModelShape& shape) {
-  return layer_of(name) >= shape.layers ||
-         std::ranges::any_of(std::array{"mtp", "nextn", "draft"}, [&](const char* word) {
-           return name.starts_with(word) || name.starts_with(concat("model.", word)) ||
-                  name.starts_with(concat("ernie.", word));
-         });
-}
-
-bool declares_draft_layers(const Json& config) {
-  return std::ranges::any_of(
-      std::array{"num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"},
-      [&](const char* key) { return member(config, key).is_number() && member(config, key) > 0; });
-}
-
-bool is_cache_scale(const std::string& name) {
-  static const std::set<std::string> kLeaves = {"k_scale",      "v_scale",      "q_scale",
-                                                "k_zero_point", "v_zero_point", "q_zero_point",
-                                                "kv_scale",     "prob_scale"};
-  return name.find(".self_attn.") != std::string::npos && kLeaves.contains(leaf_of(name));
-}
-
-bool is_linear_module(const std::string& module) {
-  const std::string leaf = leaf_of(module);
-  return leaf == "lm_head" || leaf.find("_proj") != std::string::npos ||
-         std::ranges::find(kMixtralProjections, leaf) != kMixtralProjections.end();
+  fail("model_type: found ", excerpt(model_type), ", expected one of the ", families().size(),
+       " families in docs/checkpoints.md, such as qwen3_moe. A new one is often one row in ",
+       "src/model/family.cpp; docs/architecture.md has the steps");
 }
 
 }  // namespace moeq

@@ -55,6 +55,7 @@ class Inspector {
             {"layers", layers},
             {"linears", linears},
             {"kernels", kernels_},
+            {"notes", model_.reader().notes()},
             {"bytes",
              {{"experts", bytes_of(expert_tensors)},
               {"quantized_linears", bytes_of(linear_tensors)},
@@ -94,7 +95,11 @@ class Inspector {
     std::ranges::sort(groups, {}, [](const Json& group) {
       return std::pair(-std::ssize(group["experts"]), group["experts"][0].get<int>());
     });
-    return {{"layer", layer}, {"groups", groups}};
+    Json result = {{"layer", layer}, {"groups", groups}};
+    if (const ExpertFunction& function = model_.shape().functions[layer]; !function.is_plain()) {
+      result["function"] = function.describe();
+    }
+    return result;
   }
 
   const Model& model_;

@@ -79,9 +79,9 @@ void read_to_gpu(const LayerSource::Opener& open, std::vector<Destination> place
   std::vector<cuda::BlockToRound> floats;
   if (open(0).packed == nullptr) {
     std::erase_if(places, [&](const Destination& place) {
-      BlockSource source = open(place.expert).matrices;
-      if (!cuda::can_round(source)) return false;
-      floats.push_back({std::move(source), place.target});
+      StoredBlock block = open(place.expert);
+      if (block.function.has_biases || !cuda::can_round(block.matrices)) return false;
+      floats.push_back({std::move(block.matrices), place.target});
       return true;
     });
   }

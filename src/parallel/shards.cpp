@@ -43,7 +43,21 @@ StoredBlock shard_of(StoredBlock expert, IndexRange units) {
   StoredBlock shard{
       .matrices = {select_rows(expert.matrices[kGate], own), select_rows(expert.matrices[kUp], own),
                    select_columns(down, own, down.scheme.group_size)},
-      .tensors = expert.tensors};
+      .tensors = expert.tensors,
+      .function = expert.function};
+  if (expert.read_biases) {
+    shard.read_biases = [read = expert.read_biases, own, size = down.columns, units] {
+      const std::vector<float> all = read();
+      std::vector<float> biases;
+      for (const int64_t start : {int64_t{0}, size}) {
+        for (const int64_t unit : own) biases.push_back(all[start + unit]);
+      }
+      // The shards' outputs are summed, so only the first has down's.
+      for (const float bias : std::span(all).subspan(2 * size))
+        biases.push_back(units.first == 0 ? bias : 0);
+      return biases;
+    };
+  }
   if (expert.read_sections) {
     shard.packed_layout = narrowed(expert.packed_layout, units.count);
     shard.copy_packed = [read = expert.read_sections, layout = shard.packed_layout, units](

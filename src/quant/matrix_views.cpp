@@ -4,8 +4,11 @@
 #include <cstring>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "core/error.hpp"
+#include "core/tensor.hpp"
+#include "quant/hadamard.hpp"
 
 namespace moeq {
 namespace {
@@ -20,6 +23,7 @@ void copy_row(const QuantizedRows& from, int64_t source, QuantizedRows& to, int6
   std::memcpy(to.row(target), from.row(source), from.row_bytes());
   std::copy_n(from.scales.begin() + (source * from.groups), from.groups,
               to.scales.begin() + (target * to.groups));
+  if (!from.tensor_scales.empty()) to.tensor_scales[target] = from.tensor_scales[source];
   if (from.zero_points.empty()) return;
   std::copy_n(from.zero_points.begin() + (source * from.groups), from.groups,
               to.zero_points.begin() + (target * to.groups));
@@ -94,6 +98,7 @@ MatrixSource select_columns(MatrixSource matrix, std::vector<int64_t> columns, i
                  groups = std::move(groups)](int64_t first, int64_t count) {
     const QuantizedRows source = matrix.read_band(first / kBandRows);
     QuantizedRows rows(scheme, count, std::ssize(columns));
+    rows.tensor_scales = source.tensor_scales;
     const int64_t width = traits_of(scheme.weights).plain_bytes();
     for (int64_t row = 0; row < count; ++row) {
       for (int64_t i = 0; i < rows.columns; ++i) {
@@ -124,6 +129,26 @@ MatrixSource select_columns(MatrixSource matrix, IndexRange columns) {
     scheme.group_size = std::gcd(scheme.group_size, static_cast<int>(columns.first));
   in_context(context, [&] { scheme.require_runnable(columns.count); });
   return select_columns(std::move(matrix), columns.indices(), scheme.group_size);
+}
+
+MatrixSource as_floats(MatrixSource matrix) {
+  if (!matrix.scheme.is_quantized()) return matrix;
+  const auto read = [matrix](int64_t first, std::span<std::byte> target) {
+    std::vector<float> weights(matrix.columns);
+    std::vector<std::byte> narrowed(2 * matrix.columns);
+    const int64_t row_bytes = std::ssize(narrowed);
+    std::optional<QuantizedRows> band;
+    for (int64_t row = first / row_bytes, skipped = first % row_bytes; !target.empty(); ++row) {
+      if (!band || row % kBandRows == 0) band = matrix.read_band(row / kBandRows);
+      band->dequantize(row % kBandRows, matrix.group_of_input, weights);
+      rotate(weights, matrix.scheme.hadamard_block);  // It is its own inverse.
+      narrow(weights, DType::BFloat16, narrowed.data());
+      const int64_t count = std::min(row_bytes - skipped, std::ssize(target));
+      std::copy_n(narrowed.begin() + std::exchange(skipped, 0), count, target.begin());
+      target = target.subspan(count);
+    }
+  };
+  return float_matrix(matrix.name, matrix.rows, matrix.columns, {DType::BFloat16, read});
 }
 
 bool can_stack(const MatrixSource& first, const MatrixSource& second) {

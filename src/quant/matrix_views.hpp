@@ -1,4 +1,4 @@
-// Parts of matrices, and several as one. No code or scale changes.
+// Parts of matrices, several as one, and any as floats. Nothing is read until someone asks.
 #pragma once
 
 #include "quant/quantized_matrix.hpp"
@@ -21,6 +21,9 @@ MatrixSource select_columns(MatrixSource matrix, std::vector<int64_t> columns, i
 
 // A cut through a group makes the groups smaller. Refuses a cut that no kernel could run.
 MatrixSource select_columns(MatrixSource matrix, IndexRange columns);
+
+// The weights in bf16 and without their rotation, if they are quantized.
+MatrixSource as_floats(MatrixSource matrix);
 
 // Whether they have one scheme, and take their input alike.
 bool can_stack(const MatrixSource& first, const MatrixSource& second);

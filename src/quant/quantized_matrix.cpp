@@ -39,6 +39,7 @@ QuantizedRows::QuantizedRows(const Scheme& scheme, int64_t rows, int64_t columns
   codes.resize(rows * row_bytes());
   scales.resize(rows * groups);
   if (scheme.zero_points) zero_points.resize(rows * groups);
+  if (scheme.has_tensor_scale()) tensor_scales.resize(rows);
 }
 
 int64_t QuantizedRows::row_bytes() const {
@@ -53,17 +54,21 @@ MOEQ_VECTORIZED void QuantizedRows::dequantize(int64_t index,
     case WeightType::BFloat16: return widen(source, DType::BFloat16, weights.first(columns));
     case WeightType::Float16: return widen(source, DType::Float16, weights.first(columns));
     case WeightType::Float32: return widen(source, DType::Float32, weights.first(columns));
+    case WeightType::Fp4:
     case WeightType::Fp8:
     case WeightType::Int4:
     case WeightType::Int8: break;
   }
+  const double tensor_scale = tensor_scales.empty() ? 1 : tensor_scales[index];
   const int64_t length = group_of_input.empty() ? scheme.group_length(columns) : 1;
   for (int64_t begin = 0; begin < columns; begin += length) {
     const int64_t group =
         (index * groups) + (group_of_input.empty() ? begin / length : group_of_input[begin]);
     const int64_t end = std::min(begin + length, columns);
-    const auto scale = static_cast<float>(scales[group]);
-    if (scheme.weights == WeightType::Fp8) {
+    const auto scale = static_cast<float>(scales[group] * tensor_scale);
+    if (scheme.weights == WeightType::Fp4) {
+      for (int64_t k = begin; k < end; ++k) weights[k] = fp4_to_float(source[k]) * scale;
+    } else if (scheme.weights == WeightType::Fp8) {
       for (int64_t k = begin; k < end; ++k) weights[k] = fp8_to_float(source[k]) * scale;
     } else {
       const int zero_point = zero_points.empty() ? 0 : zero_points[group];
@@ -82,8 +87,10 @@ QuantizedRows MatrixSource::read_band(int64_t band) const {
       fail(name, ": found NaN or Inf in row ", first + row, ", expected finite weights");
     }
     const auto scales = std::span(result.scales).subspan(row * result.groups, result.groups);
-    if (!std::ranges::all_of(
-            scales, [](double scale) { return std::isfinite(static_cast<float>(scale)); })) {
+    const double factor = result.tensor_scales.empty() ? 1 : result.tensor_scales[row];
+    if (!std::ranges::all_of(scales, [&](double scale) {
+          return std::isfinite(static_cast<float>(scale * factor));
+        })) {
       fail(name, ": found NaN or Inf in the scales of row ", first + row, ", expected finite ones");
     }
   }

@@ -6,6 +6,7 @@
 
 #include "core/error.hpp"
 #include "quant/hadamard.hpp"
+#include "quant/matrix_views.hpp"
 
 namespace moeq {
 namespace {
@@ -16,7 +17,7 @@ constexpr auto kAInt8 = ActivationType::Int8;
 constexpr auto kAFp8 = ActivationType::Fp8;
 
 // clang-format off
-constexpr std::array<std::pair<const char*, Recipe>, 7> kRecipes = {{
+constexpr std::array<std::pair<const char*, Recipe>, 9> kRecipes = {{
     {"w4afp8", {.scheme = {.weights = kInt4, .group_size = 128, .activations = kAFp8},
                 .hadamard_block = 0}},
     {"w8a8", {.scheme = {.weights = WeightType::Int8, .activations = kAInt8}, .hadamard_block = 0}},
@@ -26,6 +27,14 @@ constexpr std::array<std::pair<const char*, Recipe>, 7> kRecipes = {{
     {"fp8-block", {{.weights = kFp8, .group_size = 128, .group_rows = 128, .activations = kAFp8,
                     .scaling = ActivationScaling::PerGroup}}},
     {"fp8-channel", {{.weights = kFp8, .activations = kAFp8}}},
+    {"mxfp4", {{.weights = WeightType::Fp4, .group_size = 32, .scale_type = DType::UInt8}}},
+    {"nvfp4", {{.weights = WeightType::Fp4, .group_size = 16, .scale_type = DType::Float8}}},
+}};
+
+// FastDeploy's and LLM Compressor's.
+constexpr std::array<std::pair<const char*, const char*>, 5> kOtherNames = {{
+    {"block-wise-fp8", "fp8-block"}, {"fp8-dynamic", "fp8-channel"}, {"int8", "w8a8"},
+    {"mxfp4a16", "mxfp4"}, {"nvfp4a16", "nvfp4"},
 }};
 // clang-format on
 
@@ -34,7 +43,9 @@ constexpr std::array<std::pair<const char*, Recipe>, 7> kRecipes = {{
 Recipe Recipe::named(const std::string& name) {
   std::string key = lower_case(name);
   std::ranges::replace(key, '_', '-');
-  if (key == "block-wise-fp8") key = "fp8-block";
+  for (const auto& [other, own] : kOtherNames) {
+    if (key == other) key = own;
+  }
   std::string names;
   for (const auto& [known, recipe] : kRecipes) {
     if (key == known) return recipe;
@@ -49,6 +60,7 @@ Scheme Recipe::scheme_for(const MatrixSource& source, bool is_down) const {
     target.hadamard_block =
         hadamard_block == 0 ? default_hadamard_block(source.columns) : hadamard_block;
   }
+  if (scheme.weights == WeightType::Fp4) return target;
   // Our own scales are bf16, LLM Compressor's have the dtype of the model, and FastDeploy's are
   // fp32.
   if (rounding != Rounding::Search) target.scale_type = source.scheme.unquantized_dtype();
@@ -58,6 +70,7 @@ Scheme Recipe::scheme_for(const MatrixSource& source, bool is_down) const {
 }
 
 MatrixSource Recipe::apply(MatrixSource source, bool is_down) const {
+  source = as_floats(std::move(source));
   const Scheme target = scheme_for(source, is_down);
   return quantized(std::move(source), target, rounding);
 }

@@ -11,8 +11,9 @@ struct Recipe {
   // One of the names of Quantization::scheme, in any letter case.
   static Recipe named(const std::string& name);
 
-  // Only an expert's down projection is ever rotated.
+  // Only an expert's down projection is ever rotated. The source has floats.
   [[nodiscard]] Scheme scheme_for(const MatrixSource& source, bool is_down) const;
+  // A source that is quantized already is rounded a second time.
   [[nodiscard]] MatrixSource apply(MatrixSource source, bool is_down) const;
 
   Scheme scheme;

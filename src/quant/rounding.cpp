@@ -3,6 +3,7 @@
 #include "core/cpu_features.hpp"
 #include "core/error.hpp"
 #include "quant/activations.hpp"
+#include "quant/fp4_rounding.hpp"
 #include "quant/hadamard.hpp"
 #include "quant/rounding_rule.hpp"
 #include "quant/vector_lanes.hpp"
@@ -56,6 +57,7 @@ bool can_produce(const Scheme& scheme, Rounding rounding) {
       kBandRows % scheme.group_rows != 0) {
     return false;
   }
+  if (scheme.weights == WeightType::Fp4) return is_searched(rounding) && scheme.hadamard_block == 1;
   if (rounding == Rounding::FastDeploy)
     return scheme.weights != WeightType::Int8 && !scheme.zero_points;
   if (scheme.weights != WeightType::Int4) return !scheme.zero_points;
@@ -65,14 +67,11 @@ bool can_produce(const Scheme& scheme, Rounding rounding) {
 }  // namespace
 
 MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding rounding) {
-  if (source.scheme.is_quantized()) {
-    fail(source.name, ": found ", source.scheme.describe(),
-         ", expected float weights: quantizing twice would add the errors");
-  }
   in_context(source.name, [&] { scheme.require_runnable(source.columns); });
   if (!can_produce(scheme, rounding)) {
     fail(source.name, ": this rounding does not produce ", scheme.describe());
   }
+  if (scheme.weights == WeightType::Fp4) return rounded_to_fp4(std::move(source), scheme);
   MatrixSource result{
       .name = source.name, .scheme = scheme, .rows = source.rows, .columns = source.columns};
   if (source.floats) result.origin = {*source.floats, rounding};

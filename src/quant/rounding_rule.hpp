@@ -56,6 +56,7 @@ struct RoundingRule {
         return;
       case WeightType::Int4:
       case WeightType::Int8: break;
+      case WeightType::Fp4:       // It has a rounding of its own.
       case WeightType::BFloat16:  // No recipe has these.
       case WeightType::Float16:
       case WeightType::Float32: return;

@@ -109,6 +109,7 @@ class StreamedModel:
         """`as_stored` leaves in float what the checkpoint's settings would quantize at load."""
         self.folder, self.device = folder, device
         self.checkpoint = _core.Model(folder, None)
+        self.checkpoint.require_architecture("calibration and `eval`")
         if as_stored:
             self.checkpoint.keep_as_stored()
         inventory = self.checkpoint.inventory()

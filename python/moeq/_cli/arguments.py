@@ -8,7 +8,7 @@ from moeq import __version__, _core
 from moeq._cli import commands
 from moeq._terminal import one_line
 
-_SCHEMES = "w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block or fp8-channel"
+_SCHEMES = "w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block, fp8-channel, mxfp4 or nvfp4"
 _SOURCE = "a checkpoint folder or a Hub name"
 
 
@@ -74,7 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
         child.set_defaults(run=run, parser=child)
         return child
 
-    quantize = command("quantize", commands.run_quantize, "quantize a float checkpoint")
+    quantize = command("quantize", commands.run_quantize, "quantize a checkpoint")
     convert = command(
         "convert",
         commands.run_convert,
@@ -97,6 +97,12 @@ def make_parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "--config", metavar="FILE_OR_JSON", help="mix_quant settings; other flags override them"
+    )
+    quantize.add_argument(
+        "--group-size",
+        metavar="N",
+        type=_count,
+        help="inputs that share a scale in the int4 schemes (default: 128)",
     )
     quantize.add_argument(
         "--hadamard",

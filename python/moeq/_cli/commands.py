@@ -103,7 +103,7 @@ def run_quantize(options: argparse.Namespace) -> None:
         quantization.config = _read_config(options.config)
         if not _is_inline(options.config):
             _core.check_settings(quantization, one_line(options.config))
-    for name in ("scheme", "dense", "hadamard_block", "ignore", "rounding"):
+    for name in ("scheme", "dense", "group_size", "hadamard_block", "ignore", "rounding"):
         if (value := getattr(options, name)) is not None:
             setattr(quantization, name, value)
     _write(options, quantization)

@@ -71,7 +71,8 @@ def generate(
     with _join_ranks(device) as (target, parallel):
         model = load_model(folder, target, quantization, parallel=parallel)
         tokenizer = load_tokenizer(folder)
-        inputs = _encode(folder, tokenizer, prompt, raw, model.config.vocab_size).to(model.device)
+        vocabulary = model.config.get_text_config().vocab_size
+        inputs = _encode(folder, tokenizer, prompt, raw, vocabulary).to(model.device)
 
         prints = parallel is None or dist.get_rank() == 0
         streamer = _Streamer(

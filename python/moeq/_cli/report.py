@@ -35,9 +35,14 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     sizes = (f"{part.replace('_', ' ')} {size_text(n)}" for part, n in report["bytes"].items() if n)
     yield f"Size: {', '.join(sizes)}"
 
-    for groups, layers in groupby(report["layers"], lambda layer: layer["groups"]):
+    yield from report["notes"]
+
+    alike = groupby(report["layers"], lambda layer: (layer["groups"], layer.get("function")))
+    for (groups, function), layers in alike:
         yield ""
         yield f"Layers {ranges_text(layer['layer'] for layer in layers)}"
+        if function:
+            yield f"  function: {function}"
         for index, group in enumerate(groups):
             differs = "  (differs)" if index else ""
             yield f"  experts {ranges_text(group['experts'])}: {_schemes(group)}{differs}"

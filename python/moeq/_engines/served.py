@@ -11,11 +11,11 @@ import torch
 from moeq import _core
 from moeq._engines.experts import MovableExperts
 from moeq._parallel.shards import Shard, read_experts
-from moeq._sources import QuantizationRequest, parse_quantization
+from moeq._sources import QuantizationRequest, parse_quantization, warn_of_second_rounding
 from moeq._terminal import one_line
 from moeq._torch.devices import check_device, follow_thread_setting
 from moeq._torch.modules import Linear
-from moeq._torch.tensors import read_tensor
+from moeq._torch.tensors import read_as_floats, read_tensor
 
 _DEFAULT_SCHEME = "w4afp8"
 
@@ -82,6 +82,7 @@ class ServedCheckpoint:
         if quantization is None and self._model.is_float:
             self._model = _core.Model(folder, parse_quantization(_DEFAULT_SCHEME))
         inventory = self._model.inventory()
+        warn_of_second_rounding(self._model, self._model.sparse_layers)
         self._quantized = frozenset(inventory.linears)
         refuse({"a quantized lm_head": "lm_head" in self._quantized})
         unused = frozenset(inventory.unused)
@@ -116,10 +117,7 @@ class ServedCheckpoint:
             if not name.endswith(".weight") or name.removesuffix(".weight") not in self._taken:
                 yield name, read_tensor(self._model, name)
         for module in self._expanded:
-            [matrix] = self._model.linear_block(module).matrices
-            weight = torch.empty(matrix.rows, matrix.columns, dtype=torch.float32, device="cpu")
-            matrix.dequantize(weight)
-            yield f"{module}.weight", weight
+            yield f"{module}.weight", read_as_floats(self._model, module)
 
     def require_experts(self, layer: int, count: int, hidden: int, size: int) -> None:
         """An engine's options can change the config."""

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from moeq import _core
 from moeq._hf.pretrained import (
     blaming,
     build_config,
     building,
+    model_class,
     read_generation_config,
     require_buildable,
     require_optional,
@@ -21,7 +21,13 @@ from moeq._hf.pretrained import (
 from moeq._hf.quantizer import Loading, MoeqConfig, current_loading, require_stored_experts
 from moeq._parallel.model import describe_model, keep_in_step
 from moeq._parallel.ranks import ExpertParallel, Ranks
-from moeq._sources import QuantizationRequest, Source, find_checkpoint, parse_quantization
+from moeq._sources import (
+    QuantizationRequest,
+    Source,
+    find_checkpoint,
+    parse_quantization,
+    warn_of_second_rounding,
+)
 from moeq._torch.devices import Device, check_device, follow_thread_setting
 from moeq._torch.modules import is_reference
 from moeq._torch.tensors import read_tensor
@@ -122,12 +128,14 @@ def _load(
     follow_thread_setting()
     checkpoint = _core.Model(folder, parse_quantization(quantization))
     inventory = checkpoint.inventory()
+    warn_of_second_rounding(checkpoint, checkpoint.sparse_layers)
     used = sorted({*inventory.tensors} - {*inventory.unused})
     tensors = {name: _Unread(checkpoint, name) for name in used}
     config = build_config(checkpoint, MoeqConfig(quantization, backend).to_dict())
     settings = _take_settings(folder, config, kwargs)
     if config.dtype is None:
-        config.dtype = read_tensor(checkpoint, "model.embed_tokens.weight").dtype
+        embeddings = (name for name in used if name.endswith("embed_tokens.weight"))
+        config.dtype = read_tensor(checkpoint, next(embeddings, "model.embed_tokens.weight")).dtype
     if kwargs.get("generation_config") is None:
         kwargs["generation_config"] = read_generation_config(folder, checkpoint)
         kwargs["generation_config"].update(**settings)
@@ -136,10 +144,10 @@ def _load(
         kwargs.setdefault("use_kernels", False)
     # So that a wrong shape is in the report, and gets our message below.
     kwargs["ignore_mismatched_sizes"] = True
-    token = current_loading.set(Loading(folder, checkpoint, inventory, ranks))
+    token = current_loading.set(Loading(folder, checkpoint, inventory, ranks, tensors))
     try:
         with building:
-            model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            model, report = model_class(config).from_pretrained(
                 None,
                 config=config,
                 state_dict=tensors,

@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from moeq import _core
 from moeq._terminal import one_line, prose
 
-_EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
+_EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.(?:\w+\.)?experts$")
 _ROUTING_BIAS = "moe_statics.e_score_correction_bias"
 _MOST_SUSPECTS = 200  # Of a config's keys. Real ones have under 100.
 
@@ -67,32 +69,50 @@ def load_tokenizer(folder: Path) -> Any:
             raise
 
 
-def _as_text(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers quotes a config's strings in its warnings."""
-    return {prose(k): prose(v) if isinstance(v, str) else v for k, v in settings.items()}
-
-
-def settings_of(checkpoint: _core.Model) -> dict[str, Any]:
-    """All of config.json that is transformers' business."""
+def _for_transformers(settings: dict[str, Any]) -> Any:
+    """It has a spelling of its own for Infinity, and quotes a config's strings in its warnings."""
+    if len(settings) == 1 and settings.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(settings["__float__"])
     return {
-        key: value
-        for key, value in json.loads(checkpoint.config, object_hook=_as_text).items()
+        prose(key): prose(value) if isinstance(value, str) else value
+        for key, value in settings.items()
         # An implementation can be the name of a kernel on the Hub, which transformers would run.
         if key not in ("quantization_config", "compression_config") and "_implementation" not in key
     }
 
 
+def settings_of(checkpoint: _core.Model) -> dict[str, Any]:
+    """All of config.json that is transformers' business."""
+    settings: dict[str, Any] = json.loads(checkpoint.config, object_hook=_for_transformers)
+    return settings
+
+
+def model_class(config: Any) -> Any:
+    """The one with the vision tower, if the family has one."""
+    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    classes = (
+        with_images if type(config) in with_images else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return classes[type(config)]
+
+
 def require_buildable(config: Any) -> None:
     """Some settings, such as RoPE's, are first looked at when a model is built from them."""
     small = copy.deepcopy(config)
-    small.num_hidden_layers = 1
+    if _core.families()[config.model_type]:  # In others, a layer may depend on its neighbours.
+        small.num_hidden_layers = 1
     with building, torch.device("meta"):
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(small)](small)
+        model_class(small)(small)
 
 
 def build_config(checkpoint: _core.Model, quantization: dict[str, Any] | None) -> Any:
     """transformers' config, with these quantization settings in place of the checkpoint's."""
     settings = settings_of(checkpoint)
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        raise _core.Error(
+            f"{checkpoint.config_path}: model_type: found {settings['model_type']}, expected one "
+            f"that transformers {transformers.__version__} has; a newer one is needed"
+        )
 
     def build(without: str | None = None) -> Any:
         kept = {key: copy.deepcopy(value) for key, value in settings.items() if key != without}
@@ -133,6 +153,23 @@ def find_experts(model: Any) -> dict[int, str]:
     """The name of each layer's experts module."""
     matches = (_EXPERTS.search(name) for name, _ in model.named_modules())
     return {int(match[1]): match.string for match in matches if match}
+
+
+def module_names(model: Any, stored: Iterable[str]) -> dict[str, str | None]:
+    """For each linear module of a checkpoint, its name in the model. Many families' differ.
+
+    It is None where transformers joins the module with others, or reorders its weights.
+    """
+    steps = get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    place = model.base_model_prefix, model.state_dict()
+
+    def name_of(module: str) -> str | None:
+        name, converter = rename_source_key(f"{module}.weight", renamings, converters, *place)
+        return None if converter else name.removesuffix(".weight")
+
+    return {module: name_of(module) for module in stored}
 
 
 def wrong_shape(folder: Path, name: str, found: Any, expected: Any) -> _core.Error:

@@ -16,7 +16,13 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeq import _core
-from moeq._hf.pretrained import build_config, find_experts, require_optional, wrong_shape
+from moeq._hf.pretrained import (
+    build_config,
+    find_experts,
+    module_names,
+    require_optional,
+    wrong_shape,
+)
 from moeq._parallel.experts import ParallelExperts
 from moeq._parallel.ranks import Ranks
 from moeq._sources import QuantizationRequest, parse_quantization
@@ -24,15 +30,18 @@ from moeq._terminal import one_line
 from moeq._torch import ops
 from moeq._torch.devices import follow_thread_setting
 from moeq._torch.modules import Experts, Linear, PackedModule, is_reference
-from moeq._torch.tensors import read_tensor
+from moeq._torch.tensors import read_as_floats, read_tensor
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 # What says where the experts are, how many, how large and what they compute, in any family.
 _EXPERT_SETTINGS = (
     "decoder_sparse_step",
+    "expert_ffn_hidden_size",
+    "expert_swiglu_limit_list",
     "first_k_dense_replace",
     "hidden_act",
+    "hidden_activation",
     "hidden_size",
     "mlp_only_layers",
     "model_type",
@@ -44,6 +53,10 @@ _EXPERT_SETTINGS = (
     "n_routed_experts",
     "num_experts",
     "num_local_experts",
+    "swiglu_alpha",
+    "swiglu_limit",
+    "swiglu_limits",
+    "text_config",
 )
 
 
@@ -63,6 +76,7 @@ class Loading(NamedTuple):
     checkpoint: _core.Model
     inventory: _core.Inventory
     ranks: Ranks | None = None
+    tensors: dict[str, Any] | None = None  # That transformers is about to load.
 
 
 # From load_model to the quantizer. The config cannot carry it, since that is copied as JSON.
@@ -103,10 +117,10 @@ class MoeqQuantizer(HfQuantizer):
         self._own_loading = None
         if loading is None:
             loading = self._own_loading = self._open(model.config, checkpoint_files)
-        self._folder, checkpoint, inventory, ranks = loading
+        self._folder, checkpoint, inventory, ranks, tensors = loading
         self._sources: dict[str, _core.LayerSource] = {}
         self._replace_experts(model, checkpoint, ranks)
-        self._replace_linears(model, checkpoint, inventory.linears)
+        self._replace_linears(model, checkpoint, inventory.linears, tensors)
         # With a quantizer at work, transformers 5.17 does not check shapes.
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
@@ -159,6 +173,7 @@ class MoeqQuantizer(HfQuantizer):
         folder = Path(files[0]).parent
         follow_thread_setting()
         checkpoint = _core.Model(folder, parse_quantization(self.quantization_config.quantization))
+        checkpoint.require_architecture("from_pretrained; load_model opens every family")
         require_stored_experts(folder, build_config(checkpoint, None), config.to_dict())
         return Loading(folder, checkpoint, checkpoint.inventory())
 
@@ -173,7 +188,7 @@ class MoeqQuantizer(HfQuantizer):
     def _replace_experts(self, model: Any, checkpoint: _core.Model, ranks: Ranks | None) -> None:
         found = find_experts(model)
         # A model may leave out the last layers.
-        layers = model.config.num_hidden_layers
+        layers = model.config.get_text_config().num_hidden_layers
         if not found or sorted(found) != [n for n in checkpoint.sparse_layers if n < layers]:
             raise _core.Error(
                 f"num_hidden_layers: found {layers}, with experts in the layers {sorted(found)}, "
@@ -191,14 +206,22 @@ class MoeqQuantizer(HfQuantizer):
             self._install(model, found[layer], make, source)
 
     def _replace_linears(
-        self, model: Any, checkpoint: _core.Model, stored_names: list[str]
+        self,
+        model: Any,
+        checkpoint: _core.Model,
+        stored_names: list[str],
+        tensors: dict[str, Any] | None,
     ) -> None:
         modules = dict(model.named_modules())
-        for stored in stored_names:
-            # A model without a head drops the prefix, and any may leave out the last layers.
-            name = stored.removeprefix("model.") if model.base_model is model else stored
+        layers = model.config.get_text_config().num_hidden_layers
+        for stored, name in module_names(model, stored_names).items():
+            if name is None and tensors is not None:
+                tensors[f"{stored}.weight"] = read_as_floats(checkpoint, stored)
+                continue
+            name = name or stored
+            # A model may leave out its head or its last layers.
             layer = _LAYER.search(name)
-            if int(layer[1]) >= model.config.num_hidden_layers if layer else name not in modules:
+            if name not in modules and (int(layer[1]) >= layers if layer else name == "lm_head"):
                 continue
             plain = modules.get(name)
             if not isinstance(plain, torch.nn.Linear):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/batch.hpp"
+#include "core/expert_function.hpp"
 #include "cuda/common/operand.hpp"
 #include "cuda/common/token_tiles.hpp"
 #include "cuda/runtime/launch.hpp"
@@ -54,6 +55,21 @@ struct QuantizeArgs {
   float* output_factors = nullptr;  // If set, gets each row's scale, or 1 if it has several.
 };
 
+// Makes the hidden row of every choice whose expert is of the given kind.
+struct ActivateArgs {
+  Batch batch;
+  AddressTable blocks{};
+  int kind = 0;
+  const int* row_of_choice = nullptr;
+  ExpertFunction function;
+  int units = 0;
+  // bf16 [rows][2 * pitch]: all of gate and then all of up, or if fused 32 of each in turn.
+  const void* factors = nullptr;
+  bool is_fused = false;
+  void* hidden = nullptr;  // bf16 [rows][pitch]
+  int pitch = 0;
+};
+
 // Sums each token's rows, weighted.
 struct CombineArgs {
   Batch batch;
@@ -64,10 +80,13 @@ struct CombineArgs {
   int pitch = 0;
   int columns = 0;
   bool discards = false;  // Whether the rows are still in the cache, and made of whole lines.
+  AddressTable blocks{};  // If set, each has down's biases, from this float on.
+  int first_bias = 0;
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);
 void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream);
+void launch_activate(const ActivateArgs& args, cudaStream_t stream);
 void launch_combine(const CombineArgs& args, cudaStream_t stream);
 
 }  // namespace moeq::cuda

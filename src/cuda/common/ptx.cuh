@@ -262,6 +262,12 @@ __device__ __forceinline__ uint32_t fma_fp16(uint32_t a, uint32_t b, uint32_t c)
   return result;
 }
 
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  uint32_t result = 0;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
 __device__ __forceinline__ uint32_t multiply_fp16(uint32_t a, uint32_t b) {
   uint32_t result = 0;
   asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));

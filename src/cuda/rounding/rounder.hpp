@@ -11,7 +11,9 @@ namespace moeq::cuda {
 // Whether all of the block's matrices are floats that are rounded as they are read.
 inline bool can_round(const BlockSource& source) {
   return !source.empty() && std::ranges::all_of(source, [](const MatrixSource& matrix) {
-    return matrix.origin && !matrix.scheme.has_own_input();
+    const int group_size = matrix.scheme.group_size;
+    return matrix.origin && !matrix.scheme.has_own_input() &&
+           (group_size == 0 || group_size == kTileColumns);
   });
 }
 

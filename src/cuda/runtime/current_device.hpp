@@ -17,8 +17,8 @@ class CurrentDevice {
   ~CurrentDevice();
 
  private:
-  CUctx_st* previous_ = nullptr;
-  bool has_switched_ = false;
+  [[maybe_unused]] CUctx_st* previous_ = nullptr;
+  [[maybe_unused]] bool has_switched_ = false;
 };
 
 }  // namespace moeq::cuda

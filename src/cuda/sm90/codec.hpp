@@ -20,6 +20,7 @@ enum class Codec : std::uint8_t {
   Fp8Half,
   Half,
   BFloat,
+  Fp4BFloat,  // An FP4 code times its scale is exact in bf16.
 };
 
 inline Codec codec_of(const MatrixLayout& matrix) {
@@ -40,6 +41,7 @@ inline Codec codec_of(const MatrixLayout& matrix) {
     case WeightType::Fp8:
       if (!fp8) return Codec::Fp8Half;
       return scheme.scaling == ActivationScaling::PerGroup ? Codec::Fp8Block : Codec::Fp8Fp8;
+    case WeightType::Fp4: return Codec::Fp4BFloat;
     case WeightType::Float16: return Codec::Half;
     case WeightType::BFloat16: return Codec::BFloat;
     case WeightType::Float32: break;
@@ -54,6 +56,7 @@ constexpr Operand operand_of(Codec codec) {
     case Codec::Fp8Block: return Operand::Fp8;
     case Codec::Int4Int8:
     case Codec::Int8Int8: return Operand::Int8;
+    case Codec::Fp4BFloat:
     case Codec::BFloat: return Operand::BFloat;
     case Codec::Int4Half:
     case Codec::Int8Half:

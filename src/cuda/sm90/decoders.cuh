@@ -115,6 +115,41 @@ struct Int4HalfDecoder : DecoderTraits<Codec::Int4Half, kStep> {
   }
 };
 
+// The scales go into the weights, so the tensor cores keep the sum through the whole row.
+struct Fp4Decoder : DecoderTraits<Codec::Fp4BFloat, 64, false> {
+  static constexpr int kRuns = 4;
+
+  // The bytes of rows p and p + 32 as two bf16 numbers. FP8's bits in bf16's places are 2^-120 of
+  // its value. The exponent 0 stands for 2^-127, which is subnormal.
+  static __device__ __forceinline__ uint32_t widen_scales(uint32_t pair, bool is_fp8) {
+    const uint32_t bytes = __byte_perm(pair, 0, 0x4140);
+    const uint32_t tiny = ((bytes & 0x007F007F) << 4) | ((bytes & 0x00800080) << 8);
+    return is_fp8 ? multiply_bf16(tiny, 0x7B807B80) : __vmaxu2(bytes << 7, 0x00400040);
+  }
+
+  // A nibble "s e e m" at bit 0 of each half. One multiplication puts a copy at bit 12, for the
+  // sign, and one at bit 6, for the rest. That is the bf16 of 2^-126 of its value:
+  //
+  //   s e e m . . s e e m . . . . . .   &   1 0 0 0 0 0 0 1 1 1 0 0 0 0 0 0
+  static __device__ __forceinline__ uint32_t widen(uint32_t nibbles, uint32_t scale) {
+    const uint32_t tiny = ((nibbles & 0x000F000F) * 0x1040) & 0x81C081C0;
+    return multiply_bf16(multiply_bf16(tiny, 0x7E807E80), scale);
+  }
+
+  // `scales` are those of each run of 16 inputs.
+  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes, int step,
+                                                const uint32_t (&scales)[kRuns]) {
+    uint32_t words[kRuns];
+    load_words(words, codes, step * kRuns);
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) {
+      const uint32_t bytes = words[i / 2] >> (8 * (i % 2));
+      fragment[2 * i] = widen(bytes, __byte_perm(scales[i / 2], 0, 0x1010));
+      fragment[(2 * i) + 1] = widen(bytes >> 4, __byte_perm(scales[i / 2], 0, 0x3232));
+    }
+  }
+};
+
 template <Codec kCodec, int kStep>
 struct ByteHalfDecoder : DecoderTraits<kCodec, kStep> {
   static __device__ __forceinline__ void decode(uint32_t (&fragment)[kStep / 4], uint32_t codes,

@@ -354,6 +354,7 @@ void launch_direct(const DirectArgs& args, Codec codec, cudaStream_t stream) {
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half:
+    case Codec::Fp4BFloat:
     case Codec::BFloat: fail("no direct kernel was built for this weight type");
   }
 }

@@ -18,6 +18,7 @@ void launch_16_bit_gemm(const GemmLaunch& launch) {
       return launch_gemm<ByteHalfDecoder<Codec::Fp8Half, 16>>(launch);
     case Codec::Half: return launch_gemm<CopyDecoder<Codec::Half, 64, false>>(launch);
     case Codec::BFloat: return launch_gemm<CopyDecoder<Codec::BFloat, 64, false>>(launch);
+    case Codec::Fp4BFloat: return launch_gemm<Fp4Decoder>(launch);
     case Codec::Int4Fp8:
     case Codec::Int4Int8:
     case Codec::Int8Int8:

@@ -49,7 +49,7 @@ class Item {
     float2 row_scales[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      row_scales[tile] = Decoder::kCodec == Codec::Int8Int8 ? weight_scales(tile) : float2{1, 1};
+      row_scales[tile] = reader_.row_scales(ring_.stage + (tile * args_.matrix.tile_bytes));
     }
     if constexpr (kIsFp16) units_.move_up_to(weight_scales(0), args_.matrix.scale_limit);
     if constexpr (kSteps > 1) {

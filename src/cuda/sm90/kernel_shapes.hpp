@@ -73,6 +73,7 @@ constexpr bool has_kernel(Codec codec, bool is_common, int shape) {
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half:
+    case Codec::Fp4BFloat:
     case Codec::BFloat: break;
   }
   return false;
@@ -84,6 +85,11 @@ constexpr int shared_bytes_per_cta(int ctas_per_sm) { return ((226 * 1024) / cta
 
 // Up to this many tokens, outputs go straight from the registers to memory.
 inline constexpr int kMaxUnstagedTokens = 16;
+
+// For any other function than SwiGLU, a tile's gate and up rows leave the GEMM as they are.
+constexpr int gemm_outputs_per_tile(const MatrixLayout& matrix) {
+  return matrix.ends_in_swiglu ? kTilePairs : kTileRows;
+}
 
 // Shared memory of one CTA:
 //
@@ -115,7 +121,7 @@ struct StageLayout {
     layout.stage_bytes =
         layout.tokens_offset + (planes_per_tile(operand_of(codec_of(matrix))) * layout.plane_bytes);
     const int staged_tokens = tile_tokens > kMaxUnstagedTokens ? tile_tokens : 0;
-    layout.staging_bytes = staged_tokens * 2 * matrix.outputs_per_tile();
+    layout.staging_bytes = staged_tokens * 2 * gemm_outputs_per_tile(matrix);
     layout.scales_bytes = staged_tokens * 4;
     const int rest = shape.warpgroups * (layout.staging_bytes + layout.scales_bytes);
     // In a deeper ring, the first tokens would only queue behind more weights.

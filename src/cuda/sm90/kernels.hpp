@@ -20,6 +20,7 @@ struct GemmOutput {
 struct ScaleFormat {
   static constexpr ScaleFormat of(DType dtype) {
     if (dtype == DType::Float32) return {8, 1, 4, 0xFFFFFFFF};
+    if (dtype != DType::BFloat16) return {2};  // FP4's decoder reads those itself.
     return {4, 0x10000, 0, 0xFFFF0000};
   }
 
@@ -41,6 +42,7 @@ struct MatrixTiles {
   ScaleFormat scale_format;
   float scale_limit = 0;  // See RowUnits.
   bool gated = false;
+  int tensor_scales_offset = 0;  // 0 if there are none.
 };
 
 struct GemmArgs {

@@ -3,6 +3,7 @@
 //   sort (and quantize x) -> gate/up GEMM with SwiGLU -> rotate and quantize -> down GEMM ->
 //   combine
 //
+// Another function than SwiGLU is a kernel of its own, after the first GEMM.
 // A mixed layer repeats the middle for each kind of expert. A dense one is quantize x -> GEMM.
 // For a few tokens it is direct gate/up -> direct down -> combine, or if dense one direct kernel.
 #include "cuda/sm90/launcher.hpp"
@@ -48,7 +49,8 @@ MatrixTiles tiles_of(const MatrixLayout& matrix) {
       .scale_format = ScaleFormat::of(matrix.stored_scale_type),
       // No total then passes 32 * 1792, which leaves fp16 room for its roundings.
       .scale_limit = 32.0F / static_cast<float>(std::bit_ceil<std::uint64_t>(matrix.column_tiles)),
-      .gated = matrix.gated};
+      .gated = matrix.ends_in_swiglu,
+      .tensor_scales_offset = matrix.tensor_scales_offset};
 }
 
 void launch_by_codec(const GemmLaunch& launch) {
@@ -62,6 +64,7 @@ void launch_by_codec(const GemmLaunch& launch) {
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half:
+    case Codec::Fp4BFloat:
     case Codec::BFloat: return launch_16_bit_gemm(launch);
   }
 }
@@ -132,6 +135,13 @@ class Launcher {
             workspace_.hidden_pitch, fits_cache()};
   }
 
+  // See ActivateArgs.
+  [[nodiscard]] GemmOutput factors_output(const MatrixLayout& matrix, std::size_t index) const {
+    const int pitch = workspace_.hidden_pitch;
+    return {scratch<std::uint16_t>(workspace_.hidden[1]) + (index * pitch), DType::BFloat16,
+            2 * pitch, matrix.gated ? 2 * pitch : pitch, fits_cache()};
+  }
+
   [[nodiscard]] GemmOutput down_output() const {
     return {scratch(workspace_.output), is_fp32() ? DType::Float32 : DType::BFloat16,
             workspace_.output_pitch, workspace_.output_pitch, fits_cache()};
@@ -168,17 +178,20 @@ class Launcher {
   void run_experts() {
     const std::vector<BlockLayout>& kinds = call_.layout.kinds();
     const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
+    const bool is_plain = call_.layout.function().is_plain();
     sort(kinds.front().matrices.front(), sort_quantizes);
     is_wait_pending_ = true;
     for (int kind = 0; kind < std::ssize(kinds); ++kind) {
       const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
       for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
         if (i > 0 || !sort_quantizes) quantize(kind, matrices[i], {});
-        multiply(kind, matrices[i], hidden_output(i), true);
+        multiply(kind, matrices[i], is_plain ? hidden_output(i) : factors_output(matrices[i], i),
+                 true);
       }
+      if (!is_plain) activate(kind);
       quantize(kind, matrices.back(),
                {.hidden = scratch(workspace_.hidden[0]),
-                .up = kinds[kind].is_fused() ? nullptr : scratch(workspace_.hidden[1]),
+                .up = kinds[kind].is_fused() || !is_plain ? nullptr : scratch(workspace_.hidden[1]),
                 .pitch = workspace_.hidden_pitch,
                 .output_factors = scratch<float>(workspace_.output_factors)});
       multiply(kind, matrices.back(), down_output(), false);
@@ -214,6 +227,23 @@ class Launcher {
     launch_quantize(args, problem_.gpu.sm_count, stream_);
   }
 
+  // It counts as a part of the GEMM's stage.
+  void activate(int kind) {
+    if (stages_ > call_.stage_limit) return;
+    const BlockLayout& block = call_.layout.kinds()[kind];
+    launch_activate({.batch = call_.batch,
+                     .blocks = call_.blocks,
+                     .kind = kind,
+                     .row_of_choice = routing_.row_of_choice,
+                     .function = block.function,
+                     .units = static_cast<int>(block.last().columns),
+                     .factors = scratch(workspace_.hidden[1]),
+                     .is_fused = block.is_fused(),
+                     .hidden = scratch(workspace_.hidden[0]),
+                     .pitch = workspace_.hidden_pitch},
+                    stream_);
+  }
+
   void multiply(int kind, const MatrixLayout& matrix, GemmOutput output, bool scales_tokens) {
     const std::size_t gemm = gemms_++;
     const int shape = plan_.shapes.at(gemm);
@@ -243,7 +273,7 @@ class Launcher {
         .stream = stream_};
     if (output.has_map) {
       launch.args.output_map = map_output(output, is_dense ? routing_.dense_rows : workspace_.rows,
-                                          matrix.outputs_per_tile());
+                                          gemm_outputs_per_tile(matrix));
     }
     launch_by_codec(launch);
   }
@@ -271,7 +301,9 @@ class Launcher {
          .rows = scratch(workspace_.output),
          .pitch = workspace_.output_pitch,
          .columns = static_cast<int>(call_.layout.outputs()),
-         .discards = fits_cache() && reinterpret_cast<std::uintptr_t>(call_.workspace) % 128 == 0},
+         .discards = fits_cache() && reinterpret_cast<std::uintptr_t>(call_.workspace) % 128 == 0,
+         .blocks = call_.layout.function().has_biases ? call_.blocks : AddressTable{},
+         .first_bias = static_cast<int>(call_.layout.block(0).first_bias(kDown))},
         stream_);
   }
 

@@ -60,6 +60,7 @@ StepCost step_cost(Codec codec) {
     case Codec::Int4Half:
     case Codec::Int8Half:
     case Codec::Fp8Half: return {90, 0.5};
+    case Codec::Fp4BFloat: return {200, 0};  // By its instructions, and not fitted.
     case Codec::Int8Int8:
     case Codec::Half:
     case Codec::BFloat: break;
@@ -168,8 +169,10 @@ bool can_run_direct(const Problem& problem) {
   const LayerLayout& layout = problem.layout;
   const BlockLayout& block = layout.kinds().front();
   const int64_t choices = problem.tokens * problem.top_k;
-  if (layout.is_mixed() || block.matrices.size() > 2 || choices < 1 || choices > kMaxDirectChoices)
+  if (layout.is_mixed() || block.matrices.size() > 2 || choices < 1 ||
+      choices > kMaxDirectChoices || !block.function.is_plain()) {
     return false;
+  }
   return std::ranges::all_of(block.matrices, [&](const MatrixLayout& matrix) {
     const Scheme& scheme = matrix.scheme;
     const bool reads_x = &matrix == &block.matrices.front();

@@ -26,10 +26,30 @@ class TileReader {
                             format.second_mask)};
   }
 
+  // What the whole sums of the two rows are still to be multiplied by.
+  [[nodiscard]] __device__ __forceinline__ float2 row_scales(uint32_t address) const {
+    if constexpr (Decoder::kCodec == Codec::Int8Int8) return scales(address);
+    if (Decoder::kCodec != Codec::Fp4BFloat || matrix_.tensor_scales_offset == 0) return {1, 1};
+    const uint4 words =
+        load_shared_16(address + codes_ - (16 * thread()) + matrix_.tensor_scales_offset);
+    double both[2];
+    memcpy(both, &words, sizeof(both));
+    return {static_cast<float>(both[0]), static_cast<float>(both[1])};
+  }
+
   __device__ __forceinline__ void decode(typename Decoder::Fragment& fragment, uint32_t address,
                                          int step = 0) const {
     const uint32_t codes = address + codes_;
-    if constexpr (Decoder::kHasZeroPoints) {
+    if constexpr (Decoder::kCodec == Codec::Fp4BFloat) {
+      uint32_t scales[Decoder::kRuns];
+#pragma unroll
+      for (int run = 0; run < Decoder::kRuns; ++run) {
+        const int group = ((step * Decoder::kStep) + (16 * run)) >> matrix_.group_shift;
+        scales[run] = Decoder::widen_scales(load_shared_2(address + scales_ + (kTileRows * group)),
+                                            matrix_.tensor_scales_offset != 0);
+      }
+      Decoder::decode(fragment, codes, step, scales);
+    } else if constexpr (Decoder::kHasZeroPoints) {
       uint32_t pair = 0;
       if (matrix_.zero_points_offset != 0) {
         pair = load_shared_2(codes - (16 * thread()) + matrix_.zero_points_offset +

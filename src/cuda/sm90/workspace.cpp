@@ -52,7 +52,9 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
 
   const int64_t after_planes = bytes;
   hidden[0] = take(int64_t{2} * rows * hidden_pitch);
-  hidden[1] = all_fused ? hidden[0] : take(int64_t{2} * rows * hidden_pitch);
+  const int plain_parts = all_fused ? 0 : 1;
+  hidden[1] =
+      take(int64_t{2} * rows * hidden_pitch * (layout.function().is_plain() ? plain_parts : 2));
   // With one kind of expert, nothing needs the hidden rows once down starts.
   const int64_t after_hidden = bytes;
   if (!layout.is_mixed()) bytes = after_planes;

@@ -26,7 +26,9 @@ struct Workspace {
   int64_t scales = 0;
   int64_t planes = 0;
   int64_t planes_bytes = 0;
-  std::array<int64_t, 2> hidden{};  // SwiGLU; or gate and up, where they are not fused.
+  // SwiGLU; or gate and up, where they are not fused. With another function, its result and then
+  // its two factors.
+  std::array<int64_t, 2> hidden{};
   int64_t direct_hidden = 0;  // Not under the output: the direct kernel reads it while it writes.
   int64_t output = 0;
   int64_t bytes = 0;

@@ -5,6 +5,19 @@
 
 namespace moeq {
 
+inline StoredMatrix open_tensor_fp8(const TensorStore& store, const Module& module,
+                                    ActivationScaling scaling) {
+  const Scheme scheme{.weights = WeightType::Fp8,
+                      .group_rows = 0,
+                      .activations = ActivationType::Fp8,
+                      .scaling = scaling};
+  return open_quantized(store, module,
+                        {.scheme = scheme,
+                         .codes = module.weight(store),
+                         .scales = module.tensor("weight_scale"),
+                         .input_scale = module.tensor("input_scale")});
+}
+
 // The lists of excluded modules in these configs have no agreed syntax, so the tensors decide.
 // Despite its name, weight_scale_inv multiplies.
 class BlockFp8Reader : public ModuleReader {

@@ -33,6 +33,7 @@ Folder::Folder(const Path& path)
     const char* file = exists(path / kSingleFile) ? kSingleFile : kIndexFile;
     choice_at(config, "transformers_weights", {file}, file);
   });
+  in_context(path.string(), [&] { shape.locate_experts(store.names_starting_with("")); });
   const auto is_of_draft = [&](const std::string& name) { return is_named_as_draft(name, shape); };
   store.forget_absent_shards(is_of_draft);
   if (declares_draft_layers(config)) store.adopt_other_files(is_of_draft);

@@ -6,7 +6,7 @@
 
 #include "core/error.hpp"
 #include "io/tensor_store.hpp"
-#include "model/family.hpp"
+#include "model/shape.hpp"
 
 namespace moeq {
 
@@ -21,6 +21,12 @@ struct Folder {
   // What the scales of a quantized KV cache mean; or null.
   [[nodiscard]] const Json& kv_cache_scheme() const {
     return member(settings(), "kv_cache_scheme");
+  }
+
+  // Of a tensor that is no part of a quantized module. Some routers have a table of expert ids.
+  static DType dtype_of(const StoredTensor& tensor) {
+    return leaf_of(tensor.name) == "tid2eid" ? tensor.require_dtype({DType::Int64, DType::Int32})
+                                             : tensor.require_dtype(kFloatTypes);
   }
 
   // Calls work(settings), whose refusals then name the file and the key.

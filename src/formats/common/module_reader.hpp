@@ -22,6 +22,8 @@ class ModuleReader : public Reader {
 
  private:
   [[nodiscard]] std::array<Module, 3> find_expert(int layer, int expert) const;
+  void open_biases(const std::array<Module, 3>& modules, bool is_interleaved,
+                   StoredBlock& block) const;
 
   const Folder& folder_;
 };

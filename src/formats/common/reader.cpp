@@ -9,7 +9,7 @@ namespace moeq {
 void StoredBlock::read_packed(std::byte* block) const {
   if (copy_packed) return copy_packed(block);
   if (packed == nullptr) {
-    pack_block(matrices, layout(), block);
+    pack_block(matrices, layout(), block, read_biases ? read_biases() : std::vector<float>());
     return;
   }
   packed->read(0, {block, block + packed->bytes});

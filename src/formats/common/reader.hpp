@@ -15,14 +15,22 @@ namespace moeq {
 // An expert or a dense linear layer. Its tensors are checked, but not read yet.
 struct StoredBlock {
   [[nodiscard]] BlockLayout layout() const {
-    return packed != nullptr || copy_packed ? packed_layout : layout_of(matrices);
+    return packed != nullptr || copy_packed ? packed_layout : layout_of(matrices, function);
   }
 
   // Copies the block if it is stored packed, and packs it otherwise.
   void read_packed(std::byte* block) const;
 
+  // For a block whose matrices are no longer the stored ones.
+  void forget_packing() {
+    packed = nullptr;
+    read_sections = nullptr;
+  }
+
   BlockSource matrices;
   std::vector<std::string> tensors;  // That it is made from.
+  ExpertFunction function;
+  std::function<std::vector<float>()> read_biases;  // In the block's order, if it has any.
   const StoredTensor* packed = nullptr;
   BlockLayout packed_layout;
   // (first section, the shard's layout, target). If set, a shard is read without unpacking.
@@ -58,7 +66,9 @@ class Reader {
   [[nodiscard]] virtual std::string format() const = 0;
   [[nodiscard]] virtual std::optional<int> format_version() const { return std::nullopt; }
 
-  // Only those can be quantized: a second rounding would add its error to the first.
+  // Where moeq departs from what the checkpoint declares, to lose less.
+  [[nodiscard]] virtual std::vector<std::string> notes() const { return {}; }
+
   [[nodiscard]] virtual bool has_float_experts() const { return false; }
   // Whether the request that it was opened with says only how the experts are stored.
   [[nodiscard]] virtual bool is_described_by_request() const { return false; }

@@ -5,23 +5,11 @@
 
 #include "core/error.hpp"
 #include "core/float_formats.hpp"
+#include "core/lazy.hpp"
 #include "layout/layout.hpp"
 
 namespace moeq {
 namespace {
-
-void settle_size(Module& module, const StoredTensor& tensor, const Shape& size) {
-  if (module.rows == 0) {
-    if (size.size() != 2 || size[0] < 1 || size[0] > kMaxRows || size[1] < 1 ||
-        size[1] > kMaxColumns) {
-      fail(tensor.where(), ": found a matrix of ", shape_text(size), ", expected [1, 1] to ",
-           shape_text({kMaxRows, kMaxColumns}));
-    }
-    module.rows = size[0];
-    module.columns = size[1];
-  }
-  if (module.slices == 0) module.slice_rows = module.rows;
-}
 
 // Some writers drop the dimensions of size 1.
 Shape squeezed(Shape shape) {
@@ -255,26 +243,6 @@ Grid per_slice(const StoredTensor& tensor, const Module& module, int64_t width) 
   return {tensor, module, module.slice_rows, width};
 }
 
-// Empty if the table is not set, or keeps the columns in order.
-std::vector<std::int32_t> read_groups(const StoredTensor& tensor, const Module& module,
-                                      const Scheme& scheme) {
-  tensor.require_dtype({DType::Int32});
-  auto groups = tensor.read_elements<std::int32_t>(
-      per_slice(tensor, module, module.columns).start(0), module.columns);
-  if (std::ranges::count(groups, -1) == module.columns) return {};
-  std::vector<std::int32_t> sorted = groups;
-  std::ranges::sort(sorted);
-  const int64_t length = scheme.group_length(module.columns);
-  for (int64_t k = 0; k < module.columns; ++k) {
-    if (sorted[k] != k / length) {
-      fail(tensor.where(), ": found group ", sorted[k], " at place ", k, " when sorted, expected ",
-           k / length, ": every group has ", length, " members");
-    }
-  }
-  if (groups == sorted) return {};
-  return groups;
-}
-
 float read_input_scale(const StoredTensor& tensor, const Module& module) {
   const float scale = tensor.read_floats(per_slice(tensor, module, 1).start(0), 1)[0];
   if (!std::isfinite(scale) || scale <= 0) {
@@ -296,19 +264,83 @@ Shape read_shape(const StoredTensor& tensor, const Module& module) {
   return {sizes.begin(), sizes.end()};
 }
 
+// A band would be a narrow strip of the slice, so all its rows are read at once.
+ByteReader transposing_reader(const StoredTensor& weight, const Module& module, int64_t size) {
+  weight.require_shape({module.slices, module.columns, module.slice_rows});
+  const Lazy<std::vector<std::byte>> rows([&weight, module, size] {
+    std::vector<std::byte> stored(module.columns * module.rows * size);
+    for (int64_t input = 0; input < module.columns; ++input) {
+      const int64_t line = (module.slice * module.columns) + input;
+      weight.read(((line * module.slice_rows) + module.first_row) * size,
+                  std::span(stored).subspan(input * module.rows * size, module.rows * size));
+    }
+    std::vector<std::byte> result(stored.size());
+    transpose(stored.data(), module.columns, module.rows, size, result.data(), module.columns);
+    return result;
+  });
+  return [rows](int64_t first, std::span<std::byte> target) {
+    std::copy_n((*rows).begin() + first, target.size(), target.begin());
+  };
+}
+
 }  // namespace
+
+void Module::settle_size(const StoredTensor& tensor, const Shape& size) {
+  if (rows == 0) {
+    if (size.size() != 2 || size[0] < 1 || size[0] > kMaxRows || size[1] < 1 ||
+        size[1] > kMaxColumns) {
+      fail(tensor.where(), ": found a matrix of ", shape_text(size), ", expected [1, 1] to ",
+           shape_text({kMaxRows, kMaxColumns}));
+    }
+    rows = size[0];
+    columns = size[1];
+  }
+  if (slices == 0) slice_rows = rows;
+}
+
+Shape Module::shape_with(const Shape& of_row) const {
+  Shape shape = slices > 0 ? Shape{slices, slice_rows} : Shape{slice_rows};
+  for (const int64_t size : of_row) shape.push_back(size);
+  return shape;
+}
+
+void Module::require_rows_of_inputs(const StoredTensor& codes) const {
+  if (!is_transposed) return;
+  fail(codes.where(), ": found quantized experts that are fused and transposed, expected a module ",
+       "for each projection, or floats");
+}
+
+std::vector<std::int32_t> read_groups(const StoredTensor& tensor, const Module& module,
+                                      const Scheme& scheme) {
+  tensor.require_dtype({DType::Int32});
+  auto groups = tensor.read_elements<std::int32_t>(
+      per_slice(tensor, module, module.columns).start(0), module.columns);
+  if (std::ranges::count(groups, -1) == module.columns) return {};
+  std::vector<std::int32_t> sorted = groups;
+  std::ranges::sort(sorted);
+  const int64_t length = scheme.group_length(module.columns);
+  for (int64_t k = 0; k < module.columns; ++k) {
+    if (sorted[k] != k / length) {
+      fail(tensor.where(), ": found group ", sorted[k], " at place ", k, " when sorted, expected ",
+           k / length, ": every group has ", length, " members");
+    }
+  }
+  if (groups == sorted) return {};
+  return groups;
+}
 
 StoredMatrix open_quantized(const TensorStore& store, Module module, const Storage& storage) {
   const StoredTensor& codes = store.at(storage.codes);
+  module.require_rows_of_inputs(codes);
   StoredMatrix result{.tensors = {storage.codes, storage.scales}};
   if (storage.shape.empty()) {
     Shape size = codes.shape;
     if (storage.packing == Packing::Int8Pairs && !size.empty()) size.back() *= 2;
-    settle_size(module, codes, size);
+    module.settle_size(codes, size);
   } else {
     const StoredTensor& tensor = store.at(storage.shape);
     const Shape declared = read_shape(tensor, module);
-    settle_size(module, tensor, declared);
+    module.settle_size(tensor, declared);
     module.may_be_joined = module.may_be_joined && tensor.shape == Shape{module.slices, 4};
     const Shape expected = {module.may_be_joined ? module.rows : module.slice_rows, module.columns};
     if (!std::ranges::equal(std::span(declared).last(2), expected)) {
@@ -340,13 +372,18 @@ StoredMatrix open_quantized(const TensorStore& store, Module module, const Stora
 StoredMatrix open_unquantized(const TensorStore& store, Module module) {
   const StoredTensor& weight = store.at(module.weight(store));
   const DType dtype = weight.require_dtype(kFloatTypes);
-  settle_size(module, weight, weight.shape);
-  const int64_t start = Grid(weight, module, 1, module.columns).start(0) * dtype_bytes(dtype);
+  module.settle_size(weight, weight.shape);
   const std::string name =
       weight.where() + (module.slices > 0 ? concat("[", module.slice, "]") : "");
-  const auto read = [&weight, start](int64_t first, std::span<std::byte> target) {
-    weight.read(start + first, target);
-  };
+  ByteReader read;
+  if (module.is_transposed) {
+    read = transposing_reader(weight, module, dtype_bytes(dtype));
+  } else {
+    const int64_t start = Grid(weight, module, 1, module.columns).start(0) * dtype_bytes(dtype);
+    read = [&weight, start](int64_t first, std::span<std::byte> target) {
+      weight.read(start + first, target);
+    };
+  }
   return {float_matrix(name, module.rows, module.columns, {dtype, read}), {weight.name}};
 }
 

@@ -17,6 +17,13 @@ struct Module {
     return slices > 0 && store.contains(name) ? name : tensor("weight");
   }
 
+  // Takes the size that the tensor has, if it is not known yet.
+  void settle_size(const StoredTensor& tensor, const Shape& size);
+  // Of a tensor that has these axes for each row.
+  [[nodiscard]] Shape shape_with(const Shape& of_row) const;
+  // Only floats are read transposed.
+  void require_rows_of_inputs(const StoredTensor& codes) const;
+
   std::string name;
   int64_t rows = 0;  // Both are 0 if only the tensors can tell.
   int64_t columns = 0;
@@ -27,6 +34,7 @@ struct Module {
   int64_t first_row = 0;
   // Gate and up may have been quantized apart and then joined, each with scales of its own.
   bool may_be_joined = false;
+  bool is_transposed = false;  // Each slice.
 };
 
 enum class Packing : std::uint8_t {
@@ -58,5 +66,9 @@ struct StoredMatrix {
 // Both check every tensor's dtype and shape. The store must outlive the result.
 StoredMatrix open_quantized(const TensorStore& store, Module module, const Storage& storage);
 StoredMatrix open_unquantized(const TensorStore& store, Module module);
+
+// Each input's group. Empty if the table is not set, or keeps the inputs in order.
+std::vector<std::int32_t> read_groups(const StoredTensor& tensor, const Module& module,
+                                      const Scheme& scheme);
 
 }  // namespace moeq

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/scheme.hpp"
-#include "model/family.hpp"
+#include "model/shape.hpp"
 
 namespace moeq {
 

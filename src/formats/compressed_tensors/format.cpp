@@ -26,7 +26,9 @@ std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
       [&](const Json& settings) { return open_compressed_tensors(folder, settings); });
 }
 
-void constrain(const Folder& /*folder*/, const Request& /*request*/, Recipes* recipes) {
+void constrain(const Folder& folder, const Request& /*request*/, Recipes* recipes) {
+  in_context(folder.config_path.string(),
+             [&] { folder.shape.require_architecture("a compressed-tensors export"); });
   if (recipes == nullptr) return;
   if (!recipes->hadamard_is_given) recipes->experts.hadamard_block = 1;
   recipes->narrow_search(Rounding::SearchPositive);

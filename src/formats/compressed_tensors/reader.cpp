@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "formats/common/fp4_matrix.hpp"
 #include "formats/common/module_reader.hpp"
 #include "formats/compressed_tensors/scheme.hpp"
 #include "io/key_order.hpp"
@@ -97,6 +98,7 @@ bool has_quantized_tensors(const TensorStore& store) {
 // Some files wrap the settings once more, which transformers undoes.
 const Json& unwrapped(const Json& settings) {
   const Json& inner = member(settings, "quantization_config");
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the folder owns them.
   return inner.is_object() ? inner : settings;
 }
 
@@ -121,6 +123,7 @@ class CompressedTensorsReader final : public ModuleReader {
           json["targets"] = groups[name];
         }
         groups_.push_back(parse_group(name, json));
+        if (ct::has_fp4_inputs(json)) notes_ = {kFp4ActivationsNote};
         std::ranges::move(strings_at(json, "targets"), std::back_inserter(targets));
         group_of_target_.resize(targets.size(), groups_.size() - 1);
       });
@@ -131,6 +134,7 @@ class CompressedTensorsReader final : public ModuleReader {
   [[nodiscard]] std::string format() const override {
     return is_quantized_ ? "compressed-tensors" : kFloatFormat;
   }
+  [[nodiscard]] std::vector<std::string> notes() const override { return notes_; }
   [[nodiscard]] bool has_float_experts() const override { return !is_quantized_; }
 
   [[nodiscard]] std::vector<std::string> unmatched_patterns(
@@ -161,10 +165,11 @@ class CompressedTensorsReader final : public ModuleReader {
     const Scheme scheme = ct::parse_group(json);
     if (!scheme.is_quantized()) return {name, scheme, ""};
     // The library takes no layout from the model's format, but older ones named others there.
-    choice_at(member(json, "format").is_null() ? settings_ : json, "format",
-              {ct::kPacked, "int-quantized", "float-quantized", "naive-quantized",
-               "mxfp8-quantized", ct::kMixed, "dense", "fakequant"},
-              ct::kMixed);
+    choice_at(
+        member(json, "format").is_null() ? settings_ : json, "format",
+        {ct::kPacked, "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized",
+         "mxfp4-pack-quantized", "nvfp4-pack-quantized", ct::kMixed, "dense", "fakequant"},
+        ct::kMixed);
     const std::string format = string_at(json, "format", "");
     return {name, scheme, format == ct::kMixed ? "" : format};
   }
@@ -238,6 +243,15 @@ class CompressedTensorsReader final : public ModuleReader {
       fail(weight.where(), ": found ", weight.type, " weights without scales, expected ",
            group->scheme.describe(), " as ", group->name, " declares");
     }
+    if (group->scheme.weights == WeightType::Fp4) {
+      const bool is_nv = group->scheme.has_tensor_scale();
+      return open_fp4(store(), module,
+                      {.codes = module.tensor("weight_packed"),
+                       .scales = module.tensor("weight_scale"),
+                       .tensor_scale = is_nv ? module.tensor("weight_global_scale") : "",
+                       .divides = true,
+                       .input_scale = module.tensor("input_global_scale")});
+    }
     if (is_float && !has_packed) {
       return open_as(group->scheme, module, weight,
                      in_context(config, [&] { return packing_of_floats(); }));
@@ -282,6 +296,7 @@ class CompressedTensorsReader final : public ModuleReader {
 
   const Json& settings_;
   bool is_quantized_;
+  std::vector<std::string> notes_;
   PatternSet ignore_;
   PatternSet targets_;
   std::vector<Group> groups_;

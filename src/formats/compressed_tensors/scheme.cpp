@@ -58,8 +58,6 @@ struct Arguments {
     group_size = static_cast<int>(integer_at(json, "group_size", -1, kMaxColumns, 0));
     const char* implied = group_size > 0 ? "group" : "tensor";
     strategy = string_at(json, "strategy", group_size < 0 ? "channel" : implied);
-    if (is_float && bits == 4)
-      fail("found 4-bit floats (NVFP4 or MXFP4), expected int4, int8 or FP8");
     dynamic = boolean_at(json, "dynamic", false);
     if (strategy == "group" && group_size <= 0) fail("found groups without a group_size");
     for (const char* key : {"sub_block_structure", "scale_block_structure"}) {
@@ -104,8 +102,18 @@ void parse_weights(const Json& json, Scheme& scheme) {
   }
   if (weights.dynamic) fail("dynamic: found true, expected stored scales");
   scheme.weights = weights.bits == 4 ? WeightType::Int4 : WeightType::Int8;
-  if (weights.is_float) scheme.weights = WeightType::Fp8;
+  if (weights.is_float) scheme.weights = weights.bits == 4 ? WeightType::Fp4 : WeightType::Fp8;
   scheme.zero_points = !weights.symmetric;
+  if (scheme.weights == WeightType::Fp4) {
+    const bool is_mx =
+        choice_at(json, "strategy", {"group", "tensor_group"}, weights.strategy) == 0;
+    const Scheme named = Recipe::named(is_mx ? "mxfp4" : "nvfp4").scheme;
+    scheme.scale_type = named.scale_type;
+    scheme.group_size =
+        static_cast<int>(integer_at(json, "group_size", named.group_size, named.group_size));
+    scheme.reordered = parse_actorder(json);
+    return;
+  }
   choice_at(json, "strategy", {"tensor", "channel", "group", "block"}, weights.strategy);
   if (weights.strategy == "tensor") scheme.group_rows = 0;
   if (weights.strategy == "group") {
@@ -160,6 +168,7 @@ Json weight_arguments(const Scheme& scheme) {
   const bool is_float = !traits_of(scheme.weights).is_integer;
   const char* strategy = scheme.group_size == 0 ? "channel" : "group";
   if (scheme.group_rows != 1) strategy = scheme.group_rows == 0 ? "tensor" : "block";
+  if (scheme.has_tensor_scale()) strategy = "tensor_group";
   Json json = arguments(scheme.weight_bits(), is_float, strategy,
                         scheme.group_rows == 1 ? scheme.group_size : 0, false);
   if (scheme.group_rows > 1) json["block_structure"] = {scheme.group_rows, scheme.group_size};
@@ -181,6 +190,13 @@ Json activation_arguments(const Scheme& scheme) {
 
 }  // namespace
 
+bool has_fp4_inputs(const Json& group) {
+  const Json& inputs = member(group, "input_activations");
+  if (!inputs.is_object()) return false;
+  const Json json = in_context("input_activations", [&] { return respelt(inputs); });
+  return json["type"] == "float" && json["num_bits"] == 4;
+}
+
 Scheme parse_group(const Json& group) {
   require_known_keys(group,
                      {"targets", "weights", "input_activations", "output_activations", "format"});
@@ -191,7 +207,7 @@ Scheme parse_group(const Json& group) {
     const Json& json = object_at(group, "weights");
     in_context("weights", [&] { parse_weights(respelt(json), scheme); });
   }
-  if (has("input_activations")) {
+  if (has("input_activations") && !(scheme.weights == WeightType::Fp4 && has_fp4_inputs(group))) {
     const Json& json = object_at(group, "input_activations");
     in_context("input_activations", [&] { parse_activations(respelt(json), scheme); });
   }
@@ -209,6 +225,10 @@ Json preset_group(const std::string& name) {
       {"W4A8", named("w4a8")},
       {"W8A16", {.weights = WeightType::Int8, .group_size = 128}},
       {"MXFP8A16", {.weights = WeightType::Fp8, .group_size = 32}},
+      {"MXFP4", named("mxfp4")},
+      {"MXFP4A16", named("mxfp4")},
+      {"NVFP4", named("nvfp4")},
+      {"NVFP4A16", named("nvfp4")},
       {"W4AFP8", named("w4afp8")},
       {"FP8_DYNAMIC", named("fp8-channel")},
       {"FP8_BLOCK", named("fp8-block")},
@@ -224,6 +244,7 @@ Json preset_group(const std::string& name) {
   for (const auto& preset : kPresets) names.push_back(preset.first);
   Json group = group_of(kPresets.at(names[choice_at({{"preset", key}}, "preset", names)]));
   group.erase("format");
+  if (key.ends_with("FP4")) group["input_activations"] = group["weights"];
   return group;
 }
 

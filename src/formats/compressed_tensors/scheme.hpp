@@ -13,6 +13,8 @@ inline constexpr const char* kMixed = "mixed-precision";
 
 // Without weights, the result is unquantized. Refuses by name what moeq does not apply.
 Scheme parse_group(const Json& group);
+// Beside FP4 weights, those stay at 16 bits.
+bool has_fp4_inputs(const Json& group);
 
 // The group that a preset of the short form stands for.
 Json preset_group(const std::string& name);

@@ -156,6 +156,10 @@ void require_representable(const MatrixSource& matrix) {
          ", expected 1, as --hadamard 1 makes: moeq writes no run-time transform into "
          "compressed-tensors");
   }
+  if (scheme.weights == WeightType::Fp4) {
+    fail(matrix.name, ": found ", scheme.describe(),
+         ", expected int4, int8 or FP8: moeq writes FP4 only in its own format");
+  }
   if (scheme.reordered) {
     fail(matrix.name,
          ": found reordered groups (actorder \"group\"), expected groups of neighbouring inputs: "
@@ -236,7 +240,7 @@ std::vector<Block> blocks_of(const ModelBlocks& model, const Inventory& inventor
   for (const int layer : shape.sparse_layers) {
     for (int expert = 0; expert < shape.experts; ++expert) {
       std::vector<std::string> modules;
-      for (const char* name : shape.family->projections) {
+      for (const char* name : shape.projections) {
         modules.push_back(concat(shape.expert_name(layer, expert), ".", name));
       }
       blocks.push_back(

@@ -54,7 +54,8 @@ void translate_config(Json& config, const ModelShape& shape, const TensorStore& 
     config["moe_k"] = top_k;
 
   // transformers uses the tensors that are there, and FastDeploy those that the config asks for.
-  const std::vector<std::string> names = store.names_starting_with(layer_name(first) + ".");
+  const std::vector<std::string> names =
+      store.names_starting_with(concat("model.layers.", first, "."));
   config["moe_use_aux_free"] = std::ranges::any_of(
       names, [](const std::string& name) { return name.ends_with(kRoutingBias); });
   if (store.contains(kHead)) config["tie_word_embeddings"] = false;
@@ -109,7 +110,7 @@ void translate_back(Json& config, std::map<std::string, StoredTensor>& tensors) 
     return std::ranges::any_of(
         tensors, [&](const auto& entry) { return entry.first.find(part) != std::string::npos; });
   };
-  if (has(layer_name(0) + ".mlp.experts.")) set_if_absent(config, "moe_layer_start_index", 0);
+  if (has("model.layers.0.mlp.experts.")) set_if_absent(config, "moe_layer_start_index", 0);
   if (!has(".shared_experts.")) set_if_absent(config, "moe_num_shared_experts", 0);
   if (tensors.contains(kHead)) set_if_absent(config, "tie_word_embeddings", false);
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "io/tensor_store.hpp"
-#include "model/family.hpp"
+#include "model/shape.hpp"
 
 namespace moeq::fastdeploy {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "io/tensor_store.hpp"
-#include "model/family.hpp"
+#include "model/shape.hpp"
 
 namespace moeq {
 

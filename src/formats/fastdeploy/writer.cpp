@@ -281,7 +281,8 @@ bool plan_dense(const ModelBlocks& model, const Inventory& inventory,
     BlockSource members;
     for (const std::string& member : place.members)
       members.push_back(model.linear(member).matrices[0]);
-    const bool is_dense_layer = is_linear_module(place.members[0]) && layer_of(name) >= 0;
+    const bool is_dense_layer =
+        is_linear_module(place.members[0]) && name.starts_with("model.layers.");
     if (!is_draft(name, model.shape()) &&
         members[0].scheme.is_quantized() != (stored && is_dense_layer)) {
       fail(members[0].name, ": found ", members[0].scheme.describe(),

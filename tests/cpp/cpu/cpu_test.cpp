@@ -7,8 +7,8 @@
 #include "core/error.hpp"
 #include "core/float_formats.hpp"
 #include "core/parallel.hpp"
+#include "cpu/activation.hpp"
 #include "cpu/strip.hpp"
-#include "cpu/swiglu.hpp"
 #include "cpu/tasks.hpp"
 #include "quant/activations.hpp"
 #include "support/support.hpp"
@@ -163,14 +163,14 @@ TEST(Cpu, SwigluIsRightToTheLastFewBits) {
   for (int i = -12000; i <= 12000; ++i) gate.push_back(static_cast<float>(i) / 101);
   const std::vector<float> up(gate.size(), -0.75F);
   std::vector<float> found(gate.size());
-  cpu::swiglu(gate.data(), up.data(), found, Kernels::Portable);
+  cpu::activate({}, gate.data(), up.data(), found, Kernels::Portable);
   for (std::size_t i = 0; i < gate.size(); ++i) {
     const double expected = gate[i] / (1 + std::exp(-double{gate[i]})) * up[i];
     // Float's e^x overflows a little before the result underflows.
     ASSERT_NEAR(found[i], expected, (4e-7 * std::abs(expected)) + 1e-36) << gate[i];
   }
   gate = {NAN, INFINITY, -INFINITY};
-  cpu::swiglu(gate.data(), up.data(), gate, Kernels::Portable);
+  cpu::activate({}, gate.data(), up.data(), gate, Kernels::Portable);
   for (const float value : gate) EXPECT_FALSE(std::isfinite(value));
 }
 

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "core/float_formats.hpp"
+#include "cpu/activation.hpp"
 #include "cpu/error_check.hpp"
 #include "cpu/product.hpp"
-#include "cpu/swiglu.hpp"
 #include "quant/recipe.hpp"
 #include "support/support.hpp"
 
@@ -287,7 +287,7 @@ TEST(CpuOutlier, GaussianExpertsAndInputsRarelyTakeASecondTerm) {
   };
   const std::vector<float> x = gaussian(60 * kWidth, 1);
   std::vector<float> hidden = gaussian(60 * kWidth, 1);
-  cpu::swiglu(x.data(), hidden.data(), hidden, Kernels::Avx2);
+  cpu::activate({}, x.data(), hidden.data(), hidden, Kernels::Avx2);
   const std::vector<float> weights = gaussian(kWidth * kWidth, 0.044F);
   const auto read = [&](int64_t first, std::span<std::byte> target) {
     std::memcpy(target.data(), at_byte(weights.data(), first), target.size());

@@ -36,6 +36,19 @@ TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   }
 }
 
+TEST_P(GpuPlansTest, AnotherFunctionGivesTheSameBitsInEveryPlan) {
+  Random random(4);
+  const Layer layer(Layer::uniform(GetParam().scheme, 3, 328, 224, random).sources, kLikeGptOss);
+  const Inputs inputs(layer.layout, 300, 2, random);
+  const Output chosen = run_on_gpu(layer, inputs);
+  const bool quantized = GetParam().scheme.activations != ActivationType::Unquantized;
+  EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
+                         quantized ? 0.04 : 0.008));
+  for (const cuda::sm90::Plan& plan : cuda::sm90::uniform_plans(layer.layout)) {
+    EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
+  }
+}
+
 // Said here and not asked of the planner, so that no case can drop out unnoticed.
 std::vector<NamedScheme> schemes_of_the_direct_kernel() {
   std::vector<NamedScheme> schemes;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numbers>
 
 #include "core/error.hpp"
 #include "core/tensor.hpp"
@@ -13,6 +14,18 @@ namespace {
 
 // One rounding of the result to bf16 on either side is at most 2^-8 of each value.
 constexpr double kRounding = 0.004;
+
+// As transformers writes it.
+float plain_function(const ExpertFunction& function, double gate, double up) {
+  gate = std::min<double>(gate, function.gate_limit);
+  const double inner = std::sqrt(2 / std::numbers::pi) * (gate + (0.044715 * std::pow(gate, 3)));
+  const double activated = function.activation == Activation::GeluTanh
+                               ? 0.5 * gate * (1 + std::tanh(inner))
+                               : gate / (1 + std::exp(-function.alpha * gate));
+  return static_cast<float>(
+      std::min<double>(activated, function.activated_limit) *
+      (std::clamp<double>(up, -function.up_limit, function.up_limit) + function.up_offset));
+}
 
 // The layer straight from the sources, with no packing, sorting or tiles.
 Output plain_evaluation(const Layer& layer, const Inputs& inputs) {
@@ -40,11 +53,15 @@ Output plain_evaluation(const Layer& layer, const Inputs& inputs) {
       const BlockSource& expert = layer.sources[inputs.ids[slot]];
       std::vector<float> hidden = apply(expert[kGate], x);
       const std::vector<float> up = apply(expert[kUp], x);
+      std::vector<float> biases = layer.biases[inputs.ids[slot]];
+      biases.resize((2 * up.size()) + sum.size());
       for (std::size_t i = 0; i < up.size(); ++i) {
-        hidden[i] = hidden[i] / (1 + std::exp(-hidden[i])) * up[i];
+        hidden[i] = plain_function(layer.layout.function(), hidden[i] + biases[i],
+                                   up[i] + biases[up.size() + i]);
       }
       const std::vector<float> y = apply(expert[kDown], hidden);
-      for (std::size_t i = 0; i < y.size(); ++i) sum[i] += inputs.weights[slot] * y[i];
+      for (std::size_t i = 0; i < y.size(); ++i)
+        sum[i] += inputs.weights[slot] * (y[i] + biases[(2 * up.size()) + i]);
     }
     narrow(sum, inputs.dtype, &output.bits[token * output.columns]);
   }
@@ -240,12 +257,17 @@ TEST_P(LayerTest, TheLastRowOfALongBatchEqualsACopyPlacedFirst) {
 // Large inputs bring the outputs back to where a flushed scale shows.
 TEST_P(LayerTest, SubnormalScalesAreNotFlushed) {
   if (!scheme().is_quantized()) GTEST_SKIP() << "it has no scales";
-  const double least = scheme().scale_type == DType::Float16 ? 0x1p-24 : 0x1p-133;
+  const DType type = scheme().scale_type;
+  double least = type == DType::Float16 ? 0x1p-24 : 0x1p-133;
+  if (type == DType::Float8) least = 0x1p-9;
   MatrixSource matrix = random_matrix(scheme(), 70, 256, random_);
   matrix.input_scale *= 0x1p40;
-  matrix.read = [least, read = matrix.read](int64_t first, int64_t count) {
+  matrix.read = [least, type, read = matrix.read](int64_t first, int64_t count) {
     QuantizedRows band = read(first, count);
-    for (int i = 0; i < std::ssize(band.scales); ++i) band.scales[i] = least * ((i % 23) - 11);
+    for (int i = 0; i < std::ssize(band.scales); ++i) {
+      band.scales[i] =
+          type == DType::UInt8 ? std::ldexp(1.0, (i % 3) - 127) : least * ((i % 23) - 11);
+    }
     return band;
   };
   const Layer layer({{matrix}});
@@ -347,6 +369,29 @@ TEST_P(BackendTest, AMixedLayerSkipsBadIdsAndPadding) {
 
 // A token is half -128 and half 127, or all -128. Both sums fit into bf16, so that no rounding
 // hides a difference.
+TEST_P(BackendTest, EveryFunctionIsAppliedToFusedAndUnfusedExperts) {
+  Random random(8);
+  std::vector<BlockSource> experts;
+  for (const char* name : {"w4a16", "mxfp4", "nvfp4", "bf16"})
+    experts.push_back(Layer::expert(scheme_named(name), 200, 171, random));
+  experts.push_back({experts[0][kGate], experts[1][kUp], experts[2][kDown]});
+  const double bound = GetParam().name.starts_with("avx") ? 0.04 : 0.012;
+  for (const ExpertFunction& function : {kLikeGptOss,
+                                         {.activated_limit = 0.5F, .up_limit = 0.5F},
+                                         {.activation = Activation::GeluTanh}}) {
+    for (const Layer& layer :
+         {Layer(experts, function), Layer({experts[0], experts[0], experts[0]}, function)}) {
+      for (const int tokens : kTokenCounts) {
+        SCOPED_TRACE(::testing::Message() << function.describe() << ", " << tokens << " tokens");
+        const Inputs inputs(layer.layout, tokens, 2, random);
+        EXPECT_TRUE(
+            rows_match(GetParam().run(layer, inputs), plain_evaluation(layer, inputs), bound));
+        expect_bad_ids_are_skipped(GetParam(), layer, tokens, random);
+      }
+    }
+  }
+}
+
 TEST_P(BackendTest, ExtremeCodesSumExactly) {
   for (const auto& [name, top] : {std::pair("w8a8", 127), {"w8a8_g128", 127}, {"w4a8", 7}}) {
     const Layer layer = Layer::of_two_codes(scheme_named(name), -top - 1, top);

@@ -18,10 +18,25 @@ float code_size(WeightType type) {
   return type == WeightType::Int8 ? 75.0F : 100.0F;
 }
 
-std::vector<BlockLayout> layouts_of(const std::vector<BlockSource>& blocks) {
+std::vector<BlockLayout> layouts_of(const std::vector<BlockSource>& blocks,
+                                    const ExpertFunction& function) {
   std::vector<BlockLayout> layouts(blocks.size());
-  std::ranges::transform(blocks, layouts.begin(), layout_of);
+  std::ranges::transform(blocks, layouts.begin(),
+                         [&](const BlockSource& block) { return layout_of(block, function); });
   return layouts;
+}
+
+void fill_fp4(QuantizedRows& plain, Random& random) {
+  const double size = 1 / (3 * std::sqrt(static_cast<double>(plain.columns)));
+  for (std::uint8_t& code : plain.codes) code = random() % 16;
+  for (double& scale : plain.scales) {
+    // Every FP8 number but NaN, of which the large ones count.
+    scale = plain.scheme.has_tensor_scale()
+                ? fp8_to_float(static_cast<std::uint8_t>((random() % 0x7F) | (random() & 0x80)))
+                : std::ldexp(1.0, std::ilogb(size) + 1 - static_cast<int>(random() % 4));
+  }
+  std::ranges::fill(plain.tensor_scales,
+                    size / std::uniform_real_distribution<double>(80, 160)(random));
 }
 
 void fill_quantized(QuantizedRows& plain, Random& random) {
@@ -74,6 +89,8 @@ const std::vector<NamedScheme>& all_schemes() {
       {"w8a16_g32_zero_points", {.weights = kInt8, .group_size = 32, .zero_points = true}},
       {"wfp8a16", {.weights = kFp8}},
       {"wfp8a16_g32", {.weights = kFp8, .group_size = 32}},
+      {"mxfp4", {.weights = WeightType::Fp4, .group_size = 32, .scale_type = DType::UInt8}},
+      {"nvfp4", {.weights = WeightType::Fp4, .group_size = 16, .scale_type = DType::Float8}},
       {"bf16", {.weights = WeightType::BFloat16}},
       {"fp16", {.weights = WeightType::Float16}},
   };
@@ -87,7 +104,9 @@ Scheme scheme_named(const std::string& name) {
 
 MatrixSource random_matrix(const Scheme& scheme, int64_t rows, int64_t columns, Random& random) {
   auto plain = std::make_shared<QuantizedRows>(scheme, rows, columns);
-  if (scheme.is_quantized()) {
+  if (scheme.weights == WeightType::Fp4) {
+    fill_fp4(*plain, random);
+  } else if (scheme.is_quantized()) {
     fill_quantized(*plain, random);
   } else {
     std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(columns)));
@@ -114,16 +133,22 @@ MatrixSource random_matrix(const Scheme& scheme, int64_t rows, int64_t columns, 
     copy(plain->codes, band.codes);
     copy(plain->scales, band.scales);
     copy(plain->zero_points, band.zero_points);
+    copy(plain->tensor_scales, band.tensor_scales);
     return band;
   };
   return source;
 }
 
-Layer::Layer(std::vector<BlockSource> blocks)
-    : sources(std::move(blocks)), layout(layouts_of(sources)), bytes(host_buffer(layout.bytes())) {
+Layer::Layer(std::vector<BlockSource> blocks, const ExpertFunction& function)
+    : sources(std::move(blocks)),
+      layout(layouts_of(sources, function)),
+      bytes(host_buffer(layout.bytes())) {
   std::memset(bytes.get(), 0xFF, layout.bytes());
   for (int e = 0; e < layout.experts(); ++e) {
-    pack_block(sources[e], layout.block(e), bytes.get() + layout.offset(e));
+    Random random(e);
+    std::vector<float>& own = biases.emplace_back(layout.block(e).biases());
+    for (float& bias : own) bias = std::normal_distribution<float>(0, 0.5F)(random);
+    pack_block(sources[e], layout.block(e), bytes.get() + layout.offset(e), own);
   }
 }
 

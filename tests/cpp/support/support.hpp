@@ -36,8 +36,12 @@ inline std::string test_name(const ::testing::TestParamInfo<NamedScheme>& info) 
 // Uses every code, and scales of either sign and of zero. Outputs have about unit size.
 MatrixSource random_matrix(const Scheme& scheme, int64_t rows, int64_t columns, Random& random);
 
+// Limits that a good part of the values pass.
+inline constexpr ExpertFunction kLikeGptOss = {
+    .alpha = 1.702F, .gate_limit = 1, .up_limit = 1, .up_offset = 1, .has_biases = true};
+
 struct Layer {
-  explicit Layer(std::vector<BlockSource> blocks);
+  explicit Layer(std::vector<BlockSource> blocks, const ExpertFunction& function = {});
 
   // Gate and up are fused. Down is rotated if the scheme and its size allow.
   static BlockSource expert(const Scheme& scheme, int64_t hidden, int64_t intermediate,
@@ -58,6 +62,7 @@ struct Layer {
   }
 
   std::vector<BlockSource> sources;
+  std::vector<std::vector<float>> biases;  // Random ones, if the function has any.
   LayerLayout layout;
   Buffer bytes;
   int64_t size = layout.bytes();

@@ -29,7 +29,7 @@ def copy(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model_type": "llama"}, ["config.json", "llama", "qwen3_moe"]),
+        ({"model_type": "llama"}, ["config.json", "llama", "src/model/family.cpp"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu", "silu"]),
         ({"swiglu_limit": 7.0}, ["swiglu_limit"]),
         ({"hidden_size": None}, ["hidden_size", "no value"]),
@@ -38,7 +38,7 @@ def copy(tiny, tmp_path):
         ({"num_local_experts": 5, "num_experts": 5}, ["experts.5.", "only the 5"]),
         ({"num_local_experts": 6, "num_experts": 7}, ["num_local_experts", "num_experts"]),
         ({"mlp_only_layers": [0]}, ["layers.0.mlp.experts"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["quant_method", "awq"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["quant_method", "hqq"]),
     ],
 )
 def test_a_bad_config(tiny, tmp_path, refuses, change, words):
@@ -178,12 +178,6 @@ def test_a_bad_option(tiny, refuses, flags, words):
 def packed(tiny, tmp_path):
     cli("quantize", tiny(), tmp_path / "packed")
     return tmp_path / "packed"
-
-
-def test_nothing_is_quantized_twice(packed, refuses):
-    refuses(packed, "already quantized")
-    with pytest.raises(moeq.Error, match="already quantized"):
-        moeq.load_experts(packed, quantization="w4afp8")
 
 
 def test_a_flipped_bit_in_a_block_is_found(packed):

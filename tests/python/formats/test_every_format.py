@@ -205,11 +205,11 @@ def test_a_damaged_shard_is_named(in_format, tmp_path, form, cause):
 
 
 def test_a_newer_format_version_is_named(in_format, tmp_path):
-    change = {"format_version": 2, "a_new_key": True}
+    change = {"format_version": 3, "a_new_key": True}
     folder = edited(
         in_format("moeq"), tmp_path / "new", lambda c: c["quantization_config"].update(change)
     )
-    assert_every_reader_refuses(folder, str(folder / "config.json"), "found 2", "newer moeq")
+    assert_every_reader_refuses(folder, str(folder / "config.json"), "found 3", "newer moeq")
 
 
 def use_every_code_and_odd_scales(tensors):

@@ -135,7 +135,7 @@ def top(**changes):
         (lambda s: first_group(s).update(format="marlin-24"), ["marlin-24"]),
         (lambda s: first_group(s).update(format="pack-quantized"), ["unpacked", "pack-quantized"]),
         (lambda s: first_group(s).update(output_activations={}), ["output_activations"]),
-        (weights(type="float", strategy="tensor_group", group_size=16), ["NVFP4"]),
+        (weights(type="float", strategy="tensor_group", group_size=32), ["group_size", "32", "16"]),
         (weights(num_bits=3), ["num_bits", "3"]),
         (weights(group_size=48), ["group size of 48"]),
         (weights(group_size=64), ["weight_scale", "[128, 2]", "[128, 4]"]),

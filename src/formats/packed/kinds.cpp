@@ -1,10 +1,12 @@
-#include "formats/packed/v1_kinds.hpp"
+#include "formats/packed/kinds.hpp"
 
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "layout/v1.hpp"
+#include "layout/v2.hpp"
 
-namespace moeq::v1 {
+namespace moeq::packed {
 namespace {
 
 template <class Value>
@@ -13,13 +15,14 @@ using Names = std::vector<std::pair<std::string, Value>>;
 // Whether scales are rounded up to powers of two is a part of the name.
 using Scaling = std::pair<ActivationScaling, bool>;
 
-const Names<WeightType> kWeightNames = {{"int4", WeightType::Int4},
-                                        {"int8", WeightType::Int8},
-                                        {"fp8", WeightType::Fp8},
-                                        {"bf16", WeightType::BFloat16},
-                                        {"fp16", WeightType::Float16}};
-const Names<DType> kScaleNames = {
-    {"bf16", DType::BFloat16}, {"fp16", DType::Float16}, {"fp32", DType::Float32}};
+const Names<WeightType> kWeightNames = {
+    {"int4", WeightType::Int4},     {"int8", WeightType::Int8},    {"fp8", WeightType::Fp8},
+    {"bf16", WeightType::BFloat16}, {"fp16", WeightType::Float16}, {"fp4", WeightType::Fp4}};
+const Names<DType> kScaleNames = {{"bf16", DType::BFloat16},
+                                  {"fp16", DType::Float16},
+                                  {"fp32", DType::Float32},
+                                  {"e8m0", DType::UInt8},
+                                  {"e4m3", DType::Float8}};
 const Names<ActivationType> kActivationNames = {{"unquantized", ActivationType::Unquantized},
                                                 {"int8", ActivationType::Int8},
                                                 {"fp8", ActivationType::Fp8}};
@@ -27,6 +30,24 @@ const Names<Scaling> kScalingNames = {{"token", {ActivationScaling::PerToken, fa
                                       {"group", {ActivationScaling::PerGroup, false}},
                                       {"static", {ActivationScaling::Static, false}},
                                       {"group-ue8m0", {ActivationScaling::PerGroup, true}}};
+
+const Names<Activation> kFunctionNames = {{"silu", Activation::Silu},
+                                          {"gelu_tanh", Activation::GeluTanh}};
+
+// A limit that is infinite is null.
+const Names<float ExpertFunction::*> kFunctionNumbers = {
+    {"alpha", &ExpertFunction::alpha},
+    {"gate_limit", &ExpertFunction::gate_limit},
+    {"activated_limit", &ExpertFunction::activated_limit},
+    {"up_limit", &ExpertFunction::up_limit},
+    {"up_offset", &ExpertFunction::up_offset}};
+
+int lowest_version(const BlockLayout& layout) {
+  const bool has_fp4 = std::ranges::any_of(layout.matrices, [](const MatrixLayout& matrix) {
+    return matrix.scheme.weights == WeightType::Fp4;
+  });
+  return has_fp4 || !layout.function.is_plain() ? v2::kVersion : v1::kVersion;
+}
 
 template <class Value>
 Value value_at(const Json& json, const char* key, const Names<Value>& names) {
@@ -40,7 +61,7 @@ Json scheme_to_json(const Scheme& scheme) {
     for (const auto& [text, named] : names) {
       if (named == value) return text;
     }
-    fail("found ", scheme.describe(), ", expected a scheme that version 1 of the format holds");
+    fail("found ", scheme.describe(), ", expected a scheme that the packed format holds");
   };
   return {{"weights", name(kWeightNames, scheme.weights)},
           {"group_size", scheme.group_size},
@@ -75,42 +96,86 @@ Scheme parse_scheme(const Json& parent, const std::string& key) {
   });
 }
 
+Json function_to_json(const ExpertFunction& function) {
+  const auto name = std::ranges::find(kFunctionNames, function.activation,
+                                      &Names<Activation>::value_type::second);
+  Json json = {{"activation", name->first}, {"biases", function.has_biases}};
+  for (const auto& [key, number] : kFunctionNumbers) {
+    json[key] = function.*number == ExpertFunction::kNoLimit ? Json() : Json(function.*number);
+  }
+  return json;
+}
+
+ExpertFunction parse_function(const Json& json) {
+  require_known_keys(json, {"activation", "biases", "alpha", "gate_limit", "activated_limit",
+                            "up_limit", "up_offset"});
+  ExpertFunction function{.activation = value_at(json, "activation", kFunctionNames),
+                          .has_biases = boolean_at(json, "biases")};
+  for (const auto& [key, number] : kFunctionNumbers) {
+    const bool may_be_null = key.ends_with("limit") && json.contains(key);
+    function.*number =
+        float_at(json, key, may_be_null ? std::optional(ExpertFunction::kNoLimit) : std::nullopt);
+  }
+  return function;
+}
+
 Json kind_to_json(const BlockLayout& layout) {
   const MatrixLayout& last = layout.last();
   if (layout.is_dense()) {
     return {
         {"rows", last.rows}, {"columns", last.columns}, {"linear", scheme_to_json(last.scheme)}};
   }
-  return {{"hidden", last.rows},
-          {"intermediate", last.columns},
-          {"fused", layout.is_fused()},
-          {"gate", scheme_to_json(layout.matrix_of(kGate).scheme)},
-          {"up", scheme_to_json(layout.matrix_of(kUp).scheme)},
-          {"down", scheme_to_json(last.scheme)}};
+  Json json = {{"hidden", last.rows},
+               {"intermediate", last.columns},
+               {"fused", layout.is_fused()},
+               {"gate", scheme_to_json(layout.matrix_of(kGate).scheme)},
+               {"up", scheme_to_json(layout.matrix_of(kUp).scheme)},
+               {"down", scheme_to_json(last.scheme)}};
+  if (!layout.function.is_plain()) json["function"] = function_to_json(layout.function);
+  return json;
 }
 
-BlockLayout parse_kind(const Json& json) {
+BlockLayout parse_kind(const Json& json, int version) {
+  const LayOut lay_out = version == v1::kVersion ? v1::lay_out : v2::lay_out;
   const auto size = [&](const char* key) { return integer_at(json, key, 1, kMaxRows); };
   if (json.contains("linear")) {
     require_known_keys(json, {"rows", "columns", "linear"});
     return BlockLayout::dense(parse_scheme(json, "linear"), size("rows"), size("columns"), lay_out);
   }
-  require_known_keys(json, {"hidden", "intermediate", "fused", "gate", "up", "down"});
+  require_known_keys(json, {"hidden", "intermediate", "fused", "gate", "up", "down", "function"});
+  const ExpertFunction function =
+      json.contains("function")
+          ? in_context("function", [&] { return parse_function(object_at(json, "function")); })
+          : ExpertFunction();
   return BlockLayout::expert(
       {parse_scheme(json, "gate"), parse_scheme(json, "up"), parse_scheme(json, "down")},
-      size("hidden"), size("intermediate"), boolean_at(json, "fused"), lay_out);
+      size("hidden"), size("intermediate"), boolean_at(json, "fused"), function, lay_out);
 }
 
 }  // namespace
 
 KindTable::KindTable(const Json& parent) {
+  const auto version = static_cast<int>(integer_at(parent, "format_version", 1, INT32_MAX));
+  if (version > v2::kVersion) {
+    fail("format_version: found ", version, ", expected at most ", v2::kVersion,
+         ": a newer moeq wrote this checkpoint");
+  }
   const Json& kinds = member(parent, "kinds");
   if (!kinds.is_array() || kinds.empty())
     fail("kinds: found ", excerpt(kinds), ", expected a list");
   for (const Json& kind : kinds) {
-    kinds_.push_back(
-        in_context(concat("kinds[", kinds_.size(), "]"), [&] { return parse_kind(kind); }));
+    kinds_.push_back(in_context(concat("kinds[", kinds_.size(), "]"),
+                                [&] { return parse_kind(kind, version); }));
   }
+  if (this->version() > version) {
+    fail("format_version: found ", version, ", expected ", this->version(), " for these kinds");
+  }
+}
+
+int KindTable::version() const {
+  int version = v1::kVersion;
+  for (const BlockLayout& kind : kinds_) version = std::max(version, lowest_version(kind));
+  return version;
 }
 
 int64_t KindTable::add(const BlockLayout& layout) {
@@ -149,4 +214,4 @@ Json compact(const std::vector<int64_t>& indices) {
   return all_equal ? Json(indices.front()) : Json(indices);
 }
 
-}  // namespace moeq::v1
+}  // namespace moeq::packed

@@ -3,8 +3,8 @@
 #include "formats/common/reader.hpp"
 #include "layout/v1.hpp"
 
-namespace moeq::v1 {
+namespace moeq::packed {
 
 std::unique_ptr<Reader> open(const Folder& folder, const Json& settings);
 
-}  // namespace moeq::v1
+}  // namespace moeq::packed

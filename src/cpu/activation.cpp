@@ -1,4 +1,4 @@
-#include "cpu/swiglu.hpp"
+#include "cpu/activation.hpp"
 
 #include <cmath>
 #include <numbers>
@@ -27,22 +27,36 @@ float exponential(float x) {
   return 2 * series * std::bit_cast<float>((static_cast<int>(n) + 126) << 23);
 }
 
-MOEQ_VECTORIZED void fast_swiglu(const float* gate, const float* up, std::span<float> result) {
+// For plain SwiGLU, the compiler then drops all that the function does not need.
+template <bool kIsPlain>
+[[gnu::always_inline]] inline void apply(const ExpertFunction& given, const float* gate,
+                                         const float* up, std::span<float> result) {
+  const ExpertFunction function = kIsPlain ? ExpertFunction() : given;
 #pragma omp simd
   for (std::size_t i = 0; i < result.size(); ++i) {
-    result[i] = gate[i] / (1.0F + exponential(-gate[i])) * up[i];
+    result[i] = function(gate[i], up[i], [](float x) { return exponential(x); });
+  }
+}
+
+MOEQ_VECTORIZED void apply_fast(const ExpertFunction& function, const float* gate, const float* up,
+                                std::span<float> result) {
+  if (function.is_plain()) {
+    apply<true>(function, gate, up, result);
+  } else {
+    apply<false>(function, gate, up, result);
   }
 }
 
 }  // namespace
 
-void swiglu(const float* gate, const float* up, std::span<float> result, Kernels kernels) {
+void activate(const ExpertFunction& function, const float* gate, const float* up,
+              std::span<float> result, Kernels kernels) {
   if (kernels != Kernels::Reference) {
-    fast_swiglu(gate, up, result);
+    apply_fast(function, gate, up, result);
     return;
   }
   for (std::size_t i = 0; i < result.size(); ++i) {
-    result[i] = gate[i] / (1.0F + std::exp(-gate[i])) * up[i];
+    result[i] = function(gate[i], up[i], [](float x) { return std::exp(x); });
   }
 }
 

@@ -1,14 +1,13 @@
-// The names and the JSON of version 1 of the packed format.
+// The names and the JSON of the packed format. What a released version calls a thing never changes.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "layout/layer_layout.hpp"
-#include "layout/v1.hpp"
-#include "model/family.hpp"
+#include "model/shape.hpp"
 
-namespace moeq::v1 {
+namespace moeq::packed {
 
 // The key of a shard's metadata under which it repeats the quantization_config that it was written
 // with. Blocks of two schemes can have the same size, and config.json can be another run's.
@@ -30,11 +29,12 @@ inline std::string guard_tensor_name(const ModelShape& shape) {
 class KindTable {
  public:
   KindTable() = default;
-  // From the key "kinds".
+  // From the keys "format_version" and "kinds".
   explicit KindTable(const Json& parent);
 
   [[nodiscard]] const std::vector<BlockLayout>& kinds() const { return kinds_; }
   int64_t add(const BlockLayout& layout);
+  [[nodiscard]] int version() const;  // The lowest that holds all kinds.
   [[nodiscard]] Json to_json() const;
 
   // The key holds an index, or a list of `count` of them.
@@ -50,4 +50,4 @@ class KindTable {
 // One index if all are equal, and the list otherwise.
 Json compact(const std::vector<int64_t>& indices);
 
-}  // namespace moeq::v1
+}  // namespace moeq::packed

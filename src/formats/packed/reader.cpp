@@ -1,14 +1,13 @@
-#include "formats/packed/v1_reader.hpp"
-
-#include <mutex>
+#include "formats/packed/reader.hpp"
 
 #include "core/buffer.hpp"
 #include "core/error.hpp"
+#include "core/lazy.hpp"
 #include "formats/common/stored_matrix.hpp"
-#include "formats/packed/v1_kinds.hpp"
+#include "formats/packed/kinds.hpp"
 #include "layout/sections.hpp"
 
-namespace moeq::v1 {
+namespace moeq::packed {
 namespace {
 
 // Loading only copies a block. So its plain view reads no more than the few bytes that describe the
@@ -24,24 +23,16 @@ BlockSource plain_view(const StoredBlock& stored) {
   }
   in_context(stored.packed->where(), [&] { check_block(layout, own_inputs.get()); });
 
-  struct Loaded {
-    StoredBlock stored;
-    std::mutex mutex{};
-    Buffer bytes{};
-    BlockSource matrices{};
-  };
-  const std::shared_ptr<Loaded> loaded(new Loaded{stored});
+  const Lazy<std::pair<Buffer, BlockSource>> loaded([stored] {
+    const Buffer bytes = host_buffer(stored.packed_layout.bytes);
+    stored.read_packed(bytes.get());
+    return std::pair(bytes,
+                     unpack_block(stored.packed_layout, bytes.get(), stored.packed->where()));
+  });
   BlockSource matrices = unpack_block(layout, own_inputs.get(), stored.packed->where());
   for (std::size_t index = 0; index < matrices.size(); ++index) {
     matrices[index].read = [loaded, index](int64_t first, int64_t count) {
-      if (const std::scoped_lock lock(loaded->mutex); loaded->matrices.empty()) {
-        const StoredBlock& block = loaded->stored;
-        loaded->bytes = host_buffer(block.packed_layout.bytes);
-        block.read_packed(loaded->bytes.get());
-        loaded->matrices =
-            unpack_block(block.packed_layout, loaded->bytes.get(), block.packed->where());
-      }
-      return loaded->matrices[index].read(first, count);
+      return (*loaded).second[index].read(first, count);
     };
   }
   return matrices;
@@ -84,9 +75,10 @@ std::string describe(const BlockLayout& layout) {
 class PackedReader final : public Reader {
  public:
   PackedReader(const Folder& folder, const Json& settings) : folder_(folder) {
+    const KindTable kinds(settings);
     require_known_keys(settings, {"quant_method", "format_version", "kinds", "experts", "linears",
                                   "kv_cache_scheme"});
-    const KindTable kinds(settings);
+    version_ = static_cast<int>(integer_at(settings, "format_version", 1, INT32_MAX));
     const ModelShape& shape = folder.shape;
     const Json& experts = object_at(settings, "experts");
     for (const int layer : shape.sparse_layers) {
@@ -96,6 +88,10 @@ class PackedReader final : public Reader {
             layout.intermediate() != shape.intermediate) {
           fail(layer, ": found experts of ", shape_text({layout.outputs(), layout.intermediate()}),
                ", expected the model's ", shape_text({shape.hidden, shape.intermediate}));
+        }
+        if (layout.function() != shape.functions[layer]) {
+          fail(layer, ": found experts with ", layout.function().describe(),
+               ", expected the model's ", shape.functions[layer].describe());
         }
         layers_.emplace(layer, layout);
       });
@@ -112,7 +108,7 @@ class PackedReader final : public Reader {
   }
 
   [[nodiscard]] std::string format() const override { return "moeq"; }
-  [[nodiscard]] std::optional<int> format_version() const override { return kVersion; }
+  [[nodiscard]] std::optional<int> format_version() const override { return version_; }
 
   [[nodiscard]] StoredBlock expert(int layer, int expert) const override {
     return open(folder_.shape.expert_name(layer, expert), layers_.at(layer).block(expert),
@@ -170,7 +166,13 @@ class PackedReader final : public Reader {
       fail(folder_.store.at(name).where(), ": moeq does not apply this tensor; expected only ",
            tensor.name);
     }
-    StoredBlock block{.tensors = {tensor.name}, .packed = &tensor, .packed_layout = layout};
+    StoredBlock block{.tensors = {tensor.name},
+                      .function = layout.function,
+                      .packed = &tensor,
+                      .packed_layout = layout};
+    if (const int64_t count = layout.biases(); count > 0) {
+      block.read_biases = [&tensor, count] { return tensor.read_elements<float>(0, count); };
+    }
     block.matrices = plain_view(block);
     if (has_sections(layout)) {
       block.read_sections = [&tensor, layout](int64_t first, const BlockLayout& shard,
@@ -182,6 +184,7 @@ class PackedReader final : public Reader {
   }
 
   const Folder& folder_;
+  int version_ = 0;
   std::map<int, LayerLayout> layers_;
   std::map<std::string, BlockLayout> linears_;
   std::string settings_text_;
@@ -193,4 +196,4 @@ std::unique_ptr<Reader> open(const Folder& folder, const Json& settings) {
   return std::make_unique<PackedReader>(folder, settings);
 }
 
-}  // namespace moeq::v1
+}  // namespace moeq::packed

@@ -2,9 +2,9 @@
 
 #include "formats/common/format.hpp"
 
-namespace moeq::v1 {
+namespace moeq::packed {
 
 void plan(const ModelBlocks& model, const Inventory& inventory, const Request& request,
           Export& result);
 
-}  // namespace moeq::v1
+}  // namespace moeq::packed

@@ -1,10 +1,10 @@
-#include "formats/packed/v1_writer.hpp"
+#include "formats/packed/writer.hpp"
 
 #include "core/buffer.hpp"
-#include "formats/packed/v1_kinds.hpp"
+#include "formats/packed/kinds.hpp"
 #include "layout/sections.hpp"
 
-namespace moeq::v1 {
+namespace moeq::packed {
 namespace {
 
 TensorNote sections_note(const std::string& tensor, const BlockLayout& layout) {
@@ -57,7 +57,7 @@ void plan(const ModelBlocks& model, const Inventory& inventory, const Request& /
   result.items.push_back(
       {{{guard_tensor_name(shape), DType::BFloat16, {0}}}, [](const TensorSink&) {}});
   Json settings = {{"quant_method", "moeq"},
-                   {"format_version", kVersion},
+                   {"format_version", kinds.version()},
                    {"kinds", kinds.to_json()},
                    {"experts", experts},
                    {"linears", linears}};
@@ -69,4 +69,4 @@ void plan(const ModelBlocks& model, const Inventory& inventory, const Request& /
   result.copy_tensors(model, inventory);
 }
 
-}  // namespace moeq::v1
+}  // namespace moeq::packed

@@ -1,0 +1,12 @@
+// Version 2 of the packed format: version 1, and FP4 weights.
+#pragma once
+
+#include "layout/layout.hpp"
+
+namespace moeq::v2 {
+
+inline constexpr int kVersion = 2;
+
+MatrixLayout lay_out(const Scheme& scheme, int64_t rows, int64_t columns, bool gated);
+
+}  // namespace moeq::v2
