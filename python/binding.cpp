@@ -288,6 +288,8 @@ void bind_checkpoints(nb::module_& module) {
              in_context(self.folder().config_path.string(),
                         [&] { self.shape().require_architecture(purpose); });
            })
+      .def("has_plain_swiglu",
+           [](const Model& self, int layer) { return self.shape().functions.at(layer).is_plain(); })
       .def("second_rounding", &Model::second_rounding, WithoutGil())
       .def("inventory", &Model::inventory, WithoutGil())
       .def(

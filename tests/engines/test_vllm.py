@@ -8,6 +8,7 @@ import moeq
 import pytest
 import server
 import torch
+from all_families import random_model
 from comparison import (
     TOKENS,
     assert_agrees,
@@ -18,6 +19,7 @@ from comparison import (
 )
 from helpers import edited
 from server import StartError
+from tiny_models import save_tokenizer
 
 EAGER = ("--enforce-eager",)
 TENSOR_PARALLEL = ("--tensor-parallel-size", 2, *EAGER)
@@ -110,6 +112,28 @@ def test_a_float_checkpoint_is_quantized_at_load(tiny, family, scheme, flags):
     settings = ("--additional-config", json.dumps({"moeq": scheme})) if scheme else ()
     with in_fp32(source, *AT_LOAD, *settings, *flags) as client:
         assert_agrees(served_by(client), source, source, scheme or "w4afp8")
+
+
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "qwen2_moe", "granitemoeshared", "dots1", "exaone_moe"]
+)
+def test_other_families(family, tmp_path):
+    random_model(family).bfloat16().save_pretrained(source := tmp_path / "float")
+    save_tokenizer(source)
+    folder = quantized(source, "--scheme", "w4a16")
+    with in_fp32(folder, *EAGER) as client:
+        assert_agrees(served_by(client), source, folder)
+
+
+def test_qwen3_5_in_bf16_which_its_linear_attention_needs(tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    random_model("qwen3_5_moe_text", **heads).bfloat16().save_pretrained(
+        source := tmp_path / "float"
+    )
+    save_tokenizer(source)
+    folder = quantized(source, "--scheme", "w4a16")
+    with serving(folder, *EAGER) as client:
+        assert_agrees(served_by(client), source, folder)
 
 
 def test_another_format_runs_compiled_with_a_float_projection(tiny):

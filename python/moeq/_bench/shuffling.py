@@ -10,7 +10,12 @@ _TILE_ROWS, _TILE_COLUMNS, _MATRIX_ALIGNMENT = 64, 128, 512
 
 
 def _tile_bytes(scheme: dict[str, Any]) -> int:
-    """For the schemes that moeq produces, all of which have one group in a tile."""
+    if scheme["weights"] == "fp4":
+        scales = _TILE_ROWS * _TILE_COLUMNS // int(scheme["group_size"])
+        return (
+            _TILE_ROWS * _TILE_COLUMNS // 2 + scales + (16 if scheme["scale_type"] == "e4m3" else 0)
+        )
+    # The benchmark's other schemes have one group in a tile.
     bits = 4 if scheme["weights"] == "int4" else 8
     of_group = (2 if scheme["scale_type"] == "bf16" else 4) + int(scheme["zero_points"])
     return _TILE_ROWS * (_TILE_COLUMNS * bits // 8 + of_group)

@@ -129,6 +129,11 @@ class ServedCheckpoint:
                 "checkpoint's {} of {} x {}".format(self.folder, layer, *found, *expected)
             )
 
+    def require_function(self, layer: int, departures: Mapping[str, object]) -> None:
+        """moeq computes the family's own function. `departures` are the engine's from SwiGLU."""
+        if self._model.has_plain_swiglu(layer):
+            refuse(departures)
+
     def experts(
         self, layer: int, device: torch.device, shard: Shard, subset: Sequence[int] | None = None
     ) -> torch.nn.Module:

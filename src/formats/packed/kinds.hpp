@@ -22,7 +22,8 @@ inline std::string packed_tensor_name(const std::string& module) { return module
 // Without moeq, transformers only warns of a method that it does not know, and makes up random
 // experts. An empty tensor under the name of a real parameter makes it stop with an error instead.
 inline std::string guard_tensor_name(const ModelShape& shape) {
-  return shape.moe_name(shape.sparse_layers.front()) + ".experts.down_proj";
+  const char* name = shape.moe_suffix == ".moe" ? ".down_proj.weight" : ".experts.down_proj";
+  return shape.moe_name(shape.sparse_layers.front()) + name;
 }
 
 // The distinct block layouts of a checkpoint or a layer, which others refer to by index.

@@ -56,6 +56,11 @@ def test_a_family_is_quantized_loaded_and_generates(family, tmp_path):
     for name, tensor in loaded.state_dict().items():
         if name in floats:
             torch.testing.assert_close(tensor, floats[name], rtol=0, atol=0.005, msg=name)
+
+    # As without moeq, where transformers skips the settings, and must not make up random experts.
+    bare = edited(packed, tmp_path / "bare", lambda config: config.pop("quantization_config"))
+    with pytest.raises(RuntimeError, match=r"ignore_mismatched_sizes|automatic conversion"):
+        type(model).from_pretrained(bare, use_kernels=False)
     assert cli("generate", packed, "--prompt", "5 6 7", "--max-new-tokens", 2, "--device", "cpu")
 
 

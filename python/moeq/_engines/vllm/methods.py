@@ -70,19 +70,16 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         moe = self.moe
-        refuse(
-            {
-                f"the activation {moe.activation.value}": moe.activation.value != "silu",
-                "a clamped SwiGLU": any(
-                    (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)
-                ),
-                "experts with biases": moe.has_bias,
-                "routing weights on the experts' input": layer.apply_router_weight_on_input,
-            }
-        )
+        refuse({"routing weights on the experts' input": layer.apply_router_weight_on_input})
         self._checkpoint.require_experts(
             self._index, moe.num_logical_experts, moe.hidden_dim, moe.intermediate_size
         )
+        departures = {
+            f"the activation {moe.activation.value}": moe.activation.value != "silu",
+            "a clamped SwiGLU": any((layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)),
+            "experts with biases": moe.has_bias,
+        }
+        self._checkpoint.require_function(self._index, departures)
         self._device = torch.get_default_device()
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
