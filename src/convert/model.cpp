@@ -134,12 +134,13 @@ StoredBlock Model::expert(int layer, int expert) const {
     block.forget_packing();
     return block;
   }
+  if (!quantizer_) return block;
+  std::array<bool, kProjections.size()> rounds{};
   for (const Projection projection : kProjections) {
-    MatrixSource& matrix = block.matrices[projection];
-    if (!quantizer_ || !is_rounded(matrix, layer, expert, projection)) continue;
-    matrix = quantizer_->quantize_expert(std::move(matrix), projection == kDown);
-    block.forget_packing();
+    rounds[projection] = is_rounded(block.matrices[projection], layer, expert, projection);
   }
+  if (std::ranges::count(rounds, true) > 0) block.forget_packing();
+  block.matrices = quantizer_->quantize_expert(std::move(block.matrices), rounds);
   return block;
 }
 

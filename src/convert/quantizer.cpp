@@ -2,6 +2,7 @@
 
 #include "core/error.hpp"
 #include "formats/table.hpp"
+#include "quant/matrix_views.hpp"
 
 namespace moeq {
 
@@ -89,10 +90,26 @@ void Quantizer::require_dynamic_scales() const {
   }
 }
 
-MatrixSource Quantizer::quantize_expert(MatrixSource source, bool is_down) const {
-  MatrixSource result = experts.apply(std::move(source), is_down);
-  if (result.scheme.scaling == ActivationScaling::Static) result.input_scale = 1;
-  return result;
+BlockSource Quantizer::quantize_expert(BlockSource matrices, std::array<bool, 3> is_wanted) const {
+  MatrixSource& gate = matrices[kGate];
+  MatrixSource& up = matrices[kUp];
+  // Other engines apply gate's tensor scale to up too, so the two are rounded as one matrix.
+  if (experts.scheme.has_tensor_scale() && is_wanted[kGate] && is_wanted[kUp]) {
+    const std::vector floats = {as_floats(gate), as_floats(up)};
+    if (can_stack(floats[0], floats[1])) {
+      const MatrixSource both = experts.apply(stack(floats), false);
+      gate = select_rows(both, IndexRange{0, up.rows}.indices());
+      up = select_rows(both, IndexRange{up.rows, up.rows}.indices());
+      is_wanted[kGate] = is_wanted[kUp] = false;
+    }
+  }
+  for (const Projection projection : kProjections) {
+    if (!is_wanted[projection]) continue;
+    MatrixSource& matrix = matrices[projection];
+    matrix = experts.apply(std::move(matrix), projection == kDown);
+    if (matrix.scheme.scaling == ActivationScaling::Static) matrix.input_scale = 1;
+  }
+  return matrices;
 }
 
 }  // namespace moeq

@@ -4,6 +4,7 @@
 
 #include "formats/common/folder.hpp"
 #include "formats/common/recipes.hpp"
+#include "layout/pack.hpp"
 #include "model/pattern.hpp"
 #include "quant/compensation.hpp"
 #include "quant/recipe.hpp"
@@ -37,7 +38,8 @@ struct Quantizer : Recipes {
       const std::set<std::string>& modules) const;
 
   // Static activation scales are 1 here, which is enough to plan with.
-  [[nodiscard]] MatrixSource quantize_expert(MatrixSource source, bool is_down) const;
+  [[nodiscard]] BlockSource quantize_expert(BlockSource matrices,
+                                            std::array<bool, 3> is_wanted) const;
 
   PatternSet ignore;
   std::optional<RecipeDefaults> defaults;

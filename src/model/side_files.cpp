@@ -34,7 +34,8 @@ constexpr std::array kOfModel = {"tokenizer.json",
                                  "*.jinja",
                                  "generation_config.json",
                                  "preprocessor_config.json",
-                                 "processor_config.json"};
+                                 "processor_config.json",
+                                 "video_preprocessor_config.json"};
 // In any letter case, and with no ending, ".md" or ".txt".
 constexpr std::array kDocuments = {"readme",          "readme[-_.]??",   "licen[cs]e",
                                    "licen[cs]e[-_]*", "*[-_]licen[cs]e", "notice",

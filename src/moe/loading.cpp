@@ -200,12 +200,13 @@ LayerSource LayerSource::quantizing(const TensorView& gate_up, const TensorView&
   }
   const Quantizer quantizer(quantization);
   quantizer.require_dynamic_scales();
-  return {
-      static_cast<int>(shape[0]), [=, recipe = quantizer.experts](int expert) {
-        return StoredBlock{{recipe.apply(slice_of("gate_up", gate_up, expert, 0, size), false),
-                            recipe.apply(slice_of("gate_up", gate_up, expert, size, size), false),
-                            recipe.apply(slice_of("down", down, expert, 0, down.shape[1]), true)}};
-      }};
+  return {static_cast<int>(shape[0]), [=](int expert) {
+            return StoredBlock{
+                quantizer.quantize_expert({slice_of("gate_up", gate_up, expert, 0, size),
+                                           slice_of("gate_up", gate_up, expert, size, size),
+                                           slice_of("down", down, expert, 0, down.shape[1])},
+                                          {true, true, true})};
+          }};
 }
 
 LayerSource LayerSource::quantizing_linear(TensorView weight, const std::string& scheme) {

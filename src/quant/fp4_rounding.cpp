@@ -12,8 +12,9 @@
 namespace moeq {
 namespace {
 
-// So that the largest weight of the matrix takes the largest code and the largest scale.
-float tensor_scale_of(const MatrixSource& source) {
+// So that the largest weight of the matrix takes the largest code and the largest scale. It is the
+// reciprocal of an fp32 number, which is what compressed-tensors stores.
+double tensor_scale_of(const MatrixSource& source) {
   float largest = 0;
   std::vector<float> weights(source.columns);
   for (int64_t index = 0; index < source.bands(); ++index) {
@@ -23,7 +24,7 @@ float tensor_scale_of(const MatrixSource& source) {
       largest = std::max(largest, largest_magnitude(weights));
     }
   }
-  return std::max(largest / (kFp4Max * kFp8Max), FLT_MIN);
+  return 1.0 / (kFp4Max * kFp8Max / std::max(largest, 0x1p-110F));
 }
 
 // In units of the largest, which keeps the squares in range.
@@ -58,9 +59,10 @@ float best_scale(std::span<const float> group, DType type, float tensor_scale) {
   return best;
 }
 
-void round_row(std::span<const float> weights, float tensor_scale, int64_t row,
+void round_row(std::span<const float> weights, double exact_tensor_scale, int64_t row,
                QuantizedRows& target) {
   const Scheme& scheme = target.scheme;
+  const auto tensor_scale = static_cast<float>(exact_tensor_scale);
   for (int64_t group = 0; group < target.groups; ++group) {
     const int64_t begin = group * scheme.group_size;
     const auto part =
@@ -71,7 +73,7 @@ void round_row(std::span<const float> weights, float tensor_scale, int64_t row,
       return float_to_fp4(weight / (scale * tensor_scale));
     });
   }
-  if (scheme.has_tensor_scale()) target.tensor_scales[row] = tensor_scale;
+  if (scheme.has_tensor_scale()) target.tensor_scales[row] = exact_tensor_scale;
 }
 
 }  // namespace
@@ -79,8 +81,8 @@ void round_row(std::span<const float> weights, float tensor_scale, int64_t row,
 MatrixSource rounded_to_fp4(MatrixSource source, const Scheme& scheme) {
   MatrixSource result{
       .name = source.name, .scheme = scheme, .rows = source.rows, .columns = source.columns};
-  const Lazy<float> tensor_scale(
-      [source, scheme] { return scheme.has_tensor_scale() ? tensor_scale_of(source) : 1.0F; });
+  const Lazy<double> tensor_scale(
+      [source, scheme] { return scheme.has_tensor_scale() ? tensor_scale_of(source) : 1.0; });
   result.read = [source = std::move(source), scheme, tensor_scale](int64_t first, int64_t count) {
     const QuantizedRows band = source.read_band(first / kBandRows);
     QuantizedRows target(scheme, count, source.columns);

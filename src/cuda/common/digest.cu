@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads)
 void add_digest(const exchange::Digest& digest, std::uint64_t* total, int device, void* stream) {
   const CurrentDevice current(device);
   const auto ctas = static_cast<unsigned>(std::min(ceil_div(digest.words(), kThreads), kMostCtas));
-  void* parameters[] = {const_cast<exchange::Digest*>(&digest), &total};
+  void* parameters[] = {const_cast<exchange::Digest*>(&digest), static_cast<void*>(&total)};
   check(cudaLaunchKernel(reinterpret_cast<const void*>(add_terms), dim3(ctas), dim3(kThreads),
                          parameters, 0, static_cast<cudaStream_t>(stream)),
         "launching a kernel");

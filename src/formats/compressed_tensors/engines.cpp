@@ -22,7 +22,7 @@ bool is_w4afp8(const Scheme& scheme) {
 }
 
 bool has_kernel(const Scheme& scheme, bool is_expert) {
-  if (!scheme.is_quantized()) return true;
+  if (!scheme.is_quantized() || scheme.weights == WeightType::Fp4) return true;
   const bool is_fp8 = scheme.weights == WeightType::Fp8;
   const bool by_row = scheme.group_rows == 1;
   const bool by_channel = by_row && scheme.group_size == 0;
@@ -122,11 +122,12 @@ std::set<std::string> obstacles_for_vllm(const ExportedModel& model) {
 }
 
 // It dequantizes all experts by one scheme while it stacks them, and it does not stack Granite's.
-// A layer of float experts it either takes as it is, or stops at.
+// It leaves out NVFP4's tensor scales. A layer of float experts it either takes as it is, or stops
+// at.
 bool would_mislead_transformers(const ExportedModel& model, const Family& family) {
   std::vector<ExportedMatrix> quantized;
   for (const auto& [layer, matrices] : model.experts) {
-    if (first_unlike(matrices) != nullptr) return true;
+    if (first_unlike(matrices) != nullptr || matrices[0].scheme.has_tensor_scale()) return true;
     if (matrices.front().scheme.is_quantized()) quantized.push_back(matrices.front());
   }
   return std::string_view(family.model_type) == "granitemoe" || quantized.empty() ||

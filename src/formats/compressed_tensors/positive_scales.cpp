@@ -14,8 +14,8 @@ void mirror_group(QuantizedRows& band, int64_t row, int64_t group, const MatrixS
   const std::span codes(band.row(row) + (group * length),
                         std::min(length, band.columns - (group * length)));
   band.scales[index] = -band.scales[index];
-  if (scheme.weights == WeightType::Fp8) {
-    for (std::uint8_t& code : codes) code ^= 0x80;
+  if (!traits_of(scheme.weights).is_integer) {
+    for (std::uint8_t& code : codes) code ^= 1 << (scheme.weight_bits() - 1);
   } else if (scheme.zero_points) {
     // (q - z) s = ((-1 - q) - (-1 - z)) (-s), and -1 - q has the range of q.
     band.zero_points[index] = static_cast<std::int8_t>(-1 - band.zero_points[index]);

@@ -173,6 +173,9 @@ Json weight_arguments(const Scheme& scheme) {
                         scheme.group_rows == 1 ? scheme.group_size : 0, false);
   if (scheme.group_rows > 1) json["block_structure"] = {scheme.group_rows, scheme.group_size};
   json["symmetric"] = !scheme.zero_points;
+  if (scheme.weights == WeightType::Fp4) {
+    json["scale_dtype"] = scheme.has_tensor_scale() ? "torch.float8_e4m3fn" : "torch.uint8";
+  }
   return json;
 }
 
@@ -256,6 +259,9 @@ Json group_of(const Scheme& scheme) {
 }
 
 std::string format_of(const Scheme& scheme) {
+  if (scheme.weights == WeightType::Fp4) {
+    return scheme.has_tensor_scale() ? "nvfp4-pack-quantized" : "mxfp4-pack-quantized";
+  }
   const bool weights_only = scheme.activations == ActivationType::Unquantized;
   if (scheme.weights == WeightType::Fp8)
     return weights_only ? "naive-quantized" : "float-quantized";

@@ -37,7 +37,11 @@ class ModuleWriter {
     const int64_t groups = scheme_.groups(matrix.columns);
     const Shape grid =
         scheme_.group_rows == 0 ? Shape{1} : Shape{ceil_div(matrix.rows, rows_per_scale_), groups};
-    if (packed_) {
+    if (is_fp4()) {
+      codes_ = add("weight_packed", DType::UInt8, {matrix.rows, matrix.columns / 2});
+      if (scheme_.has_tensor_scale())
+        global_scale_ = add("weight_global_scale", DType::Float32, {1});
+    } else if (packed_) {
       codes_ =
           add("weight_packed", DType::Int32, {matrix.rows, ceil_div(matrix.columns * bits, 32)});
       shape_ = add("weight_shape", DType::Int64, {2});
@@ -66,12 +70,17 @@ class ModuleWriter {
     }
     parallel_for(matrix.bands(), [&](int64_t index) {
       const QuantizedRows band = matrix.read_band(index);
+      if (is_fp4()) {
+        write_fp4(band, index * kBandRows, matrix.name, sink);
+        return;
+      }
       write_codes(band, index * kBandRows, sink);
       if (scheme_.is_quantized()) write_scales(band, index * kBandRows, sink);
     });
   }
 
  private:
+  [[nodiscard]] bool is_fp4() const { return scheme_.weights == WeightType::Fp4; }
   [[nodiscard]] bool packs_zero_points() const { return packed_ && scheme_.group_rows == 1; }
 
   template <class T>
@@ -85,6 +94,27 @@ class ModuleWriter {
     std::vector<std::byte> bytes(values.size() * dtype_bytes(dtype));
     narrow(std::vector<float>(values.begin(), values.end()), dtype, bytes.data());
     put(sink, tensor, first * dtype_bytes(dtype), bytes);
+  }
+
+  void write_fp4(const QuantizedRows& band, int64_t first_row, const std::string& name,
+                 const TensorSink& sink) const {
+    std::vector<std::uint8_t> pairs(band.codes.size() / 2);
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      pairs[i] = band.codes[2 * i] | (band.codes[(2 * i) + 1] << 4);
+    }
+    put(sink, codes_, first_row * band.columns / 2, pairs);
+    std::vector<std::uint8_t> scales(band.scales.size());
+    std::ranges::transform(band.scales, scales.begin(), [&](double scale) {
+      return float_to_byte_scale(scheme_.scale_type, static_cast<float>(scale));
+    });
+    put(sink, scales_, first_row * band.groups, scales);
+    if (first_row > 0 || !scheme_.has_tensor_scale()) return;
+    const auto divisor = static_cast<float>(1 / band.tensor_scales[0]);
+    if (1.0 / divisor != band.tensor_scales[0]) {
+      fail(name, ": found a tensor scale that multiplies, as ModelOpt's does, expected the ",
+           "reciprocal of an fp32 number: compressed-tensors divides. moeq's own format holds it");
+    }
+    put(sink, global_scale_, 0, std::vector{divisor});
   }
 
   void write_codes(const QuantizedRows& band, int64_t first_row, const TensorSink& sink) const {
@@ -147,6 +177,7 @@ class ModuleWriter {
   std::size_t scales_ = 0;
   std::size_t zero_points_ = 0;
   std::size_t input_scale_ = 0;
+  std::size_t global_scale_ = 0;
 };
 
 void require_representable(const MatrixSource& matrix) {
@@ -155,10 +186,6 @@ void require_representable(const MatrixSource& matrix) {
     fail(matrix.name, ": found a Hadamard block of ", scheme.hadamard_block,
          ", expected 1, as --hadamard 1 makes: moeq writes no run-time transform into "
          "compressed-tensors");
-  }
-  if (scheme.weights == WeightType::Fp4) {
-    fail(matrix.name, ": found ", scheme.describe(),
-         ", expected int4, int8 or FP8: moeq writes FP4 only in its own format");
   }
   if (scheme.reordered) {
     fail(matrix.name,
@@ -171,7 +198,8 @@ void require_representable(const MatrixSource& matrix) {
          "plain ones: compressed-tensors cannot say so. moeq's own format can");
   }
   const int64_t length = scheme.group_rows == 1 ? scheme.group_length(matrix.columns) : 1;
-  if (matrix.columns > length && matrix.columns % length != 0) {
+  const bool may_be_short = matrix.columns < length && scheme.weights != WeightType::Fp4;
+  if (!may_be_short && matrix.columns % length != 0) {
     fail(matrix.name, ": found ", matrix.columns, " inputs, expected a multiple of the group size ",
          length, ": compressed-tensors has no short last group");
   }
@@ -340,6 +368,12 @@ void plan_compressed_tensors(const ModelBlocks& model, const Inventory& inventor
   for (const Block& block : blocks) {
     const StoredBlock opened = block.open();
     std::ranges::for_each(opened.matrices, require_representable);
+    if (const MatrixSource& first = opened.matrices[0];
+        block.layer < 0 && first.scheme.has_tensor_scale()) {
+      fail(first.name,
+           ": found a dense layer in nvfp4, expected another scheme: engines join such ",
+           "layers under one tensor scale. moeq's own format holds it");
+    }
   }
   // What is quantized for this format has positive scales from the start.
   const std::vector<Scheme> signed_schemes =

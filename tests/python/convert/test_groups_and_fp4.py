@@ -1,8 +1,11 @@
 """Writing other group sizes, MXFP4 and NVFP4."""
 
+from functools import partial
+
 import moeq
 import pytest
 import torch
+import transformers
 from expert_files import HIDDEN, save_float_layer, save_packed_layer
 from helpers import (
     assert_refused,
@@ -11,9 +14,11 @@ from helpers import (
     inspect,
     random_experts,
     random_inputs,
+    read_tensors,
     run_cli,
     worst_row,
 )
+from library_model import library_weights
 from moeq import _core
 from tiny_models import write_text
 
@@ -85,6 +90,30 @@ def test_fp4_dense_layers_are_fused_and_sharded(tiny, tmp_path, scheme, device):
     )
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_an_fp4_export_means_the_same_to_the_library_and_to_transformers(tiny, tmp_path, scheme):
+    export, packed = tmp_path / "export", tmp_path / "packed"
+    cli("quantize", tiny(), export, "--scheme", scheme, "--format", "compressed-tensors")
+    cli("quantize", tiny(), packed, "--scheme", scheme)
+    assert torch.equal(moeq.load_experts(export).blocks, moeq.load_experts(packed).blocks)
+
+    # Both round the weights to bf16.
+    inputs = random_inputs(16, HIDDEN, 6, dtype=torch.float32)
+    expected = moeq.load_experts(export, backend="reference")(*inputs)
+    down = library_weights(export)["model.layers.0.mlp.experts.0.down_proj"]
+    torch.testing.assert_close(down, down_of(export), rtol=2**-7, atol=0)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, export, dtype=torch.float32)
+    if scheme == "mxfp4":
+        assert worst_row(load().model.layers[0].mlp.experts(*inputs), expected) < 0.01
+    else:
+        with pytest.raises(ValueError, match="would load other experts"):
+            load()
+
+    tensors = read_tensors(export)
+    for name in [name for name in tensors if name.endswith("gate_proj.weight_global_scale")]:
+        assert tensors[name] == tensors[name.replace("gate_proj", "up_proj")]
+
+
 def test_version_1_does_not_hold_fp4(tmp_path):
     packed = save_packed_layer(tmp_path, 1, "--scheme", "mxfp4")
     old = edited(
@@ -118,7 +147,10 @@ def test_calibration_takes_small_groups(tiny, tmp_path):
         (("--group-size", 48), "found a group size of 48"),
         (("--group-size", 32, "--scheme", "w8a8"), "expected it with int4 weights"),
         (("--scheme", "nvfp4", "--hadamard", 32), "does not produce"),
-        (("--scheme", "mxfp4", "--format", "compressed-tensors"), "only in its own format"),
+        (
+            ("--dense", "nvfp4", "--scheme", "nvfp4", "--format", "compressed-tensors"),
+            "engines join",
+        ),
     ],
 )
 def test_what_cannot_be_written_is_refused(tiny, tmp_path, flags, words):

@@ -93,10 +93,12 @@ def test_a_side_file_alone_serves(fixtures, name, tmp_path):
     assert torch.equal(moeq.load_experts(folder).blocks, moeq.load_experts(fixtures / name).blocks)
 
 
-def test_a_preset_names_the_same_scheme(fixtures, tmp_path):
-    source = fixtures / "ct-nvfp4"
-    folder = with_settings(source, tmp_path / "preset", config_groups={"NVFP4": ["Linear"]})
-    assert inspect(folder) == inspect(source)
+@pytest.mark.parametrize("preset", ["MXFP4", "MXFP4A16", "NVFP4", "NVFP4A16"])
+def test_a_preset_names_the_same_scheme(fixtures, tmp_path, preset):
+    source = fixtures / f"ct-{preset[:5].lower()}"
+    report = inspect(with_settings(source, tmp_path / "preset", config_groups={preset: ["Linear"]}))
+    assert report["layers"] == inspect(source)["layers"]
+    assert bool(report["notes"]) != preset.endswith("A16")
 
 
 def test_autogptqs_biases_of_zero_are_no_biases(fixtures, tmp_path):

@@ -30,7 +30,8 @@ def _scheme_of(config, module):
 
 
 def _weight(config, scheme, state):
-    state = {key: t.float() if key.endswith("scale") else t for key, t in state.items()}
+    is_float = {key: key.endswith("scale") and t.is_floating_point() for key, t in state.items()}
+    state = {key: t.float() if is_float[key] else t for key, t in state.items()}
     if scheme is None or scheme.weights is None:
         return state["weight"].float()
     if scheme.weights.strategy == "block":

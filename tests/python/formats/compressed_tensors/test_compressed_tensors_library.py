@@ -110,6 +110,7 @@ def preset(name):
 INT4, TOKENS = {"num_bits": 4, "group_size": 32}, {"strategy": "token", "dynamic": True}
 PRESETS = ["W4A16", "W4A16_ASYM", "W4A8", "W4AFP8", "W8A16", "W8A8", "INT8", "UNQUANTIZED"]
 PRESETS += ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8A16"]
+FP4_PRESETS = ["MXFP4", "MXFP4A16", "NVFP4", "NVFP4A16"]  # In test_published_formats.py.
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -118,7 +119,7 @@ def test_presets(tmp_path, name):
 
 
 def test_every_other_preset_is_refused_by_name(tmp_path):
-    for name in PRESET_SCHEMES.keys() - PRESETS:
+    for name in PRESET_SCHEMES.keys() - PRESETS - {*FP4_PRESETS}:
         assert_refused(run_cli("inspect", save(tmp_path / name, preset(name), {})), f'"{name}"')
 
 
