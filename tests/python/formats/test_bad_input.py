@@ -193,7 +193,7 @@ def test_a_flipped_bit_in_a_block_is_found(packed):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda q: q.update(format_version=2), "format_version: found 2, expected 1"),
+        (lambda q: q.update(format_version=3), "format_version: found 3, expected at most 2"),
         (lambda q: q["kinds"][0]["down"].pop("hadamard_block"), "hadamard_block: found no value"),
         (lambda q: q["kinds"][0]["down"].update(weights="int8"), r"\.packed: found the shape"),
         (lambda q: q["experts"].update({"1": 3}), "experts: 1: found 3"),
