@@ -77,6 +77,16 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
   layer.run(batch, call);
 }
 
+// For each matrix of the first block: (its offset, its rows of tiles without padding, one's bytes).
+std::vector<std::tuple<int64_t, int64_t, int64_t>> whole_tile_rows(const Layer& layer) {
+  std::vector<std::tuple<int64_t, int64_t, int64_t>> rows;
+  for (const MatrixLayout& matrix : layer.layout().block(0).matrices) {
+    rows.emplace_back(matrix.offset, matrix.rows / matrix.outputs_per_tile(),
+                      matrix.column_tiles * matrix.tile_bytes);
+  }
+  return rows;
+}
+
 // (bytes, dtype, shape) of a float tensor.
 nb::tuple read_tensor(const Model& model, const std::string& name) {
   const StoredTensor& tensor = model.folder().store.at(name);
@@ -114,6 +124,7 @@ void bind_layers(nb::module_& module) {
            })
       .def_prop_ro("addresses",
                    [](const Layer& self) { return pairs_of(self.layout().addresses()); })
+      .def_prop_ro("whole_tile_rows", whole_tile_rows)
       .def_prop_ro("is_mixed", [](const Layer& self) { return self.layout().is_mixed(); })
       .def_prop_ro(
           "activations",

@@ -36,6 +36,7 @@ class Layer:
     schemes: list[str]
     addresses: list[tuple[int, int]]
     is_mixed: bool
+    whole_tile_rows: list[tuple[int, int, int]]
     activations: Activations
     def __init__(self, layout: str, /) -> None: ...
     def place_of(self, place: int, other: Layer, expert: int, /) -> tuple[int, int]: ...

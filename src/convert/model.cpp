@@ -58,6 +58,7 @@ void Model::require_useful_patterns() const {
 // Experts go by their own names even where the checkpoint fuses them, and Mixtral's by either.
 bool Model::is_ignored(int layer, int expert, Projection projection) const {
   const std::string prefix = shape().expert_name(layer, expert) + ".";
+  if (projection == kGate && !shape().functions[layer].has_gate) projection = kUp;
   return quantizer_ && (quantizer_->ignores(prefix + kPlainProjections[projection]) ||
                         quantizer_->ignores(prefix + shape().projections[projection]));
 }
@@ -222,6 +223,7 @@ std::set<std::string> Model::module_names() const {
   for (const int layer : quantizer_ ? shape().sparse_layers : std::vector<int>()) {
     for (int index = 0; index < shape().experts; ++index) {
       for (const Projection projection : kProjections) {
+        if (projection == kGate && !shape().functions[layer].has_gate) continue;
         const std::string prefix = shape().expert_name(layer, index) + ".";
         modules.insert(prefix + kPlainProjections[projection]);
         modules.insert(prefix + shape().projections[projection]);

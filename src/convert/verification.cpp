@@ -190,6 +190,7 @@ Json compare_experts(const Model& model, const Model* source, int layer) {
     const StoredBlock expected = source == nullptr ? StoredBlock{} : source->expert(layer, expert);
     require_same_biases(found, expected);
     for (const Projection projection : kProjections) {
+      if (projection == kGate && !found.function.has_gate) continue;
       experts[expert][kPlainProjections[projection]] = compare(
           found.matrices[projection], source == nullptr ? nullptr : &expected.matrices[projection]);
     }

@@ -9,18 +9,27 @@
 
 namespace moeq {
 
-enum class Activation : std::uint8_t { Silu, GeluTanh };
+enum class Activation : std::uint8_t { Silu, GeluTanh, Relu };
 
 // The defaults are SwiGLU's:
 //
 //   min(activation(min(gate, gate_limit)), activated_limit) * (clamp(up, up_limit) + up_offset)
+//
+// An expert without a gate is its own: relu(up) * up is the squared ReLU. Its plain form has up
+// twice, and its block once.
 struct ExpertFunction {
   static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
   bool operator==(const ExpertFunction&) const = default;
 
   [[nodiscard]] constexpr bool is_plain() const { return *this == ExpertFunction(); }
+  // Wherever the routing weight goes.
+  [[nodiscard]] constexpr bool is_swiglu() const {
+    return *this == ExpertFunction{.weighs_input = weighs_input};
+  }
   [[nodiscard]] std::string describe() const;
+  // Refuses a combination that the kernels do not compute.
+  void require_runnable() const;
 
   // Gate and up have their biases already. Each back end brings its own e^x. NaN passes every
   // limit.
@@ -33,7 +42,9 @@ struct ExpertFunction {
     const float slope = activation == Activation::Silu
                             ? alpha
                             : kTwiceRootOfTwoOverPi * (1 + (0.044715F * gate * gate));
-    const float activated = gate / (1 + exponential(-slope * gate));
+    const float activated = activation == Activation::Relu
+                                ? -at_most(-gate, 0)
+                                : gate / (1 + exponential(-slope * gate));
     return at_most(activated, activated_limit) *
            (up_offset - at_most(-at_most(up, up_limit), up_limit));
   }
@@ -45,6 +56,8 @@ struct ExpertFunction {
   float up_limit = kNoLimit;
   float up_offset = 0;
   bool has_biases = false;  // On gate, up and down. Down's is weighted like its output.
+  bool has_gate = true;
+  bool weighs_input = false;  // The routing weight multiplies x, and not the output.
 };
 
 }  // namespace moeq

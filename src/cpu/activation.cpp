@@ -40,7 +40,7 @@ template <bool kIsPlain>
 
 MOEQ_VECTORIZED void apply_fast(const ExpertFunction& function, const float* gate, const float* up,
                                 std::span<float> result) {
-  if (function.is_plain()) {
+  if (function.is_swiglu()) {
     apply<true>(function, gate, up, result);
   } else {
     apply<false>(function, gate, up, result);

@@ -5,6 +5,7 @@
 
 #include "core/cpu_features.hpp"
 #include "core/float_formats.hpp"
+#include "cpu/activation.hpp"
 #include "cpu/lane_sum.hpp"
 
 namespace moeq::cpu {
@@ -24,7 +25,7 @@ float slack_of(const Scheme& scheme, Role role) {
   if (role == Role::LoneFactor) return 0.1F;
   if (scheme.activations != ActivationType::Fp8) return 1;
   // FP8 has an error of its own: 2.7%, and 4% after SwiGLU.
-  return role == Role::GateAndUp ? 2 : 1.5F;
+  return role == Role::GateAndUp || role == Role::OtherFunction ? 2 : 1.5F;
 }
 
 constexpr float square(float value) { return value * value; }
@@ -69,6 +70,49 @@ bool hidden_values_pass(const StripSums& sums, const StripSums& scales, float er
   return margin >= 3 * std::bit_cast<float>(largest);
 }
 
+// The same for any function, by trying it two deviations away in both factors. Its slope would not
+// show that a value beyond a clamp may belong within it.
+MOEQ_VECTORIZED bool function_passes(const ExpertFunction& function, const StripSums& sums,
+                                     const StripSums& biases, const StripSums& scales,
+                                     float error) {
+  if (error == 0) return true;
+  // Gate and up as they are, and then at the corners. Without a gate, two corners move both alike.
+  constexpr std::array kGateSteps = {0.0F, 2.0F, -2.0F, 2.0F, -2.0F};
+  constexpr std::array kUpSteps = {0.0F, 2.0F, -2.0F, -2.0F, 2.0F};
+  const int units = function.has_gate ? kTilePairs : kTileRows;
+  const int points = function.has_gate ? 5 : 3;
+  const int first_up = kTileRows - units;
+  std::array<float, 3 * kTileRows> gates;  // NOLINT(*-member-init)
+  std::array<float, 3 * kTileRows> ups;    // NOLINT(*-member-init)
+  for (int point = 0; point < points; ++point) {
+    const auto moved = [&](int row, float steps) {
+      return sums[row] + biases[row] + (steps * error * scales[row]);
+    };
+    for (int i = 0; i < units; ++i) {
+      gates[(point * units) + i] = moved(i, kGateSteps[point]);
+      ups[(point * units) + i] = moved(first_up + i, kUpSteps[point]);
+    }
+  }
+  const auto values = std::span(gates).first(static_cast<std::size_t>(points) * units);
+  activate(function, gates.data(), ups.data(), values, Kernels::Portable);
+
+  StripSums deviations{};
+  for (int point = 1; point < points; ++point) {
+    for (int i = 0; i < units; ++i) {
+      deviations[i] = std::max(deviations[i], std::abs(values[(point * units) + i] - values[i]));
+    }
+  }
+  // At a corner the errors of gate and up add up, which at random they do not.
+  const float gain = (function.has_gate ? 0.4F : 0.5F) / kHiddenLimit;
+  std::int32_t largest = 0;
+  const float margin = lane_sum<kTileRows>([&](int i) {
+    const float variance = square(gain * deviations[i]);
+    largest = std::max(largest, magnitude_bits(variance));
+    return square(i < units ? values[i] : 0) - variance;
+  });
+  return margin >= 3 * std::bit_cast<float>(largest);
+}
+
 // A row's error is its scale times `error`.
 bool rows_pass(Role role, const StripSums& sums, const StripSums& scales, float norm_of_scales,
                float error) {
@@ -103,36 +147,25 @@ MOEQ_VECTORIZED float norm_of(const StripSums& scales) {
 MOEQ_VECTORIZED float code_size_of(const MatrixLayout& matrix, const std::byte* block) {
   constexpr int kBytes = 4 * kPairBytes;
   const auto* tile = at_byte<std::int8_t>(block, matrix.offset);
-  const bool is_int4 = matrix.scheme.weights == WeightType::Int4;
-  const NibbleEncoding encoding = matrix.nibbles;
+  const bool has_nibbles = matrix.scheme.weight_bits() == 4;
+  const UnsignedCodes& nibbles = unsigned_codes_of(matrix);
+  const auto offset = static_cast<int>(nibbles.offset);
   int squares = 0;
   for (int i = 0; i < kBytes; ++i) {
-    const int code = is_int4 ? decode_nibble(tile[i] & 15, encoding) : tile[i];
+    const int code = has_nibbles ? nibbles.of_nibble[tile[i] & 15] - offset : tile[i];
     squares += code * code;
   }
+  const int zero_points = matrix.scheme.zero_points ? matrix.groups_per_tile * kTileRows : 0;
   int offsets = 0;
-  for (int row = 0; row < kTileRows && matrix.scheme.zero_points; ++row) {
-    const int zero_point = tile[matrix.zero_points_offset + row];
+  for (int i = 0; i < zero_points; ++i) {
+    const int zero_point = tile[matrix.zero_points_offset + i];
     offsets += zero_point * zero_point;
   }
   // Zero points count thrice, since some rows have far more than the mean.
-  const int mean_square = std::max(squares, 3 * offsets * (kBytes / kTileRows)) / kBytes;
-  return std::max(std::sqrt(static_cast<float>(mean_square)), is_int4 ? 3.0F : 35.0F);
-}
-
-MOEQ_VECTORIZED void read_scales(const MatrixLayout& matrix, const std::byte* tile,
-                                 StripSums& __restrict rows) {
-  const auto separate = [&](const auto* pairs, int shift) {
-    for (int pair = 0; pair < kTilePairs; ++pair) {
-      rows[pair] = std::bit_cast<float>(std::uint32_t{pairs[2 * pair]} << shift);
-      rows[kTilePairs + pair] = std::bit_cast<float>(std::uint32_t{pairs[(2 * pair) + 1]} << shift);
-    }
-  };
-  if (matrix.stored_scale_type == DType::BFloat16) {
-    separate(at_byte<std::uint16_t>(tile, matrix.scales_offset), 16);
-  } else {
-    separate(at_byte<std::uint32_t>(tile, matrix.scales_offset), 0);
-  }
+  const int mean_square = std::max(squares / kBytes, 3 * offsets / std::max(zero_points, 1));
+  const float size = std::sqrt(static_cast<float>(mean_square));
+  if (!has_nibbles) return std::max(size, 35.0F);
+  return std::max(size * nibbles.unit, matrix.scheme.weights == WeightType::Fp4 ? 2.3F : 3.0F);
 }
 
 MOEQ_VECTORIZED void to_shares(StripSums& scales, const StripSums& largest) {
@@ -157,8 +190,9 @@ MOEQ_VECTORIZED StripSums mean_scales(std::span<const StripSums> shares, const S
 
 }  // namespace
 
-ErrorCheck::ErrorCheck(const MatrixLayout& matrix, const std::byte* block, Role role)
-    : matrix_(matrix), block_(block), role_(role) {
+ErrorCheck::ErrorCheck(const MatrixLayout& matrix, const std::byte* block, Role role,
+                       const ExpertFunction& function)
+    : matrix_(matrix), block_(block), role_(role), function_(function) {
   const float code_size = code_size_of(matrix, block);
   error_gain_ = code_size / slack_of(matrix.scheme, role);
   norm_gain_ = role == Role::Down ? code_size * (kOutputLimit / kMostMagnification) : 0;
@@ -169,6 +203,14 @@ void ErrorCheck::start_strip(int64_t row_tile, const StripSums& largest_scales) 
   largest_of_row_ = &largest_scales;
   if (role_ != Role::GateAndUp) norm_ = norm_of(largest_scales);
   shares_.clear();
+  if (role_ != Role::OtherFunction || !function_.has_biases) return;
+  biases_ = {};
+  const int64_t first = row_tile * kTilePairs;
+  for (const Projection factor : {kGate, kUp}) {
+    std::copy_n(at_byte<float>(block_, 0) + (factor * matrix_.rows) + first,
+                std::min<int64_t>(kTilePairs, matrix_.rows - first),
+                &biases_[std::size_t{factor} * kTilePairs]);
+  }
 }
 
 float ErrorCheck::level_of(const Norms& errors, const Norms& norms) const {
@@ -177,7 +219,7 @@ float ErrorCheck::level_of(const Norms& errors, const Norms& norms) const {
 
 // As if each row had its largest scale throughout.
 std::uint64_t ErrorCheck::doubtful(const StripSums* sums, std::span<const float> levels) const {
-  return failures_of(role_, sums, levels, *largest_of_row_, norm_);
+  return failures_with(sums, levels, *largest_of_row_, norm_);
 }
 
 std::uint64_t ErrorCheck::too_coarse(const StripSums* sums, std::span<const Norms> errors) {
@@ -196,7 +238,18 @@ std::uint64_t ErrorCheck::failures(const StripSums* sums, std::span<const Norms>
     if (doubtful(sums + i, error) == 0) continue;
     if (shares_.empty()) find_shares();
     const StripSums means = mean_scales(shares_, *largest_of_row_, errors[i]);
-    bits |= failures_of(role_, sums + i, error, means, norm_of(means)) << i;
+    bits |= failures_with(sums + i, error, means, norm_of(means)) << i;
+  }
+  return bits;
+}
+
+std::uint64_t ErrorCheck::failures_with(const StripSums* sums, std::span<const float> errors,
+                                        const StripSums& scales, float norm_of_scales) const {
+  if (role_ != Role::OtherFunction) return failures_of(role_, sums, errors, scales, norm_of_scales);
+  std::uint64_t bits = 0;
+  for (std::size_t i = 0; i < errors.size(); ++i) {
+    if (!function_passes(function_, sums[i], biases_, scales, errors[i]))
+      bits |= std::uint64_t{1} << i;
   }
   return bits;
 }
@@ -204,7 +257,9 @@ std::uint64_t ErrorCheck::failures(const StripSums* sums, std::span<const Norms>
 void ErrorCheck::find_shares() {
   shares_.resize(matrix_.column_tiles);
   for (int64_t tile = 0; tile < matrix_.column_tiles; ++tile) {
-    read_scales(matrix_, first_tile_ + (tile * matrix_.tile_bytes), shares_[tile]);
+#ifdef __x86_64__
+    shares_[tile] = typical_scales_avx2(matrix_, first_tile_ + (tile * matrix_.tile_bytes));
+#endif
     to_shares(shares_[tile], *largest_of_row_);
   }
 }

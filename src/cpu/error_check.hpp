@@ -14,7 +14,8 @@ namespace moeq::cpu {
 
 // What becomes of a matrix's outputs.
 enum class Role : std::uint8_t {
-  GateAndUp,
+  GateAndUp,  // Of SwiGLU.
+  OtherFunction,
   LoneFactor,  // Gate or up, where they are not fused.
   Down,
   Dense,
@@ -24,7 +25,8 @@ constexpr bool has_bit(std::uint64_t bits, std::size_t index) { return (bits >> 
 
 class ErrorCheck {
  public:
-  ErrorCheck(const MatrixLayout& matrix, const std::byte* block, Role role);
+  ErrorCheck(const MatrixLayout& matrix, const std::byte* block, Role role,
+             const ExpertFunction& function);
 
   // `largest_scales` are the magnitudes of each row's, and must last until the next strip.
   void start_strip(int64_t row_tile, const StripSums& largest_scales);
@@ -46,11 +48,16 @@ class ErrorCheck {
 
  private:
   std::uint64_t failures(const StripSums* sums, std::span<const Norms> errors, float gain);
+  // The same for these scales of the rows.
+  [[nodiscard]] std::uint64_t failures_with(const StripSums* sums, std::span<const float> errors,
+                                            const StripSums& scales, float norm_of_scales) const;
   void find_shares();
 
   const MatrixLayout& matrix_;
   const std::byte* block_;
   Role role_;
+  const ExpertFunction& function_;
+  StripSums biases_{};    // Of the strip.
   float error_gain_ = 0;  // From the error of an input to that of a row, over its scale.
   float norm_gain_ = 0;
   const std::byte* first_tile_ = nullptr;

@@ -15,11 +15,13 @@ consteval std::array<std::uint8_t, kColumns / 4> quads_by_address(int bits) {
   return quads;
 }
 
-template <class Isa, WeightType kType>
+// With kScalesSums, a slab's products are summed before they meet their scale, which they share.
+template <class Isa, WeightType kType, bool kScalesSums = false>
 class FloatKernel {
   using Ints = typename Isa::Ints;
   using Floats = typename Isa::Floats;
   using Shorts = typename Isa::Shorts;
+  using Bytes = typename Isa::Bytes;
 
   static constexpr int kBits = traits_of(kType).bits;
   static constexpr int kRun = 16;  // Of columns, and the smallest group.
@@ -61,7 +63,7 @@ class FloatKernel {
              prefetcher);
       }
     };
-    for_each_tile<kBits == 16 ? 0 : 4>(strip_, scales_, in_slabs);
+    for_each_tile(strip_, scales_, in_slabs);
   }
 
   static Floats to_floats(Ints codes) { return __builtin_convertvector(codes, Floats); }
@@ -77,16 +79,36 @@ class FloatKernel {
   // The four codes in the bytes of each lane.
   static Quad split_bytes(Ints word) {
     if constexpr (kType == WeightType::Fp8 || kType == WeightType::Fp4) {
-      // With a zero between its sign and its exponent, FP8 is the fp16 of a 256th of its value.
-      constexpr auto kMask = static_cast<std::int16_t>(0xBF80);
       const Shorts bytes = separate_halves(word);
-      const auto even = Isa::widen((bytes << 8 >> 1) & kMask);
-      const auto odd = Isa::widen((bytes >> 1) & kMask);
+      const auto even = widen_fp8<Isa>(bytes << 8);
+      const auto odd = widen_fp8<Isa>(bytes);
       return {even[0], odd[0], even[1], odd[1]};
     } else {
       return {to_floats(word << 24 >> 24), to_floats(word << 16 >> 24), to_floats(word << 8 >> 24),
               to_floats(word >> 24)};
     }
+  }
+
+  // Whether no FP8 code has an exponent of zero. Of trained weights, one in thousands has.
+  static bool are_normal(const std::array<Ints, 4>& words) {
+    constexpr int kExponents = 0x78787878;
+    auto least = Bytes(words[0] & kExponents);
+    unrolled<3>([&](auto i) {
+      const auto next = Bytes(words[i + 1] & kExponents);
+      least = next < least ? next : least;
+    });
+    return !Isa::has_zero(least);
+  }
+
+  // As split_bytes, for those. It needs no instruction that crosses lanes:
+  //
+  //   s eeee mmm   becomes the bf16   s 0111 eeee mmm 0000
+  static Quad split_normal_fp8(Ints word) {
+    return split_halves(to_bf16(Isa::even_bytes_times_16(Bytes(word))), to_bf16(Shorts(word) >> 4));
+  }
+
+  static Ints to_bf16(Shorts fp8_times_16) {
+    return Ints((fp8_times_16 & static_cast<std::int16_t>(0x87F0)) | 0x3800);
   }
 
   // From the low nibble of each byte.
@@ -113,46 +135,73 @@ class FloatKernel {
     }
   }
 
+  [[nodiscard]] static Floats first_sum(const float* total) {
+    return kScalesSums ? Floats{} : load<Floats>(total);
+  }
+
+  void keep_sum(StripSums& totals, int row, Floats sum) const {
+    if constexpr (kScalesSums) {
+      const Floats scale = load<Floats>(&scales_.scales[0][row]) * 256;
+      sum = Isa::multiply_add(sum, scale, load<Floats>(&totals[row]));
+    }
+    store(&totals[row], sum);
+  }
+
   [[nodiscard]] Quad scaled(Quad codes, int64_t group, int row) const {
+    if constexpr (kScalesSums) return codes;
     const auto scale = load<Floats>(&scales_.scales[group][row]);
-    const auto zero_point = load<Floats>(&scales_.zero_points[group][row]);
+    const float* zero_points = &scales_.zero_points[group][row];
     unrolled<4>([&](auto i) {
       if constexpr (kType == WeightType::Fp8) {
         codes[i] *= scale * 256;
       } else if constexpr (kType == WeightType::Fp4) {
         codes[i] *= scale * (256.0F * 64);
       } else if constexpr (kBits == 8) {
-        codes[i] = (codes[i] - zero_point) * scale;
+        codes[i] = (codes[i] - load<Floats>(zero_points)) * scale;
       } else {
-        codes[i] = Isa::multiply_add(codes[i], broadcast<Floats>(1.0F / 16), -zero_point) * scale;
+        codes[i] =
+            Isa::multiply_add(codes[i], broadcast<Floats>(1.0F / 16), -load<Floats>(zero_points)) *
+            scale;
       }
     });
     return codes;
   }
 
-  // Calls use(column in the slab, half, weights) for some pairs of the slab that starts at `first`.
+  // Calls use(column in the slab, half, weights) for what a thread has of some pairs of the slab
+  // that starts at `first`.
   template <class Use>
-  void decode(const std::byte* slab, int64_t first, int pair, Prefetcher& prefetcher,
-              const Use& use) const {
+  void decode(const std::byte* slab, int64_t first, int pair, int64_t thread,
+              Prefetcher& prefetcher, const Use& use) const {
     const std::uint64_t groups = strip_.matrix.groups_per_tile;
-#pragma GCC unroll 1
-    for (int64_t thread = 0; thread < 4; ++thread) {
-      prefetcher.advance<Isa::kLanes / 4>();
-      const auto words = words_of<Isa>(slab, pair, thread);
-      unrolled<2 * kSlabRuns>([&](auto i) {
-        constexpr int kHalf = i % 2;
-        const int64_t column = (kRun * (i / 2)) + (4 * thread);
-        const auto group = ((first % kTileColumns) + (kRun * (i / 2))) * groups / kTileColumns;
-        const int row = pair + (kHalf * kTilePairs);
-        if constexpr (kBits == 4) {
-          use(column, kHalf, scaled(split_nibbles(words[i / 2] >> (4 * kHalf)), group, row));
-        } else if constexpr (kBits == 8) {
-          use(column, kHalf, scaled(split_bytes(words[i]), group, row));
-        } else {
-          use(column, kHalf, split_halves(words[i], words[i + 2]));
-        }
+    prefetcher.advance(Isa::kLanes / 4);
+    const auto words = words_of<Isa>(slab, pair, thread);
+    const auto use_all = [&](auto is_normal_fp8) {
+      unrolled<kSlabRuns>([&](auto run) {
+        const auto group = ((first % kTileColumns) + (kRun * run)) * groups / kTileColumns;
+        const auto quad = [&](int half) {
+          const int row = pair + (half * kTilePairs);
+          if constexpr (kBits == 4) {
+            return scaled(split_nibbles(words[run] >> (4 * half)), group, row);
+          } else if constexpr (is_normal_fp8) {
+            return scaled(split_normal_fp8(words[(2 * run) + half]), group, row);
+          } else if constexpr (kBits == 8) {
+            return scaled(split_bytes(words[(2 * run) + half]), group, row);
+          } else {
+            return split_halves(words[half], words[half + 2]);
+          }
+        };
+        const std::array<Quad, 2> quads = {quad(0), quad(1)};
+        // In turn, so that one sum's additions do not stand in line.
+        unrolled<8>([&](auto i) {
+          use((kRun * run) + (4 * thread) + (i / 2), i % 2, quads[i % 2][i / 2]);
+        });
       });
+    };
+    if constexpr (kType == WeightType::Fp8) {
+      if (are_normal(words)) [[likely]]
+        return use_all(std::true_type());
     }
+    use_all(std::false_type());
   }
 
   template <int kCount>
@@ -166,21 +215,31 @@ class FloatKernel {
   // With few inputs the weights stay in registers.
   template <int kCount>
   [[gnu::noinline, gnu::flatten]] void stream() {
+    // Four sums, since each waits for its last addition: [vector of pairs or input][half].
+    constexpr int kWidth = 2 / kCount;
     for_each_slab([&](const std::byte* slab, int64_t first, Prefetcher& prefetcher) {
       const auto inputs = inputs_at<kCount>(0, first);
 #pragma GCC unroll 1
-      for (int pair = 0; pair < kTilePairs; pair += Isa::kLanes) {
-        const auto total = [&](int i) { return &strip_.sums[i / 2][pair + (i % 2 * kTilePairs)]; };
-        Floats sums[2 * kCount];
-        unrolled<2 * kCount>([&](auto i) { sums[i] = load<Floats>(total(i)); });
-        decode(slab, first, pair, prefetcher, [&](int64_t column, int half, const Quad& weights) {
-          unrolled<4 * kCount>([&](auto i) {
-            Floats& sum = sums[(i / 4 * 2) + half];
-            const auto x = broadcast<Floats>(inputs[i / 4][column + (i % 4)]);
-            sum = Isa::multiply_add(weights[i % 4], x, sum);
+      for (int pair = 0; pair < kTilePairs; pair += kWidth * Isa::kLanes) {
+        const auto totals = [&](int i) -> StripSums& { return strip_.sums[i / 2 % kCount]; };
+        const auto row = [&](int i) {
+          return pair + (i / 2 / kCount * Isa::kLanes) + (i % 2 * kTilePairs);
+        };
+        Floats sums[4];
+        unrolled<4>([&](auto i) { sums[i] = first_sum(&totals(i)[row(i)]); });
+#pragma GCC unroll 1
+        for (int64_t thread = 0; thread < 4; ++thread) {
+          unrolled<kWidth>([&](auto vector) {
+            const auto add = [&](int64_t column, int half, const Floats& weights) {
+              unrolled<kCount>([&](auto i) {
+                Floats& sum = sums[((vector + i) * 2) + half];
+                sum = Isa::multiply_add(weights, broadcast<Floats>(inputs[i][column]), sum);
+              });
+            };
+            decode(slab, first, pair + (vector * Isa::kLanes), thread, prefetcher, add);
           });
-        });
-        unrolled<2 * kCount>([&](auto i) { store(total(i), sums[i]); });
+        }
+        unrolled<4>([&](auto i) { keep_sum(totals(i), row(i), sums[i]); });
       }
     });
   }
@@ -190,12 +249,13 @@ class FloatKernel {
     auto* columns = &weights_[first % kColumnsAtOnce];
 #pragma GCC unroll 1
     for (int vector = 0; vector < kVectors / 2; ++vector) {
-      decode(slab, first, vector * Isa::kLanes, prefetcher,
-             [&](int64_t column, int half, const Quad& weights) {
-               unrolled<4>([&](auto i) {
-                 columns[column + i][vector + (half * kVectors / 2)] = weights[i];
-               });
-             });
+      const auto keep = [&](int64_t column, int half, const Floats& weights) {
+        columns[column][vector + (half * kVectors / 2)] = weights;
+      };
+#pragma GCC unroll 1
+      for (int64_t thread = 0; thread < 4; ++thread) {
+        decode(slab, first, vector * Isa::kLanes, thread, prefetcher, keep);
+      }
     }
   }
 
@@ -208,11 +268,9 @@ class FloatKernel {
     StripSums* totals = strip_.sums + first;
 #pragma GCC unroll 1
     for (int vector = 0; vector < kVectors; vector += kWidth) {
-      const auto total = [&](int i) {
-        return &totals[i / kWidth][(vector + (i % kWidth)) * Isa::kLanes];
-      };
+      const auto row = [&](int i) { return (vector + (i % kWidth)) * Isa::kLanes; };
       Floats sums[kCount * kWidth];
-      unrolled<kCount * kWidth>([&](auto i) { sums[i] = load<Floats>(total(i)); });
+      unrolled<kCount * kWidth>([&](auto i) { sums[i] = first_sum(&totals[i / kWidth][row(i)]); });
 #pragma GCC unroll 1
       for (const int64_t quad : kQuadsByAddress) {
 #pragma GCC unroll 4
@@ -223,14 +281,14 @@ class FloatKernel {
           });
         }
       }
-      unrolled<kCount * kWidth>([&](auto i) { store(total(i), sums[i]); });
+      unrolled<kCount * kWidth>([&](auto i) { keep_sum(totals[i / kWidth], row(i), sums[i]); });
     }
   }
 
   static constexpr auto kQuadsByAddress = quads_by_address<kColumnsAtOnce>(kBits);
 
   const Strip& strip_;
-  TileScales<Isa, kTileColumns / kRun> scales_;
+  TileScales<Isa, kMaxGroupsPerTile> scales_;
   Floats weights_[kColumnsAtOnce][kVectors];
 };
 
@@ -240,7 +298,10 @@ void multiply_floats(const Strip& strip) {
     case WeightType::Int4: return FloatKernel<Isa, WeightType::Int4>(strip).run();
     case WeightType::Int8: return FloatKernel<Isa, WeightType::Int8>(strip).run();
     case WeightType::Fp4: return FloatKernel<Isa, WeightType::Fp4>(strip).run();
-    case WeightType::Fp8: return FloatKernel<Isa, WeightType::Fp8>(strip).run();
+    case WeightType::Fp8:
+      if (strip.matrix.groups_per_tile == 1)
+        return FloatKernel<Isa, WeightType::Fp8, true>(strip).run();
+      return FloatKernel<Isa, WeightType::Fp8>(strip).run();
     case WeightType::Float16: return FloatKernel<Isa, WeightType::Float16>(strip).run();
     case WeightType::BFloat16: return FloatKernel<Isa, WeightType::BFloat16>(strip).run();
     case WeightType::Float32: break;  // No layout has these.

@@ -54,7 +54,9 @@ Kernels best_kernels() {
 
 bool multiplies_integers(const Scheme& scheme, Kernels kernels) {
   if (kernels != Kernels::Avx2 && kernels != Kernels::Avx512) return false;
-  if (scheme.group_size % kTileColumns != 0) return false;
+  if (scheme.group_size % kTileColumns != 0) {
+    return scheme.weight_bits() == 4 && scheme.activations != ActivationType::Fp8;
+  }
   return scheme.weights == WeightType::Int4 ||
          (scheme.weights == WeightType::Int8 && !scheme.zero_points);
 }

@@ -120,6 +120,7 @@ class Pass {
       for (const int64_t choice : choices) {
         row_of_choice_[choice] = std::ssize(token_of_row_);
         expert_of_row_.push_back(expert);
+        choice_of_row_.push_back(choice);
         token_of_row_.push_back(first_token_ + (choice / batch_.top_k));
       }
     }
@@ -130,6 +131,16 @@ class Pass {
           values);
   }
 
+  [[nodiscard]] float weight_of(int64_t choice) const {
+    float weight = 1.0F;
+    if (batch_.weights != nullptr) {
+      const int64_t index = (first_token_ * batch_.top_k) + choice;
+      widen(at_byte(batch_.weights, index * dtype_bytes(batch_.weight_type)), batch_.weight_type,
+            {&weight, 1});
+    }
+    return weight;
+  }
+
   [[nodiscard]] bool takes_x(Projection projection) const {
     return projection != kDown || layout_.is_dense();
   }
@@ -137,6 +148,9 @@ class Pass {
   void read_input(Projection projection, int64_t row, std::span<float> values) const {
     if (takes_x(projection)) {
       read_x(token_of_row_[row], values);
+      if (!layout_.function().weighs_input) return;
+      const float weight = weight_of(choice_of_row_[row]);
+      for (float& value : values) value *= weight;
     } else {
       std::copy_n(hidden_ + (row * std::ssize(values)), values.size(), values.begin());
     }
@@ -160,19 +174,21 @@ class Pass {
 
   [[nodiscard]] Role role_of(Projection projection, const MatrixLayout& matrix) const {
     if (projection == kDown) return layout_.is_dense() ? Role::Dense : Role::Down;
-    return matrix.ends_in_swiglu ? Role::GateAndUp : Role::LoneFactor;
+    if (matrix.ends_in_swiglu) return Role::GateAndUp;
+    return matrix.ends_in_function ? Role::OtherFunction : Role::LoneFactor;
   }
 
-  // A fused expert has nothing left to do for up.
+  // An expert that is fused, or has no gate, has nothing left to do for up.
   [[nodiscard]] bool needs(int expert, Projection projection) const {
-    return projection != kUp || !kind_of(expert).is_fused();
+    return projection != kUp || !kind_of(expert).matrices.front().ends_in_function;
   }
 
   // Prepares a token once for all its experts if they take it alike, and otherwise once for each.
   [[nodiscard]] Inputs prepare_inputs(Projection projection) const {
     const MatrixLayout& any = layout_.block(0).matrix_of(projection);
     const bool by_token = takes_x(projection) && !layout_.is_mixed() &&
-                          !any.scheme.has_own_input() && tokens_ < std::ssize(token_of_row_);
+                          !layout_.function().weighs_input && !any.scheme.has_own_input() &&
+                          tokens_ < std::ssize(token_of_row_);
     int64_t stride = 0;
     for (const BlockLayout& kind : layout_.kinds()) {
       stride = std::max(
@@ -224,11 +240,11 @@ class Pass {
       const int64_t first = tile * matrix.outputs_per_tile();
       const int64_t count = std::min<int64_t>(matrix.outputs_per_tile(), matrix.rows - first);
       const std::span to(output + ((first_row + input) * matrix.rows) + first, count);
-      if (!matrix.gated && projection != kUp) {
+      if (!matrix.ends_in_function && projection != kUp) {
         std::copy_n(sums.data(), count, to.begin());
         return;
       }
-      const std::span gate = matrix.gated ? std::span(sums.data(), count) : to;
+      const std::span gate = matrix.ends_in_function ? std::span(sums.data(), count) : to;
       const std::span up(sums.data() + (matrix.gated ? kTilePairs : 0), count);
       if (layout_.function().has_biases) {
         add_scaled(gate, 1, biases_of(job.expert, kGate) + first);
@@ -239,10 +255,12 @@ class Pass {
 
     std::optional<Refiner> refiner;
     if (product.has_terms()) {
-      refiner.emplace(product, block_of(job.expert), inputs, role_of(projection, matrix),
-                      [&](int64_t input, std::span<float> values) {
-                        read_input(projection, first_row + input, values);
-                      });
+      refiner.emplace(
+          product, block_of(job.expert), inputs,
+          ErrorCheck(matrix, block_of(job.expert), role_of(projection, matrix), layout_.function()),
+          [&](int64_t input, std::span<float> values) {
+            read_input(projection, first_row + input, values);
+          });
     }
     std::array<StripSums, kMaxStripInputs> sums;  // NOLINT(*-member-init): multiply sets them.
     std::array<StripSums, kStreams> scales;       // NOLINT(*-member-init)
@@ -274,12 +292,7 @@ class Pass {
     std::ranges::fill(sum, 0.0F);
     for (int64_t choice = token * batch_.top_k; choice < (token + 1) * batch_.top_k; ++choice) {
       if (row_of_choice_[choice] < 0) continue;
-      float weight = 1.0F;
-      if (batch_.weights != nullptr) {
-        const int64_t index = (first_token_ * batch_.top_k) + choice;
-        widen(at_byte(batch_.weights, index * dtype_bytes(batch_.weight_type)), batch_.weight_type,
-              {&weight, 1});
-      }
+      const float weight = layout_.function().weighs_input ? 1.0F : weight_of(choice);
       add_scaled(sum, weight, outputs_ + (row_of_choice_[choice] * width));
       if (layout_.function().has_biases) {
         add_scaled(sum, weight, biases_of(expert_of_row_[row_of_choice_[choice]], kDown));
@@ -298,6 +311,7 @@ class Pass {
   bool without_terms_ = false;
   std::vector<Job> jobs_;
   std::vector<int64_t> row_of_choice_;
+  std::vector<int64_t> choice_of_row_;
   std::vector<int64_t> token_of_row_;
   std::vector<int> expert_of_row_;
   std::vector<int> magnifying_strips_;  // Of down, by row.

@@ -21,7 +21,7 @@ template <class Lines, int kStrips>
   using Sums = typename Lines::Sums;
   constexpr int kAheadBytes = 3072 / kStrips;
   const MatrixLayout& matrix = strips[0].matrix;
-  const auto* inputs = at_byte<IntegerInput<typename Dot::Code>>(strips[0].inputs[0], 0);
+  const auto* inputs = at_byte<IntegerInput<typename Dot::Code, 1>>(strips[0].inputs[0], 0);
   Lines lines(matrix);
   TileScales<typename Dot::Isa, 1> scales(matrix);
   Sums sums[kStrips][kTilePairs];
@@ -48,7 +48,7 @@ template <class Lines, int kStrips>
         __builtin_prefetch(tiles[i] + offset + kAheadBytes);
       }
       scales.read(matrix, tiles[i]);
-      scales.raise(strips[i].largest_scales);
+      scales.raise(matrix, strips[i].largest_scales);
       for (int pair = 0; pair < kTilePairs; pair += Dot::Isa::kLanes) {
         const auto [upper, lower] = lines.rows(&sums[i][pair]);
         add_to_total<Dot>(*strips[i].sums, pair, upper, scales, input);

@@ -20,17 +20,13 @@ void reorder(std::span<float> row, std::span<const std::int32_t> order) {
   for (std::size_t i = 0; i < row.size(); ++i) row[i] = plain[order[i]];
 }
 
-template <class Code>
-MOEQ_VECTORIZED void store_codes(std::span<const float> codes, float scale, std::byte* target) {
-  auto* input = at_byte<IntegerInput<Code>>(target, 0);
+template <class Code, int kSums>
+MOEQ_VECTORIZED void store_codes(std::span<const float> codes, float scale, int groups,
+                                 IntegerInput<Code, kSums>* input) {
   for (std::size_t first = 0; first < codes.size(); first += kTileColumns, ++input) {
     const float* __restrict tile = &codes[first];
-    int sum = 0;
-    for (int i = 0; i < kTileColumns; ++i) {
-      input->codes[i] = static_cast<Code>(tile[i]);
-      sum += input->codes[i];
-    }
-    input->sum = static_cast<float>(sum);
+    for (int i = 0; i < kTileColumns; ++i) input->codes[i] = static_cast<Code>(tile[i]);
+    input->add_up(groups);
     input->scale = scale;
   }
 }
@@ -54,10 +50,10 @@ Product::Product(const MatrixLayout& matrix, Kernels kernels, [[maybe_unused]] b
   if (!multiplies_integers(matrix.scheme, kernels) ||
       (without_terms && matrix.scheme.activations != ActivationType::Int8)) {
     kernel_ = avx2 ? multiply_floats_avx2 : multiply_floats_avx512;
-  } else if (matrix.scheme.weights == WeightType::Int4) {
+  } else if (matrix.scheme.weight_bits() == 4) {
     form_ = Form::Int8;
-    kernel_ = avx2 ? multiply_int4_avx2 : multiply_int4_avx512;
-    if (avx2) stream_ = stream_int4_avx2;
+    kernel_ = avx2 ? multiply_nibbles_avx2 : multiply_nibbles_avx512;
+    if (avx2 && matrix.groups_per_tile == 1) stream_ = stream_int4_avx2;
   } else {
     form_ = avx2 ? Form::Int16 : Form::Int8;
     kernel_ = avx2 ? multiply_int8_avx2 : multiply_int8_avx512;
@@ -69,7 +65,9 @@ Product::Product(const MatrixLayout& matrix, Kernels kernels, [[maybe_unused]] b
 TermFormat Product::term_format() const {
   // Of Gaussian values, 7% are below four steps. FP8 has coarser steps of its own.
   const float few_steps = matrix_.scheme.activations == ActivationType::Fp8 ? 2 : 4;
-  return {matrix_.column_tiles, form_ == Form::Int16, matrix_.gated ? few_steps : 0};
+  return {matrix_.column_tiles,
+          {matrix_.groups_per_tile, form_ == Form::Int16},
+          matrix_.ends_in_function ? few_steps : 0};
 }
 
 int64_t Product::input_bytes() const {
@@ -89,11 +87,9 @@ void Product::prepare(const std::byte* block, std::span<float> values, std::byte
     rotate(row, scheme.hadamard_block);
     const float scale = quantize_activations(row, scheme, static_scale);
     reorder(row, input_order_of(matrix_, block));
-    if (form_ == Form::Int8) {
-      store_codes<std::int8_t>(padded, scale, input);
-    } else {
-      store_codes<std::int16_t>(padded, scale, input);
-    }
+    term_format().type.visit([&]<class Input>(Input*) {
+      store_codes(padded, scale, matrix_.groups_per_tile, at_byte<Input>(input, 0));
+    });
     return;
   }
   simulate_input(row, scheme, static_scale);

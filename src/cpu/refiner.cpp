@@ -12,12 +12,12 @@ MOEQ_VECTORIZED void add(StripSums& __restrict sums, const StripSums& __restrict
 }  // namespace
 
 Refiner::Refiner(const Product& product, const std::byte* block,
-                 std::span<const std::byte* const> inputs, Role role, Read read)
+                 std::span<const std::byte* const> inputs, ErrorCheck check, Read read)
     : product_(product),
       block_(block),
       inputs_(inputs),
       read_(std::move(read)),
-      check_(product.matrix(), block, role) {
+      check_(std::move(check)) {
   const TermFormat format = product.term_format();
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     levels_[i] = check_.level_of(format.errors(inputs[i]), format.norms(inputs[i]));

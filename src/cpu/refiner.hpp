@@ -16,7 +16,7 @@ class Refiner {
   using Read = std::function<void(int64_t input, std::span<float> values)>;
 
   Refiner(const Product& product, const std::byte* block, std::span<const std::byte* const> inputs,
-          Role role, Read read);
+          ErrorCheck check, Read read);
 
   // Takes what the product made of the inputs' first terms.
   void refine(int64_t row_tile, const StripSums& largest_scales, StripSums* sums);

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/float_formats.hpp"
 #include "layout/layout.hpp"
 
 namespace moeq::cpu {
@@ -26,7 +27,7 @@ struct Strip {
   int64_t row_tile;
   std::span<const std::byte* const> inputs;
   StripSums* sums;  // One for each input, to which the products are added.
-  // If set, the integer kernels raise it to the magnitude of each of its rows' scales.
+  // If set, the integer kernels raise it to each tile's typical scales.
   StripSums* largest_scales = nullptr;
 };
 
@@ -34,26 +35,70 @@ struct Strip {
 // keep more lines on their way for several streams of addresses than for one.
 inline constexpr int kStreams = 3;
 
+inline constexpr int kMaxGroupsPerTile = 8;
+
 // An input of the integer kernels is one of these for each tile.
-template <class Code>
+template <class Code, int kSums>
 struct IntegerInput {
+  void add_up(int groups) {
+    if constexpr (kSums == 1) groups = 1;
+    const int length = kTileColumns / groups;
+    for (int group = 0; group < groups; ++group) {
+      int sum = 0;
+      for (int i = 0; i < length; ++i) sum += codes[(group * length) + i];
+      sums[group] = static_cast<float>(sum);
+    }
+  }
+
   std::array<Code, kTileColumns> codes;
-  float sum;  // Of the codes.
+  std::array<float, kSums> sums;  // Of the codes, in each group of the weights.
   float scale;
 };
 
-// For each nibble, its code plus 8.
-constexpr std::array<std::uint8_t, 16> unsigned_codes(NibbleEncoding encoding) {
-  std::array<std::uint8_t, 16> codes{};
-  for (int i = 0; i < 16; ++i) codes[i] = static_cast<std::uint8_t>(decode_nibble(i, encoding) + 8);
+template <class Code, int kGroups>
+using InputForGroups = IntegerInput<Code, kGroups == 1 ? 1 : kMaxGroupsPerTile>;
+
+// Which of those a kernel takes.
+struct InputType {
+  // Returns use(an IntegerInput*, for its type).
+  template <class Use>
+  decltype(auto) visit(const Use& use) const {
+    if (groups > 1) return use(static_cast<IntegerInput<std::int8_t, kMaxGroupsPerTile>*>(nullptr));
+    if (has_wide_codes) return use(static_cast<IntegerInput<std::int16_t, 1>*>(nullptr));
+    return use(static_cast<IntegerInput<std::int8_t, 1>*>(nullptr));
+  }
+
+  int groups = 1;
+  bool has_wide_codes = false;
+};
+
+// How the integer kernels take 4-bit weights: a weight is (unsigned code - offset) * unit.
+struct UnsignedCodes {
+  std::array<std::uint8_t, 16> of_nibble{};
+  float offset = 0;
+  float unit = 0;
+};
+
+constexpr UnsignedCodes unsigned_codes(NibbleEncoding encoding) {
+  const bool is_fp4 = encoding == NibbleEncoding::Plain;
+  UnsignedCodes codes{.offset = is_fp4 ? 12.0F : 8.0F, .unit = is_fp4 ? 0.5F : 1.0F};
+  for (std::uint8_t i = 0; i < 16; ++i) {
+    const float weight = is_fp4 ? fp4_to_float(i) : static_cast<float>(decode_nibble(i, encoding));
+    codes.of_nibble[i] = static_cast<std::uint8_t>((weight / codes.unit) + codes.offset);
+  }
   return codes;
 }
 
-inline const std::array<std::uint8_t, 16>& unsigned_codes_of(const MatrixLayout& matrix) {
-  static constexpr std::array kPlusEight = unsigned_codes(NibbleEncoding::PlusEight);
-  static constexpr std::array kZigzag = unsigned_codes(NibbleEncoding::Zigzag);
-  return matrix.nibbles == NibbleEncoding::Zigzag ? kZigzag : kPlusEight;
+inline const UnsignedCodes& unsigned_codes_of(const MatrixLayout& matrix) {
+  static constexpr std::array kOfEncoding = {unsigned_codes(NibbleEncoding::PlusEight),
+                                             unsigned_codes(NibbleEncoding::Zigzag),
+                                             unsigned_codes(NibbleEncoding::Plain)};
+  return kOfEncoding.at(static_cast<std::size_t>(matrix.nibbles));
 }
+
+// For each row of a tile, one scale that stands for those of its groups where an error is
+// estimated. Only the integer kernels need that, and every processor that has one has AVX2.
+StripSums typical_scales_avx2(const MatrixLayout& matrix, const std::byte* tile);
 
 // Floats in the order of the checkpoint. Unpacks to the plain form, and sums in double.
 void multiply_reference(const Strip& strip);
@@ -63,13 +108,14 @@ void multiply_floats_portable(const Strip& strip);
 void multiply_floats_avx2(const Strip& strip);
 void multiply_floats_avx512(const Strip& strip);
 
-// IntegerInput<int8_t>, but int16_t for the int8 weights of AVX2.
-void multiply_int4_avx2(const Strip& strip);
+// IntegerInput of int8_t, but of int16_t for the int8 weights of AVX2.
+void multiply_nibbles_avx2(const Strip& strip);
 void multiply_int8_avx2(const Strip& strip);
-void multiply_int4_avx512(const Strip& strip);
+void multiply_nibbles_avx512(const Strip& strip);
 void multiply_int8_avx512(const Strip& strip);
 
-// The same sums, for one or kStreams strips of a matrix that share their only input.
+// The same sums, for one or kStreams strips of a matrix that share their only input. With one
+// scale for each row of a tile.
 void stream_int4_avx2(std::span<const Strip> strips);
 void stream_int8_avx2(std::span<const Strip> strips);
 

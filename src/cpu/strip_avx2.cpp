@@ -22,12 +22,24 @@ struct Avx2 {
   static constexpr int kRegisters = 16;
   using Ints = std::int32_t __attribute__((vector_size(32)));
   using Shorts = std::int16_t __attribute__((vector_size(32)));
+  using Bytes = std::uint8_t __attribute__((vector_size(32)));
   using Floats = float __attribute__((vector_size(32)));
 
   static Ints gather(const std::byte* first) {
     return Ints(_mm256_set_m128i(load<__m128i>(first + (4 * kPairBytes)), load<__m128i>(first)));
   }
-  static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Ints load_shorts(const std::byte* first) {
+    return Ints(_mm256_cvtepu16_epi32(load<__m128i>(first)));
+  }
+  static bool has_zero(Bytes bytes) { return _mm256_movemask_epi8(__m256i(bytes == 0)) != 0; }
+  static Shorts even_bytes_times_16(Bytes bytes) {
+    return Shorts(_mm256_maddubs_epi16(_mm256_set1_epi16(16), __m256i(bytes)));
+  }
+  static Floats multiply_add(Floats a, Floats b, Floats c) {
+    Floats sum = _mm256_fmadd_ps(a, b, c);
+    asm volatile("" : "+x"(sum));  // GCC would put those of one sum next to each other.
+    return sum;
+  }
   static std::array<Floats, 2> widen(Shorts halves) {
     return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves))),
             _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1))};
@@ -42,18 +54,21 @@ Ints in_order(__m256i sum) {
   return Ints(sum);
 }
 
-// vpmaddubsw takes the weights unsigned. Sixteen products of 15 and -128 fit into 16 bits.
-struct Int4Dot {
+// vpmaddubsw takes the weights unsigned. A lane of 16 bits has half of the columns, and holds
+// sixteen products of 15 and -128, or eight of FP4's 24.
+template <WeightType kType>
+struct NibbleDot {
   using Isa = Avx2;
   using Code = std::int8_t;
   static constexpr int kBits = 4;
   static constexpr int kInputsAtOnce = 4;
-  static constexpr float kOffset = 8;
+  static constexpr float kOffset = kUnsignedCodes<kType>.offset;
+  static constexpr float kUnit = kUnsignedCodes<kType>.unit;
   static constexpr int kInputsToStream = 3;
-  static constexpr bool kSumsIn16Bits = true;
+  static constexpr int kColumnsInOneSum = kType == WeightType::Fp4 ? 16 : 32;
 
-  explicit Int4Dot(const MatrixLayout& matrix)
-      : codes(_mm256_broadcastsi128_si256(load<__m128i>(&unsigned_codes_of(matrix)))) {}
+  explicit NibbleDot(const MatrixLayout& matrix)
+      : codes(_mm256_broadcastsi128_si256(load<__m128i>(&unsigned_codes_of(matrix).of_nibble))) {}
 
   [[nodiscard]] Ints decode(Ints nibbles) const {
     return Ints(_mm256_shuffle_epi8(codes, __m256i(nibbles & 0x0F0F0F0F)));
@@ -69,6 +84,8 @@ struct Int4Dot {
   __m256i codes;
 };
 
+using Int4Dot = NibbleDot<WeightType::Int4>;
+
 // With unsigned weights vpmaddubsw would saturate, so both sides take 16 bits. A weight goes into
 // the high byte, which needs no sign extension. 128 products of 2^15 and 2^7 fit into a lane.
 struct Int8Dot {
@@ -77,8 +94,9 @@ struct Int8Dot {
   static constexpr int kBits = 8;
   static constexpr int kInputsAtOnce = 5;
   static constexpr float kOffset = 0;
+  static constexpr float kUnit = 1;
   static constexpr int kInputsToStream = 3;
-  static constexpr bool kSumsIn16Bits = false;
+  static constexpr int kColumnsInOneSum = kTileColumns;
 
   explicit Int8Dot(const MatrixLayout& /*matrix*/) {}
 
@@ -202,10 +220,18 @@ class Int8Lines {
 }  // namespace
 
 void multiply_floats_avx2(const Strip& strip) { multiply_floats<Avx2>(strip); }
-void multiply_int4_avx2(const Strip& strip) { IntegerKernel<Int4Dot>(strip).run(); }
+void multiply_nibbles_avx2(const Strip& strip) { multiply_nibbles<NibbleDot>(strip); }
 void multiply_int8_avx2(const Strip& strip) { IntegerKernel<Int8Dot>(strip).run(); }
 void stream_int4_avx2(std::span<const Strip> strips) { stream<Int4Lines>(strips); }
 void stream_int8_avx2(std::span<const Strip> strips) { stream<Int8Lines>(strips); }
+
+StripSums typical_scales_avx2(const MatrixLayout& matrix, const std::byte* tile) {
+  TileScales<Avx2, kMaxGroupsPerTile> scales(matrix);
+  scales.read(matrix, tile);
+  StripSums typical{};
+  scales.raise(matrix, &typical);
+  return typical;
+}
 
 }  // namespace moeq::cpu
 

@@ -26,6 +26,7 @@ struct Avx512 {
   static constexpr int kRegisters = 32;
   using Ints = std::int32_t __attribute__((vector_size(64)));
   using Shorts = std::int16_t __attribute__((vector_size(64)));
+  using Bytes = std::uint8_t __attribute__((vector_size(64)));
   using Floats = float __attribute__((vector_size(64)));
 
   static Ints gather(const std::byte* first) {
@@ -34,6 +35,13 @@ struct Avx512 {
     const __m256i high = _mm256_set_m128i(quarter(3), quarter(2));
     return Ints(_mm512_inserti32x8(_mm512_castsi256_si512(low), high, 1));
   }
+  static Ints load_shorts(const std::byte* first) {
+    return Ints(_mm512_maskz_cvtepu16_epi32(kAllLanes, load<__m256i>(first)));
+  }
+  static bool has_zero(Bytes bytes) {
+    return _mm512_testn_epi8_mask(__m512i(bytes), __m512i(bytes)) != 0;
+  }
+  static Shorts even_bytes_times_16(Bytes bytes) { return Shorts(bytes) << 8 >> 4; }
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static std::array<Floats, 2> widen(Shorts halves) {
     const auto all = __m512i(halves);
@@ -50,7 +58,7 @@ struct VnniDot {
   using Code = std::int8_t;
   static constexpr int kInputsAtOnce = 8;
   static constexpr int kInputsToStream = 4;
-  static constexpr bool kSumsIn16Bits = false;
+  static constexpr int kColumnsInOneSum = kTileColumns;
 
   // With the intrinsic, GCC 12 copies every sum to another register and back.
   static Ints add(Ints sum, Ints weights, Ints x) {
@@ -60,12 +68,15 @@ struct VnniDot {
   static Ints widen(Ints sum) { return sum; }
 };
 
-struct Int4Dot : VnniDot {
+template <WeightType kType>
+struct NibbleDot : VnniDot {
   static constexpr int kBits = 4;
-  static constexpr float kOffset = 8;
+  static constexpr float kOffset = kUnsignedCodes<kType>.offset;
+  static constexpr float kUnit = kUnsignedCodes<kType>.unit;
 
-  explicit Int4Dot(const MatrixLayout& matrix)
-      : codes(_mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(&unsigned_codes_of(matrix)))) {}
+  explicit NibbleDot(const MatrixLayout& matrix)
+      : codes(_mm512_maskz_broadcast_i32x4(kAllLanes,
+                                           load<__m128i>(&unsigned_codes_of(matrix).of_nibble))) {}
 
   [[nodiscard]] Ints decode(Ints nibbles) const {
     return Ints(_mm512_shuffle_epi8(codes, __m512i(nibbles & 0x0F0F0F0F)));
@@ -77,6 +88,7 @@ struct Int4Dot : VnniDot {
 struct Int8Dot : VnniDot {
   static constexpr int kBits = 8;
   static constexpr float kOffset = 128;
+  static constexpr float kUnit = 1;
 
   explicit Int8Dot(const MatrixLayout& /*matrix*/) {}
 
@@ -86,7 +98,7 @@ struct Int8Dot : VnniDot {
 }  // namespace
 
 void multiply_floats_avx512(const Strip& strip) { multiply_floats<Avx512>(strip); }
-void multiply_int4_avx512(const Strip& strip) { IntegerKernel<Int4Dot>(strip).run(); }
+void multiply_nibbles_avx512(const Strip& strip) { multiply_nibbles<NibbleDot>(strip); }
 void multiply_int8_avx512(const Strip& strip) { IntegerKernel<Int8Dot>(strip).run(); }
 
 }  // namespace moeq::cpu

@@ -9,9 +9,19 @@ struct Portable {
   static constexpr int kRegisters = 16;
   using Ints = std::int32_t __attribute__((vector_size(16)));
   using Shorts = std::int16_t __attribute__((vector_size(16)));
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
   using Floats = float __attribute__((vector_size(16)));
 
   static Ints gather(const std::byte* first) { return load<Ints>(first); }
+  static Ints load_shorts(const std::byte* first) {
+    const auto shorts = load<std::array<std::uint16_t, kLanes>>(first);
+    return Ints{shorts[0], shorts[1], shorts[2], shorts[3]};
+  }
+  static bool has_zero(Bytes bytes) {
+    const auto zeros = Ints(bytes == 0);
+    return (zeros[0] | zeros[1] | zeros[2] | zeros[3]) != 0;
+  }
+  static Shorts even_bytes_times_16(Bytes bytes) { return Shorts(bytes) << 8 >> 4; }
   static Floats multiply_add(Floats a, Floats b, Floats c) { return (a * b) + c; }
   static std::array<Floats, 2> widen(Shorts halves) {
     return {from_fp16(Ints(__builtin_shufflevector(halves, halves, 0, 0, 1, 1, 2, 2, 3, 3))),

@@ -27,14 +27,14 @@ struct Taken {
   float norm = 0;
 };
 
-template <class Code>
+template <class Code, int kSums>
 MOEQ_VECTORIZED Taken take_tile(const TermFormat& format, float* __restrict rest, bool is_first,
-                                IntegerInput<Code>* __restrict term) {
+                                IntegerInput<Code, kSums>* __restrict term) {
   std::int32_t bits = 0;
   for (int i = 0; i < kTileColumns; ++i) bits = std::max(bits, magnitude_bits(rest[i]));
   const auto largest = std::bit_cast<float>(bits);
   if (!is_finite(largest) || largest < FLT_MIN) {
-    *term = {.codes = {}, .sum = 0, .scale = is_finite(largest) ? 0 : NAN};
+    *term = {.codes = {}, .sums = {}, .scale = is_finite(largest) ? 0 : NAN};
     return {};
   }
   const float finest = std::max(largest / 127, FLT_MIN);
@@ -43,7 +43,6 @@ MOEQ_VECTORIZED Taken take_tile(const TermFormat& format, float* __restrict rest
   const float inverse = 1 / scale;
   std::array<float, kTileColumns> steps;  // NOLINT(*-member-init)
   const float few_steps = format.few_steps;
-  int sum = 0;
   int code_squares = 0;
   int small = 0;
   int zeros = 0;
@@ -53,12 +52,11 @@ MOEQ_VECTORIZED Taken take_tile(const TermFormat& format, float* __restrict rest
     small += static_cast<int>(std::abs(quotient) < few_steps);
     zeros += static_cast<int>(rest[i] == 0);
     term->codes[i] = static_cast<Code>(static_cast<int>(code));
-    sum += static_cast<int>(code);
     code_squares += static_cast<int>(code * code);
     rest[i] -= code * scale;
     steps[i] = rest[i] * inverse;
   }
-  term->sum = static_cast<float>(sum);
+  term->add_up(format.type.groups);
   term->scale = scale;
 
   // The addend stands for a rest so small that its squares underflow.
@@ -81,10 +79,9 @@ void add_up(float* of_row, int64_t tiles) {
   *of_row = static_cast<float>(std::sqrt(squares));
 }
 
-template <class Code>
+template <class Input>
 void take_tiles(const TermFormat& format, std::span<float> rest, std::span<const float> before,
-                std::byte* term) {
-  auto* inputs = at_byte<IntegerInput<Code>>(term, 0);
+                Input* inputs) {
   auto* errors = at_byte<float>(inputs + format.tiles, 0);
   float* norms = errors + 1 + format.tiles;
   const float least = kShareToTake * largest_magnitude(before);
@@ -107,14 +104,15 @@ void take_tiles(const TermFormat& format, std::span<float> rest, std::span<const
 
 const std::byte* TermFormat::tile(const std::byte* term, int64_t index) const {
   const std::byte* input = term + (index * tile_bytes());
-  const float scale = has_wide_codes ? at_byte<IntegerInput<std::int16_t>>(input, 0)->scale
-                                     : at_byte<IntegerInput<std::int8_t>>(input, 0)->scale;
+  const float scale =
+      type.visit([&]<class Input>(Input*) { return at_byte<Input>(input, 0)->scale; });
   return scale == 0 ? nullptr : input;
 }
 
 void TermFormat::take(std::span<float> rest, const std::byte* previous, std::byte* term) const {
   const auto before = previous == nullptr ? std::span<const float>() : errors(previous).of_tiles;
-  (has_wide_codes ? take_tiles<std::int16_t> : take_tiles<std::int8_t>)(*this, rest, before, term);
+  type.visit(
+      [&]<class Input>(Input*) { take_tiles(*this, rest, before, at_byte<Input>(term, 0)); });
 }
 
 }  // namespace moeq::cpu

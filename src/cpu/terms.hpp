@@ -22,7 +22,7 @@ struct Norms {
 
 struct TermFormat {
   [[nodiscard]] int64_t tile_bytes() const {
-    return has_wide_codes ? sizeof(IntegerInput<std::int16_t>) : sizeof(IntegerInput<std::int8_t>);
+    return type.visit([](auto* input) { return int64_t{sizeof(*input)}; });
   }
   [[nodiscard]] int64_t bytes() const {
     return (tiles * tile_bytes()) + (2 * (1 + tiles) * int64_t{sizeof(float)});
@@ -42,7 +42,7 @@ struct TermFormat {
   void take(std::span<float> rest, const std::byte* previous, std::byte* term) const;
 
   int64_t tiles = 0;
-  bool has_wide_codes = false;
+  InputType type;
   // A tile has outliers if a quarter of its values, zeros aside, are below so many steps.
   float few_steps = 0;
 };

@@ -33,7 +33,8 @@ struct MatrixLayout {
   int64_t rows = 0;  // Outputs. If gated, each has a gate row and an up row.
   int64_t columns = 0;
   bool gated = false;
-  bool ends_in_swiglu = false;  // If gated, and its expert's function is plain.
+  bool ends_in_function = false;  // If its outputs alone make the hidden values.
+  bool ends_in_swiglu = false;    // If that function is SwiGLU.
 
   int64_t row_tiles = 0;
   int64_t column_tiles = 0;
@@ -64,8 +65,8 @@ MatrixLayout lay_out_newest(const Scheme& scheme, int64_t rows, int64_t columns,
 enum Projection : std::uint8_t { kGate, kUp, kDown };
 inline constexpr std::array kProjections = {kGate, kUp, kDown};
 
-// One relocatable block. It is an expert (gate and up, fused or not, then down) or a dense matrix.
-// An expert with biases starts with them, in fp32: gate's, up's and down's.
+// One relocatable block. It is an expert (gate, if it has one, and up, fused or not; then down) or
+// a dense matrix. An expert with biases starts with them, in fp32: gate's, up's and down's.
 struct BlockLayout {
   // `fused` needs gate and up to have one scheme, and to treat their input alike.
   static BlockLayout expert(const std::array<Scheme, 3>& schemes, int64_t hidden,
@@ -84,6 +85,7 @@ struct BlockLayout {
   [[nodiscard]] int64_t biases() const {
     return function.has_biases ? first_bias(kDown) + last().rows : 0;
   }
+  // Without a gate, up stands for it.
   [[nodiscard]] const MatrixLayout& matrix_of(Projection projection) const;
 
   std::vector<MatrixLayout> matrices;

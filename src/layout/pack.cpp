@@ -181,10 +181,10 @@ BlockLayout layout_of(const BlockSource& source, const ExpertFunction& function)
     in_context(matrix.name,
                [&] { return lay_out_newest(matrix.scheme, matrix.rows, matrix.columns, false); });
   }
-  const MatrixSource& gate = source.front();
+  const MatrixSource& gate = source[function.has_gate ? kGate : kUp];
   if (source.size() == 1) return BlockLayout::dense(gate.scheme, gate.rows, gate.columns);
   const MatrixSource& up = source[kUp];
-  const bool fused = gate.scheme == up.scheme &&
+  const bool fused = function.has_gate && gate.scheme == up.scheme &&
                      static_cast<float>(gate.input_scale) == static_cast<float>(up.input_scale) &&
                      gate.group_of_input == up.group_of_input;
   return BlockLayout::expert({gate.scheme, up.scheme, source[kDown].scheme}, gate.columns,
@@ -200,7 +200,7 @@ void pack_block(const BlockSource& source, const BlockLayout& layout, std::byte*
   std::ranges::copy(std::as_bytes(biases), block);
   // A gated matrix's two sources share bytes, so one task packs the same band of both.
   std::vector<std::pair<std::size_t, int64_t>> tasks;
-  for (std::size_t index = 0; index < source.size(); ++index) {
+  for (std::size_t index = layout.function.has_gate ? kGate : kUp; index < source.size(); ++index) {
     const TileRows place = tile_rows_of(layout, index);
     if (place.first_tile_row != 0) continue;
     pack_input_data(source[index], place.layout, block);
@@ -256,6 +256,7 @@ BlockSource unpack_block(const BlockLayout& layout, const std::byte* block,
   for (const MatrixLayout& matrix : layout.matrices) {
     std::ranges::move(unpack_matrix(matrix, block, name), std::back_inserter(sources));
   }
+  if (!layout.function.has_gate) sources.insert(sources.begin(), MatrixSource(sources.front()));
   return sources;
 }
 

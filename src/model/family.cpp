@@ -86,6 +86,17 @@ ExpertFunction geglu(const Json& config, int /*layer*/) {
   return {.activation = Activation::GeluTanh};
 }
 
+ExpertFunction squared_relu(const Json& config, int /*layer*/) {
+  choice_at(config, "mlp_hidden_act", {"relu2"}, "relu2");
+  return {.activation = Activation::Relu, .has_gate = false};
+}
+
+ExpertFunction weighted_input(const Json& config, int layer) {
+  ExpertFunction function = swiglu(config, layer);
+  function.weighs_input = true;
+  return function;
+}
+
 // clang-format off
 constexpr std::array kPlainFamilies = {
     "afmoe", "axk1", "axk2", "beam", "cohere2_moe", "deepseek_v2", "deepseek_v32", "dots1",
@@ -128,6 +139,9 @@ std::vector<Family> all_families() {
       {"gpt_oss", as_gpt_oss<true>, Fusion::Interleaved},
       {"gemma4", geglu},
       {"gemma4_text", geglu},
+      {"nemotron_h", squared_relu},
+      {"llama4", weighted_input, Fusion::Transposed},
+      {"llama4_text", weighted_input, Fusion::Transposed},
   };
   for (const char* model_type : kPlainFamilies) table.push_back({model_type, swiglu});
   return table;

@@ -22,9 +22,10 @@ constexpr std::array kLayersPrefixes = {"model.layers.",
                                         "language_model.model.layers.",
                                         "language_model.model.blocks.",
                                         "language_model.layers.",
+                                        "backbone.layers.",
                                         "layers."};
-constexpr std::array kMoeSuffixes = {".mlp", ".block_sparse_moe", ".feed_forward", ".ffn", ".moe",
-                                     ""};
+constexpr std::array kMoeSuffixes = {
+    ".mlp", ".block_sparse_moe", ".feed_forward", ".ffn", ".moe", ".mixer", ""};
 
 const Json& text_config(const Json& config, const Family& family) {
   const Json& nested = member(config, "text_config");
@@ -37,6 +38,18 @@ std::string first_key(const Json& config, const std::vector<std::string>& keys) 
     return !member(config, key).is_null() && !member(config, key).is_array();
   });
   return present == keys.end() ? keys[0] : *present;
+}
+
+int layer_count(const Json& config) {
+  const std::string key = first_key(config, {"num_hidden_layers", "num_layers"});
+  // Nemotron-H lists its layers, and transformers then ignores their number.
+  for (const char* list : {"layers_block_type", "layer_types"}) {
+    const Json& types = member(config, list);
+    if (member(config, "model_type") == "nemotron_h" && types.is_array()) {
+      return static_cast<int>(integer_at({{list, types.size()}}, list, 1, kMaxLayers));
+    }
+  }
+  return static_cast<int>(integer_at(config, key, 1, kMaxLayers));
 }
 
 int expert_count(const Json& config, const Family& family) {
@@ -66,10 +79,11 @@ bool holds_experts(const std::string& tensor, const std::string& moe) {
 ModelShape::ModelShape(const Json& config) : family(&family_of(config)) {
   const Json& text = text_config(config, *family);
   const std::optional<Architecture>& known = family->architecture;
-  const std::string layers_key = first_key(text, {"num_hidden_layers", "num_layers"});
-  layers = static_cast<int>(integer_at(text, layers_key, 1, kMaxLayers));
+  layers = layer_count(text);
   experts = expert_count(text, *family);
-  hidden = integer_at(text, "hidden_size", 1, kMaxColumns);
+  hidden = integer_at(text,
+                      member(text, "moe_latent_size").is_null() ? "hidden_size" : "moe_latent_size",
+                      1, kMaxColumns);
   intermediate =
       integer_at(text, known ? known->size_key : first_key(text, kSizeKeys), 1, kMaxColumns);
   for (int layer = 0; layer < layers; ++layer) {

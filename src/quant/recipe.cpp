@@ -49,6 +49,12 @@ Recipe Recipe::named(const std::string& name) {
   std::string names;
   for (const auto& [known, recipe] : kRecipes) {
     if (key == known) return recipe;
+    for (const int size : {16, 32, 64, 128}) {
+      if (recipe.scheme.weights != kInt4 || key != concat(known, "-g", size)) continue;
+      Recipe grouped = recipe;
+      grouped.scheme.group_size = size;
+      return grouped;
+    }
     names += concat(names.empty() ? "" : ", ", known);
   }
   fail("found the scheme '", name, "', expected one of ", names);

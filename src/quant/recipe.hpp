@@ -8,7 +8,8 @@
 namespace moeq {
 
 struct Recipe {
-  // One of the names of Quantization::scheme, in any letter case.
+  // One of the names of Quantization::scheme, in any letter case. An int4 one may end in its group
+  // size, as w4a16-g32 does.
   static Recipe named(const std::string& name);
 
   // Only an expert's down projection is ever rotated. The source has floats.

@@ -19,7 +19,7 @@ def describe_machine(machine: str, roofline: Roofline) -> str:
 
 def header(*, stages: bool, tiles: bool) -> str:
     return (
-        f"{'scheme':<12}{'model':<17}{'routing':<8}{'tokens':>6}{'time':>10}{'of floor':>9}"
+        f"{'scheme':<16}{'model':<17}{'routing':<8}{'tokens':>6}{'time':>10}{'of floor':>9}"
         f"{'bf16':>10}{'ratio':>7}{'error':>7}"
         f"  {' + '.join(STAGES) + '; ' if stages else ''}{'tiles' if tiles else ''}"
     )
@@ -32,7 +32,7 @@ def row(cell: Cell) -> str:
         f"{plain:>10.1f}{plain / cell.microseconds:>6.2f}x" if plain else f"{'-':>10}{'-':>7}"
     )
     return (
-        f"{cell.scheme:<12}{cell.model:<17}{cell.routing:<8}{cell.tokens:>6}"
+        f"{cell.scheme:<16}{cell.model:<17}{cell.routing:<8}{cell.tokens:>6}"
         f"{cell.microseconds:>10.1f}{cell.floor_microseconds / cell.microseconds:>9.0%}"
         f"{baseline}{cell.distance:>7.1%}  {stages}{'; ' if stages else ''}{cell.tiles}"
     )

@@ -16,6 +16,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeq import _core
+from moeq._hf.callers import adapt_callers
 from moeq._hf.pretrained import (
     build_config,
     find_experts,
@@ -43,9 +44,12 @@ _EXPERT_SETTINGS = (
     "hidden_act",
     "hidden_activation",
     "hidden_size",
+    "layers_block_type",
+    "mlp_hidden_act",
     "mlp_only_layers",
     "model_type",
     "moe_intermediate_size",
+    "moe_latent_size",
     "moe_layer_end_index",
     "moe_layer_interval",
     "moe_layer_start_index",
@@ -194,6 +198,7 @@ class MoeqQuantizer(HfQuantizer):
                 f"num_hidden_layers: found {layers}, with experts in the layers {sorted(found)}, "
                 f"expected them in {checkpoint.sparse_layers} as in {self._folder}"
             )
+        adapt_callers(model, found.values())
         sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
         if ranks is None:
             for layer, source in sources.items():

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads) activate(const __grid_constant__ Act
   };
   for (auto unit = static_cast<int>(2 * threadIdx.x); unit < args.units; unit += 2 * kThreads) {
     const int first = args.is_fused ? unit + (unit / kTilePairs * kTilePairs) : unit;
-    const int second = first + (args.is_fused ? kTilePairs : args.pitch);
+    const int apart = args.function.has_gate ? args.pitch : 0;
+    const int second = first + (args.is_fused ? kTilePairs : apart);
     const float2 gates = unpack_bf16(__ldcg(factors + (first / 2)));
     const float2 ups = unpack_bf16(__ldcg(factors + (second / 2)));
     hidden[unit / 2] = pack_bf16(value(unit, gates.x, ups.x), value(unit + 1, gates.y, ups.y));

@@ -99,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 8)
     const bool has_choice = lane < kChoicesInFlight && first + lane < top_k;
     const int choice = (token * top_k) + first + lane;
     const int lane_row = has_choice ? row_of(args, choice) : -1;
-    const float weight = has_choice ? early_weight_of(args.batch, choice) : 0.0F;
+    const float weight =
+        has_choice && args.weighs_rows ? early_weight_of(args.batch, choice) : 1.0F;
     const Element* sources[kChoicesInFlight];
 #pragma unroll
     for (int i = 0; i < kChoicesInFlight; ++i) {

@@ -50,6 +50,7 @@ struct QuantizeArgs {
   const void* hidden = nullptr;        // bf16 [rows][pitch]; if null, the choice's token is read.
   const void* up = nullptr;  // If set, `hidden` is the gate, and SwiGLU is still to be done.
   int pitch = 0;
+  bool weighs_rows = false;  // By their choices' routing weights.
   InputFormat format{};
   Activations output{};
   float* output_factors = nullptr;  // If set, gets each row's scale, or 1 if it has several.
@@ -63,14 +64,15 @@ struct ActivateArgs {
   const int* row_of_choice = nullptr;
   ExpertFunction function;
   int units = 0;
-  // bf16 [rows][2 * pitch]: all of gate and then all of up, or if fused 32 of each in turn.
+  // bf16 [rows][2 * pitch]: all of gate, if there is one, and then all of up, or if fused 32 of
+  // each in turn.
   const void* factors = nullptr;
   bool is_fused = false;
   void* hidden = nullptr;  // bf16 [rows][pitch]
   int pitch = 0;
 };
 
-// Sums each token's rows, weighted.
+// Sums each token's rows.
 struct CombineArgs {
   Batch batch;
   int experts = 0;
@@ -82,6 +84,7 @@ struct CombineArgs {
   bool discards = false;  // Whether the rows are still in the cache, and made of whole lines.
   AddressTable blocks{};  // If set, each has down's biases, from this float on.
   int first_bias = 0;
+  bool weighs_rows = true;  // By their choices' routing weights.
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);

@@ -75,6 +75,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     load(reads_x ? args.batch.x : args.hidden);
     widen_pairs(raw.pairs, values, reads_x ? args.batch.dtype : DType::BFloat16);
   }
+  if (args.weighs_rows && row >= 0) {
+    const float weight = early_weight_of(args.batch, choice);
+#pragma unroll
+    for (float& value : values) value *= weight;
+  }
   if (args.up != nullptr) {
     load(args.up);
 #pragma unroll
@@ -97,7 +102,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 bool has_plain_rows(const QuantizeArgs& args) {
   const InputFormat& format = args.format;
   if (args.is_mixed || format.scaling == ActivationScaling::Static || format.order_offset >= 0 ||
-      args.up != nullptr || format.columns % 8 != 0 ||
+      args.up != nullptr || args.weighs_rows || format.columns % 8 != 0 ||
       team_threads(format.columns) > kMaxPlainThreads) {
     return false;
   }

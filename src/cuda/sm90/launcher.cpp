@@ -74,8 +74,8 @@ bool is_aligned(const void* memory) { return reinterpret_cast<std::uintptr_t>(me
 // Whether every expert takes x in the same form, which the sort can then make once per token.
 bool shares_input(const LayerLayout& layout) {
   const Scheme& scheme = layout.kinds().front().matrices.front().scheme;
-  return !layout.is_mixed() && !scheme.has_own_input() && scheme.hadamard_block == 1 &&
-         layout.inputs() <= kMaxSortColumns;
+  return !layout.is_mixed() && !layout.function().weighs_input && !scheme.has_own_input() &&
+         scheme.hadamard_block == 1 && layout.inputs() <= kMaxSortColumns;
 }
 
 class Launcher {
@@ -178,22 +178,25 @@ class Launcher {
   void run_experts() {
     const std::vector<BlockLayout>& kinds = call_.layout.kinds();
     const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
-    const bool is_plain = call_.layout.function().is_plain();
+    const ExpertFunction& function = call_.layout.function();
+    const bool is_swiglu = function.is_swiglu();
     sort(kinds.front().matrices.front(), sort_quantizes);
     is_wait_pending_ = true;
     for (int kind = 0; kind < std::ssize(kinds); ++kind) {
       const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
       for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
-        if (i > 0 || !sort_quantizes) quantize(kind, matrices[i], {});
-        multiply(kind, matrices[i], is_plain ? hidden_output(i) : factors_output(matrices[i], i),
+        if (i > 0 || !sort_quantizes)
+          quantize(kind, matrices[i], {.weighs_rows = function.weighs_input});
+        multiply(kind, matrices[i], is_swiglu ? hidden_output(i) : factors_output(matrices[i], i),
                  true);
       }
-      if (!is_plain) activate(kind);
-      quantize(kind, matrices.back(),
-               {.hidden = scratch(workspace_.hidden[0]),
-                .up = kinds[kind].is_fused() || !is_plain ? nullptr : scratch(workspace_.hidden[1]),
-                .pitch = workspace_.hidden_pitch,
-                .output_factors = scratch<float>(workspace_.output_factors)});
+      if (!is_swiglu) activate(kind);
+      quantize(
+          kind, matrices.back(),
+          {.hidden = scratch(workspace_.hidden[0]),
+           .up = kinds[kind].is_fused() || !is_swiglu ? nullptr : scratch(workspace_.hidden[1]),
+           .pitch = workspace_.hidden_pitch,
+           .output_factors = scratch<float>(workspace_.output_factors)});
       multiply(kind, matrices.back(), down_output(), false);
     }
     combine(routing_.row_of_choice);
@@ -303,7 +306,8 @@ class Launcher {
          .columns = static_cast<int>(call_.layout.outputs()),
          .discards = fits_cache() && reinterpret_cast<std::uintptr_t>(call_.workspace) % 128 == 0,
          .blocks = call_.layout.function().has_biases ? call_.blocks : AddressTable{},
-         .first_bias = static_cast<int>(call_.layout.block(0).first_bias(kDown))},
+         .first_bias = static_cast<int>(call_.layout.block(0).first_bias(kDown)),
+         .weighs_rows = !call_.layout.function().weighs_input},
         stream_);
   }
 

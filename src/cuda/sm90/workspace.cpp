@@ -54,7 +54,7 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
   hidden[0] = take(int64_t{2} * rows * hidden_pitch);
   const int plain_parts = all_fused ? 0 : 1;
   hidden[1] =
-      take(int64_t{2} * rows * hidden_pitch * (layout.function().is_plain() ? plain_parts : 2));
+      take(int64_t{2} * rows * hidden_pitch * (layout.function().is_swiglu() ? plain_parts : 2));
   // With one kind of expert, nothing needs the hidden rows once down starts.
   const int64_t after_hidden = bytes;
   if (!layout.is_mixed()) bytes = after_planes;

@@ -36,7 +36,8 @@ std::array<Module, 3> ModuleReader::find_expert(int layer, int expert) const {
   const ModelShape& shape = folder_.shape;
   const int64_t size = shape.intermediate;
   const auto separate = [&](const std::string& prefix, const ProjectionNames& names) {
-    return std::array{Module{prefix + names[kGate], size, shape.hidden},
+    const Projection gate = shape.functions.at(layer).has_gate ? kGate : kUp;
+    return std::array{Module{prefix + names[gate], size, shape.hidden},
                       Module{prefix + names[kUp], size, shape.hidden},
                       Module{prefix + names[kDown], shape.hidden, size}};
   };
@@ -156,6 +157,10 @@ StoredBlock ModuleReader::expert(int layer, int expert) const {
     append(block, open(modules[kDown]));
   } else {
     for (const Module& module : modules) append(block, open(module));
+  }
+  if (!block.function.has_gate && modules[kUp].first_row > 0) {
+    fail(store().folder().string(), ": found ", modules[kUp].name,
+         ", expected experts without a gate");
   }
   if (block.function.has_biases) open_biases(modules, is_interleaved, block);
   for (const Module& module : modules) {

@@ -31,8 +31,13 @@ const Names<Scaling> kScalingNames = {{"token", {ActivationScaling::PerToken, fa
                                       {"static", {ActivationScaling::Static, false}},
                                       {"group-ue8m0", {ActivationScaling::PerGroup, true}}};
 
-const Names<Activation> kFunctionNames = {{"silu", Activation::Silu},
-                                          {"gelu_tanh", Activation::GeluTanh}};
+const Names<Activation> kFunctionNames = {
+    {"silu", Activation::Silu}, {"gelu_tanh", Activation::GeluTanh}, {"relu", Activation::Relu}};
+
+const Names<bool ExpertFunction::*> kFunctionFlags = {
+    {"biases", &ExpertFunction::has_biases},
+    {"gate", &ExpertFunction::has_gate},
+    {"weighs_input", &ExpertFunction::weighs_input}};
 
 // A limit that is infinite is null.
 const Names<float ExpertFunction::*> kFunctionNumbers = {
@@ -99,7 +104,8 @@ Scheme parse_scheme(const Json& parent, const std::string& key) {
 Json function_to_json(const ExpertFunction& function) {
   const auto name = std::ranges::find(kFunctionNames, function.activation,
                                       &Names<Activation>::value_type::second);
-  Json json = {{"activation", name->first}, {"biases", function.has_biases}};
+  Json json = {{"activation", name->first}};
+  for (const auto& [key, flag] : kFunctionFlags) json[key] = function.*flag;
   for (const auto& [key, number] : kFunctionNumbers) {
     json[key] = function.*number == ExpertFunction::kNoLimit ? Json() : Json(function.*number);
   }
@@ -107,10 +113,10 @@ Json function_to_json(const ExpertFunction& function) {
 }
 
 ExpertFunction parse_function(const Json& json) {
-  require_known_keys(json, {"activation", "biases", "alpha", "gate_limit", "activated_limit",
-                            "up_limit", "up_offset"});
-  ExpertFunction function{.activation = value_at(json, "activation", kFunctionNames),
-                          .has_biases = boolean_at(json, "biases")};
+  require_known_keys(json, {"activation", "biases", "gate", "weighs_input", "alpha", "gate_limit",
+                            "activated_limit", "up_limit", "up_offset"});
+  ExpertFunction function{.activation = value_at(json, "activation", kFunctionNames)};
+  for (const auto& [key, flag] : kFunctionFlags) function.*flag = boolean_at(json, key);
   for (const auto& [key, number] : kFunctionNumbers) {
     const bool may_be_null = key.ends_with("limit") && json.contains(key);
     function.*number =

@@ -158,6 +158,48 @@ TEST(Cpu, EveryFiniteFp8AndFp16WeightIsDecoded) {
   }
 }
 
+// The test above has padding beside every code, and zeros take another way than normal codes alone.
+TEST(Cpu, EveryFp8WeightIsDecodedAmongNormalOnes) {
+  for (const Scheme& scheme : {scheme_named("wfp8a16"), scheme_named("wfp8a16_g32")}) {
+    const auto code_of = [](int64_t row) { return row % 128 == 127 ? 0x38 : row; };
+    for (const int column : {0, 1, 2, 3, 77}) {
+      MatrixSource matrix{.scheme = scheme, .rows = 256, .columns = 128};
+      matrix.read = [&](int64_t first, int64_t count) {
+        QuantizedRows rows(scheme, count, 128);
+        std::memset(rows.row(0), 0xC1, count * 128);
+        for (int64_t i = 0; i < count; ++i) rows.row(i)[column] = code_of(first + i);
+        std::ranges::fill(rows.scales, 1);
+        return rows;
+      };
+      std::vector<float> x(128);
+      x[column] = 1;
+      for (const Kernels kernels : fast_kernels()) {
+        const std::vector<float> y = multiply(Layer({{matrix}}), x, kernels);
+        for (int row = 0; row < 256; ++row) ASSERT_EQ(y[row], fp8_to_float(code_of(row))) << row;
+      }
+    }
+  }
+}
+
+TEST(Cpu, TheLargestFp4SumsDoNotOverflow) {
+  for (const char* name : {"mxfp4", "nvfp4"}) {
+    MatrixSource matrix{.scheme = scheme_named(name), .rows = 1, .columns = 128};
+    matrix.read = [&](int64_t /*first*/, int64_t /*count*/) {
+      QuantizedRows rows(matrix.scheme, 1, 128);
+      std::memset(rows.row(0), float_to_fp4(6), 128);
+      std::ranges::fill(rows.scales, 1);
+      std::ranges::fill(rows.tensor_scales, 1);
+      return rows;
+    };
+    for (const Kernels kernels : fast_kernels()) {
+      for (const std::size_t tokens : {1, 7}) {
+        EXPECT_EQ(multiply(Layer({{matrix}}), std::vector<float>(tokens * 128, -127), kernels),
+                  std::vector<float>(tokens, -127 * 6 * 128));
+      }
+    }
+  }
+}
+
 TEST(Cpu, SwigluIsRightToTheLastFewBits) {
   std::vector<float> gate = {0, 3e38F, -3e38F, 1e-30F};
   for (int i = -12000; i <= 12000; ++i) gate.push_back(static_cast<float>(i) / 101);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/float_formats.hpp"
+#include "core/text.hpp"
 #include "cpu/activation.hpp"
 #include "cpu/error_check.hpp"
 #include "cpu/product.hpp"
@@ -54,7 +55,9 @@ MatrixSource with_codes(MatrixSource matrix, const CodeOf& code_of) {
       const int64_t group =
           old.scheme.reordered ? old.group_of_input[k] : k / old.scheme.group_length(old.columns);
       const int zero = old.scheme.zero_points ? band.zero_points[(row * band.groups) + group] : 0;
-      band.row(row)[k] = static_cast<std::uint8_t>(std::clamp(zero + *code, -8, 7));
+      band.row(row)[k] = old.scheme.weights == WeightType::Fp4
+                             ? float_to_fp4(static_cast<float>(*code))
+                             : static_cast<std::uint8_t>(std::clamp(zero + *code, -8, 7));
     }
     return band;
   };
@@ -73,7 +76,12 @@ MatrixSource with_scales(MatrixSource matrix,
   matrix.read = [change, read = matrix.read](int64_t first, int64_t count) {
     QuantizedRows band = read(first, count);
     for (int64_t i = 0; i < std::ssize(band.scales); ++i) {
-      band.scales[i] = round_to(DType::BFloat16, change(first + (i / band.groups), band.scales[i]));
+      const DType type = band.scheme.scale_type;
+      const auto scale = static_cast<float>(change(first + (i / band.groups), band.scales[i]));
+      band.scales[i] =
+          band.scheme.weights == WeightType::Fp4
+              ? byte_scale_to_float(type, float_to_byte_scale(type, std::min(scale, 448.0F)))
+              : round_to(DType::BFloat16, scale);
     }
     return band;
   };
@@ -150,6 +158,19 @@ TEST_P(CpuOutlierTest, GateAndUpKeepTheSmallInputs) {
   }
 }
 
+TEST_P(CpuOutlierTest, OtherFunctionsKeepTheSmallInputs) {
+  for (const Pattern& pattern : patterns()) {
+    BlockSource block = expert();
+    for (const Projection each : {kGate, kUp}) block[each] = blind_to(pattern, block[each]);
+    for (const ExpertFunction& function :
+         {kLikeGptOss, kSquaredRelu, {.activation = Activation::GeluTanh}}) {
+      SCOPED_TRACE(concat(pattern.name, ", ", function.describe()));
+      const Layer layer({block}, function);
+      expect_holds(layer, inputs_of(layer, pattern.size));
+    }
+  }
+}
+
 TEST_P(CpuOutlierTest, DownKeepsTheSmallHiddenValues) {
   for (const Pattern& pattern : patterns()) {
     SCOPED_TRACE(pattern.name);
@@ -191,7 +212,7 @@ TEST_P(CpuOutlierTest, LargeHiddenValuesDoNotSpeakForTheOthers) {
 
 TEST_P(CpuOutlierTest, AnOutlierThatClosesEveryGate) {
   BlockSource block = expert();
-  const double scale = GetParam().scheme.weights == WeightType::Int4 ? 0x1p-6 : 0x1p-9;
+  const double scale = GetParam().scheme.weight_bits() == 4 ? 0x1p-6 : 0x1p-9;
   block[kGate] = with_scales(block[kGate], [=](int64_t /*row*/, double /*old*/) { return scale; });
   block[kGate] = with_codes(block[kGate], [](int64_t /*row*/, int64_t k) {
     return k % 2 == 0 ? std::optional(-7) : std::nullopt;
@@ -251,8 +272,9 @@ INSTANTIATE_TEST_SUITE_P(, CpuOutlierTest, ::testing::ValuesIn(schemes_with_term
 double share_refined(const Layer& layer, Projection projection, std::span<const float> rows) {
   const MatrixLayout& matrix = layer.layout.block(0).matrix_of(projection);
   const cpu::Product product(matrix, Kernels::Avx2);
-  cpu::ErrorCheck check(matrix, layer.bytes.get(),
-                        matrix.gated ? cpu::Role::GateAndUp : cpu::Role::Down);
+  const cpu::Role of_x = matrix.ends_in_swiglu ? cpu::Role::GateAndUp : cpu::Role::OtherFunction;
+  cpu::ErrorCheck check(matrix, layer.bytes.get(), projection == kDown ? cpu::Role::Down : of_x,
+                        layer.layout.function());
   const Buffer term = host_buffer(product.input_bytes());
   double refined = 0;
   double strips = 0;
@@ -268,7 +290,7 @@ double share_refined(const Layer& layer, Projection projection, std::span<const 
       const cpu::TermFormat format = product.term_format();
       refined +=
           static_cast<double>(check.too_coarse(&sums, std::array{format.errors(term.get())}));
-      if (!matrix.gated) {
+      if (projection == kDown) {
         EXPECT_EQ(check.magnifying(&sums, std::array{format.norms(term.get())}), 0U);
       }
     }
@@ -292,12 +314,26 @@ TEST(CpuOutlier, GaussianExpertsAndInputsRarelyTakeASecondTerm) {
   const auto read = [&](int64_t first, std::span<std::byte> target) {
     std::memcpy(target.data(), at_byte(weights.data(), first), target.size());
   };
-  for (const char* name : {"w4afp8", "w4a16", "w4a16-asym"}) {
-    const MatrixSource matrix = Recipe::named(name).apply(
-        float_matrix("gaussian", kWidth, kWidth, {DType::Float32, read}), false);
+  for (const auto& [name, group] : {std::pair("w4afp8", 128),
+                                    {"w4a16", 128},
+                                    {"w4a16-asym", 128},
+                                    {"w4a16", 32},
+                                    {"w4a16-asym", 32},
+                                    {"mxfp4", 32},
+                                    {"nvfp4", 16}}) {
+    SCOPED_TRACE(concat(name, " in groups of ", group));
+    Recipe recipe = Recipe::named(name);
+    recipe.scheme.group_size = group;
+    const MatrixSource matrix =
+        recipe.apply(float_matrix("gaussian", kWidth, kWidth, {DType::Float32, read}), false);
     const Layer layer({{matrix, matrix, matrix}});
-    EXPECT_LT(share_refined(layer, kGate, x), 0.02) << name;
-    EXPECT_LT(share_refined(layer, kDown, hidden), 0.03) << name;
+    EXPECT_LT(share_refined(layer, kGate, x), 0.02);
+    // A tile's error is put down to its larger groups, most of all where scales are powers of two.
+    EXPECT_LT(share_refined(layer, kDown, hidden), group == 128 ? 0.03 : 0.1);
+    for (const ExpertFunction& function : {kLikeGptOss, kSquaredRelu}) {
+      const Layer other({{matrix, matrix, matrix}}, function);
+      EXPECT_LT(share_refined(other, kGate, x), 0.02) << function.describe();
+    }
   }
 }
 

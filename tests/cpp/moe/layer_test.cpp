@@ -17,6 +17,7 @@ constexpr double kRounding = 0.004;
 
 // As transformers writes it.
 float plain_function(const ExpertFunction& function, double gate, double up) {
+  if (!function.has_gate) return static_cast<float>(std::pow(std::max(up, 0.0), 2));
   gate = std::min<double>(gate, function.gate_limit);
   const double inner = std::sqrt(2 / std::numbers::pi) * (gate + (0.044715 * std::pow(gate, 3)));
   const double activated = function.activation == Activation::GeluTanh
@@ -51,8 +52,11 @@ Output plain_evaluation(const Layer& layer, const Inputs& inputs) {
     for (int64_t slot = token * inputs.top_k;
          slot < (token + 1) * inputs.top_k && !inputs.ids.empty(); ++slot) {
       const BlockSource& expert = layer.sources[inputs.ids[slot]];
-      std::vector<float> hidden = apply(expert[kGate], x);
-      const std::vector<float> up = apply(expert[kUp], x);
+      const bool weighs_input = layer.layout.function().weighs_input;
+      std::vector<float> input = x;
+      for (float& value : input) value *= weighs_input ? inputs.weights[slot] : 1;
+      std::vector<float> hidden = apply(expert[kGate], input);
+      const std::vector<float> up = apply(expert[kUp], input);
       std::vector<float> biases = layer.biases[inputs.ids[slot]];
       biases.resize((2 * up.size()) + sum.size());
       for (std::size_t i = 0; i < up.size(); ++i) {
@@ -61,7 +65,7 @@ Output plain_evaluation(const Layer& layer, const Inputs& inputs) {
       }
       const std::vector<float> y = apply(expert[kDown], hidden);
       for (std::size_t i = 0; i < y.size(); ++i)
-        sum[i] += inputs.weights[slot] * (y[i] + biases[(2 * up.size()) + i]);
+        sum[i] += (weighs_input ? 1 : inputs.weights[slot]) * (y[i] + biases[(2 * up.size()) + i]);
     }
     narrow(sum, inputs.dtype, &output.bits[token * output.columns]);
   }
@@ -367,8 +371,6 @@ TEST_P(BackendTest, AMixedLayerSkipsBadIdsAndPadding) {
   }
 }
 
-// A token is half -128 and half 127, or all -128. Both sums fit into bf16, so that no rounding
-// hides a difference.
 TEST_P(BackendTest, EveryFunctionIsAppliedToFusedAndUnfusedExperts) {
   Random random(8);
   std::vector<BlockSource> experts;
@@ -378,7 +380,9 @@ TEST_P(BackendTest, EveryFunctionIsAppliedToFusedAndUnfusedExperts) {
   const double bound = GetParam().name.starts_with("avx") ? 0.04 : 0.012;
   for (const ExpertFunction& function : {kLikeGptOss,
                                          {.activated_limit = 0.5F, .up_limit = 0.5F},
-                                         {.activation = Activation::GeluTanh}}) {
+                                         {.activation = Activation::GeluTanh},
+                                         kSquaredRelu,
+                                         {.weighs_input = true}}) {
     for (const Layer& layer :
          {Layer(experts, function), Layer({experts[0], experts[0], experts[0]}, function)}) {
       for (const int tokens : kTokenCounts) {
@@ -386,12 +390,14 @@ TEST_P(BackendTest, EveryFunctionIsAppliedToFusedAndUnfusedExperts) {
         const Inputs inputs(layer.layout, tokens, 2, random);
         EXPECT_TRUE(
             rows_match(GetParam().run(layer, inputs), plain_evaluation(layer, inputs), bound));
-        expect_bad_ids_are_skipped(GetParam(), layer, tokens, random);
+        if (!function.weighs_input) expect_bad_ids_are_skipped(GetParam(), layer, tokens, random);
       }
     }
   }
 }
 
+// A token is half -128 and half 127, or all -128. Both sums fit into bf16, so that no rounding
+// hides a difference.
 TEST_P(BackendTest, ExtremeCodesSumExactly) {
   for (const auto& [name, top] : {std::pair("w8a8", 127), {"w8a8_g128", 127}, {"w4a8", 7}}) {
     const Layer layer = Layer::of_two_codes(scheme_named(name), -top - 1, top);

@@ -165,3 +165,11 @@ def test_llm_compressors_names_are_understood(theirs, own):
     weights = random_experts(2, HIDDEN, 64)
     inputs = random_inputs(2, HIDDEN, 2)
     assert torch.equal(*(moeq.quantize_experts(*weights, name)(*inputs) for name in (theirs, own)))
+
+
+def test_a_name_may_end_in_its_group_size(tiny, tmp_path):
+    cli("quantize", tiny(), tmp_path / "packed", "--scheme", "w4a16-asym", "--group-size", 32)
+    named = moeq.load_experts(tiny(), quantization="W4A16_ASYM-g32")
+    assert torch.equal(named.blocks, moeq.load_experts(tmp_path / "packed").blocks)
+    with pytest.raises(moeq.Error, match="found the scheme 'w8a8-g32'"):
+        moeq.load_experts(tiny(), quantization="w8a8-g32")

@@ -26,6 +26,13 @@ def experts_of(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
+def run_theirs(module, x, ids=None, weights=None):
+    if type(module).__name__ != "Llama4TextExperts":
+        return module(x) if ids is None else module(x, ids, weights)
+    scores = torch.zeros(len(x), module.num_experts).scatter(1, ids, weights)
+    return module(scores.T[:, :, None] * x).view(-1, *x.shape).sum(dim=0)
+
+
 def routed_inputs(tokens=24):
     weights, ids = torch.rand(tokens, 4).topk(2)
     return torch.randn(tokens, HIDDEN), ids, weights
@@ -51,7 +58,8 @@ def test_a_family_is_quantized_loaded_and_generates(family, tmp_path):
     for name, own in quantized.items():
         is_dense = hasattr(own, "in_features")
         inputs = [torch.randn(8, own.in_features)] if is_dense else routed_inputs()
-        assert row_distances(own(*inputs), model.get_submodule(name)(*inputs)).max() < 0.04, name
+        expected = run_theirs(model.get_submodule(name), *inputs)
+        assert row_distances(own(*inputs), expected).max() < 0.04, name
     floats = model.state_dict()
     for name, tensor in loaded.state_dict().items():
         if name in floats:
@@ -64,7 +72,15 @@ def test_a_family_is_quantized_loaded_and_generates(family, tmp_path):
     assert cli("generate", packed, "--prompt", "5 6 7", "--max-new-tokens", 2, "--device", "cpu")
 
 
-OTHER_FUNCTIONS = ["gpt_oss", "minimax_m3_vl", "deepseek_v4", "step3p7", "gemma4_text"]
+OTHER_FUNCTIONS = [
+    "gpt_oss",
+    "minimax_m3_vl",
+    "deepseek_v4",
+    "step3p7",
+    "gemma4_text",
+    "nemotron_h",
+    "llama4_text",
+]
 
 
 @pytest.fixture(scope="module", params=OTHER_FUNCTIONS)
@@ -78,12 +94,12 @@ def test_the_function_is_transformers_own_and_no_plain_swiglu(other_function):
     folder, theirs = other_function
     inputs = routed_inputs()
     own = moeq.load_experts(folder, 3, backend="reference")
-    assert row_distances(own(*inputs), theirs(*inputs)).max() < 1e-5
+    assert row_distances(own(*inputs), run_theirs(theirs, *inputs)).max() < 1e-5
     assert "function: " in cli("inspect", folder)
 
 
 @pytest.mark.parametrize("scheme", [None, "w4afp8", "w8a8", "w4a16", "fp8-block", "mxfp4"])
-@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("tokens", [4, 300])
 def test_the_fast_kernels_apply_it(other_function, device, scheme, tokens):
     folder, _ = other_function
     x, ids, weights = routed_inputs(tokens)
@@ -125,6 +141,47 @@ def test_verify_compares_the_biases(wide_gpt_oss, tmp_path):
     cli("verify", wide_gpt_oss, "--against", source)
     other = edited(source, tmp_path / "other", tensors=lambda tensors: tensors[name].mul_(1.1))
     assert_refused(run_cli("verify", wide_gpt_oss, "--against", other), "biases that are off")
+
+
+@pytest.fixture(scope="module")
+def latent_nemotron(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nemotron")
+    model = saved("nemotron_h", folder / "float", moe_latent_size=32, moe_intermediate_size=300)
+    flags = ("--scheme", "w4a16", "--ignore", r"re:.*experts\.1\.up_proj")
+    cli("quantize", folder / "float", folder / "packed", *flags)
+    return folder, model
+
+
+@torch.no_grad()
+def test_experts_may_work_in_a_latent_space(latent_nemotron):
+    folder, model = latent_nemotron
+    tokens = torch.randint(3, 96, (1, 16))
+    own = moeq.load_model(folder / "float", backend="reference", dtype=torch.float32)
+    assert row_distances(own(tokens).logits, model(tokens).logits).max() < 1e-3
+    assert "gate_proj" not in cli(
+        "verify", folder / "packed", "--against", folder / "float", "--json"
+    )
+
+
+def test_an_expert_without_a_gate_holds_up_once_and_can_be_sharded(latent_nemotron, device):
+    folder, _ = latent_nemotron
+    # Up has 5 x 1 tiles of 64 x 128, and down 1 x 3.
+    assert len(moeq.load_experts(folder / "float", 1).blocks) == 4 * (5 + 3) * 64 * 128 * 2
+    x, ids, weights = routed_inputs(200)
+    inputs = x[:, :32].contiguous(), ids, weights
+    expected = moeq.load_experts(folder / "packed", 1, backend="reference")(*inputs)
+    shards = [moeq.load_experts(folder / "packed", 1, device, shard=(r, 3)) for r in range(3)]
+    found = sum(shard(*(tensor.to(device) for tensor in inputs)) for shard in shards)
+    assert row_distances(found, expected).max() < 0.04
+
+
+def test_a_gate_where_the_family_has_none_is_refused(latent_nemotron, tmp_path):
+    def add_gate(tensors):
+        name = next(name for name in tensors if name.endswith("experts.2.up_proj.weight"))
+        tensors[name.replace("up_proj", "gate_proj")] = tensors[name].clone()
+
+    folder = edited(latent_nemotron[0] / "float", tmp_path / "gated", tensors=add_gate)
+    assert_refused(run_cli("inspect", folder), "experts.2.gate_proj.weight", "does not apply")
 
 
 @pytest.mark.parametrize("size", [48, 32, 64])

@@ -28,6 +28,7 @@ _SMALL = {
         ["shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim"], 32
     ),
     **dict.fromkeys(["dense_intermediate_size", "ffn_hidden_size", "mlp_intermediate_size"], 32),
+    **dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32),
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace", "num_dense_layers"], 1),
     **dict.fromkeys(["depth", "bos_token_id"], 1),
     "eos_token_id": 2,
@@ -53,6 +54,14 @@ _OWN = {
     "step3p7": {"sliding_window": 8, "swiglu_limits": _LIMITS},
     "gemma4": {"enable_moe_block": True},
     "gemma4_text": {"enable_moe_block": True},
+    "llama4": {"intermediate_size_mlp": 32},
+    "llama4_text": {"intermediate_size_mlp": 32},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "moe", "attention", "moe"],
+        "moe_shared_expert_intermediate_size": 32,
+        **dict.fromkeys(["mamba_num_heads", "n_groups"], 2),
+        **dict.fromkeys(["ssm_state_size", "chunk_size"], 8),
+    },
 }
 
 
