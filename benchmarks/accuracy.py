@@ -11,7 +11,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
@@ -19,9 +19,11 @@ from pathlib import Path
 import torch
 from moeq import _core
 from moeq._calibration.calibrate import WINDOW, Calibrator
+from moeq._calibration.declared import Call
 from moeq._calibration.evaluate import Figures, compare, streamed_logits, summarize
 from moeq._calibration.expert_inputs import ExpertInputs, Hessians, Observer
-from moeq._calibration.streamed import Batch, StreamedModel, declared_experts
+from moeq._calibration.scored_windows import Window, whole
+from moeq._calibration.streamed import StreamedModel
 from moeq._sources import find_checkpoint
 from safetensors.torch import load_file, save_file
 
@@ -81,11 +83,8 @@ def write_with_rotated_x(source: Path, target: Path) -> None:
 
 
 class WithRotatedX(StreamedModel):
-    def layer(
-        self, index: int, experts: Callable[..., torch.Tensor] | None = None
-    ) -> Callable[[Batch], torch.Tensor]:
-        declared = partial(declared_experts, self.checkpoint, index)
-        return super().layer(index, lambda x, *routing: declared(rotate(x), *routing))
+    def experts(self, call: Call) -> torch.Tensor:
+        return super().experts(replace(call, x=rotate(call.x)))
 
 
 class KeptInputs(ExpertInputs):
@@ -137,8 +136,8 @@ class Study:
         return StreamedModel(self.source, CPU, as_stored=True)
 
     @cached_property
-    def windows(self) -> torch.Tensor:
-        return self.model.windows(self.evaluation_text, self.window, self.tokens)
+    def windows(self) -> list[Window]:
+        return [*map(whole, self.model.windows(self.evaluation_text, self.window, self.tokens))]
 
     @cached_property
     def calibration_windows(self) -> torch.Tensor:
@@ -186,13 +185,14 @@ class Study:
         windows = self.calibration_windows if row.calibrated else None
         compress(self.source, target, row.scheme.upper(), windows)
 
+    def compare(self, model: StreamedModel) -> torch.Tensor:
+        logits = streamed_logits(model, self.windows)
+        return torch.cat([*map(compare, self.windows, logits, self._source_logits())])
+
     def measure(self, row: Row) -> None:
         def save(path: Path) -> None:
             kind = WithRotatedX if row.rotates_x else StreamedModel
-            logits = streamed_logits(
-                kind(self._checkpoint(row), CPU, as_stored=False), self.windows
-            )
-            torch.save(compare(self.windows, logits, self._source_logits()), path)
+            torch.save(self.compare(kind(self._checkpoint(row), CPU, as_stored=False)), path)
 
         self._once(f"{row.name}.pt", save)
 

@@ -4,14 +4,14 @@ The text, the work folder and all else are those of accuracy.py, whose rows it c
 """
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
 import moeq
 import torch
 from accuracy import BLOCK, CPU, Row, Study
-from moeq._calibration.evaluate import compare, streamed_logits, summarize
-from moeq._calibration.streamed import Batch, StreamedModel, declared_experts
+from moeq._calibration.declared import Call
+from moeq._calibration.evaluate import summarize
+from moeq._calibration.streamed import StreamedModel
 
 ROWS = [Row("moeq", "w4afp8", BLOCK), Row("moeq", "w4a16")]
 # Of the tokens that are also computed as declared. Each window's first, with its outliers, is one.
@@ -23,16 +23,12 @@ class WithFastExperts(StreamedModel):
         super().__init__(folder, CPU, as_stored=False)
         self.distances: list[torch.Tensor] = []
 
-    def layer(
-        self, index: int, experts: Callable[..., torch.Tensor] | None = None
-    ) -> Callable[[Batch], torch.Tensor]:
-        def run(*inputs: torch.Tensor) -> torch.Tensor:
-            y: torch.Tensor = moeq.load_experts(self.folder, index)(*inputs)
-            declared = declared_experts(self.checkpoint, index, *(t[::STRIDE] for t in inputs))
-            self.distances.append((y[::STRIDE] - declared).norm(dim=1) / declared.norm(dim=1))
-            return y
-
-        return super().layer(index, run)
+    def experts(self, call: Call) -> torch.Tensor:
+        inputs = call.x, call.ids, call.weights
+        y: torch.Tensor = moeq.load_experts(self.folder, call.layer)(*inputs)
+        declared = super().experts(Call(call.layer, *(t[::STRIDE] for t in inputs)))
+        self.distances.append((y[::STRIDE] - declared).norm(dim=1) / declared.norm(dim=1))
+        return y
 
 
 def main() -> None:
@@ -48,8 +44,7 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for row in ROWS:
         model = WithFastExperts(study._checkpoint(row))
-        logits = streamed_logits(model, study.windows)
-        figures = summarize(compare(study.windows, logits, study._source_logits()))
+        figures = summarize(study.compare(model))
         change = figures["perplexity"] / figures["source_perplexity"] - 1
         distances = torch.cat(model.distances)
         print(

@@ -3,11 +3,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp bind_parallel.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp bind_matrices.cpp bind_parallel.cpp
+  bind_writing.cpp)
 target_link_libraries(_core PRIVATE moeq_internal)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION moeq COMPONENT python)
+  install(FILES moeq_lm_eval.pth DESTINATION . COMPONENT python)
 else()
   # Beside the Python sources, so that PYTHONPATH=python is the whole package.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/moeq)

@@ -10,19 +10,16 @@
 
 #include <numeric>
 
+#include "bind_matrices.hpp"
 #include "bind_parallel.hpp"
+#include "bind_writing.hpp"
 #include "convert/verification.hpp"
-#include "convert/writer.hpp"
 #include "core/error.hpp"
-#include "core/parallel.hpp"
 #include "cuda/families.hpp"
 #include "formats/packed/layer_text.hpp"
-#include "formats/table.hpp"
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
-#include "quant/activations.hpp"
-#include "quant/hadamard.hpp"
 #include "routing/arguments.hpp"
 #include "tensors.hpp"
 
@@ -48,7 +45,7 @@ void merge_leading_axes(TensorView& tensor) {
 // `allocate` makes a tensor of so many bytes on the device of the blocks.
 void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weights, nb::handle y,
              nb::handle blocks, nb::handle addresses, nb::handle allocate, bool reference,
-             int stage_limit) {
+             int stage_limit, bool without_terms) {
   CallArguments call{.x = borrow("x", x),
                      .topk_ids = borrow_if_any("topk_ids", ids),
                      .topk_weights = borrow_if_any("topk_weights", weights),
@@ -56,6 +53,7 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
                      .blocks = borrow("blocks", blocks),
                      .addresses = borrow_if_any("addresses", addresses),
                      .cpu_kernels = reference ? cpu::Kernels::Reference : cpu::best_kernels(),
+                     .without_terms = without_terms,
                      .stage_limit = stage_limit};
   if (!call.topk_ids) {
     merge_leading_axes(call.x);
@@ -141,7 +139,8 @@ void bind_layers(nb::module_& module) {
       .def("has_sort", [](const Layer& self, int64_t tokens, int top_k,
                           int device) { return self.schedule(tokens, top_k, device)->has_sort(); })
       .def("forward", forward, "x"_a, "topk_ids"_a.none(), "topk_weights"_a.none(), "y"_a,
-           "blocks"_a, "addresses"_a.none(), "allocate"_a, "reference"_a, "stage_limit"_a);
+           "blocks"_a, "addresses"_a.none(), "allocate"_a, "reference"_a, "stage_limit"_a,
+           "without_terms"_a);
 
   nb::class_<LayerSource>(module, "LayerSource")
       .def_static(
@@ -178,93 +177,6 @@ void bind_layers(nb::module_& module) {
       });
 }
 
-// The core writes to some of these, so one that does not fit is refused, and never converted.
-std::span<float> floats_of(const char* name, const TensorView& tensor) {
-  if (tensor.dtype != DType::Float32 || tensor.device.is_cuda()) {
-    fail(name, ": found ", dtype_name(tensor.dtype), " on ", device_name(tensor.device),
-         ", expected fp32 on the CPU");
-  }
-  const int64_t count =
-      std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
-  return {static_cast<float*>(tensor.data), static_cast<std::size_t>(count)};
-}
-
-std::span<float> floats_of(const char* name, nb::handle tensor) {
-  return floats_of(name, borrow(name, tensor));
-}
-
-void for_each_row(nb::handle tensor, int64_t columns,
-                  const std::function<void(std::span<float>)>& change) {
-  const TensorView rows = borrow("rows", tensor);
-  require("rows", rows, Device::cpu(), {DType::Float32}, {kAnySize, columns});
-  const std::span<float> values = floats_of("rows", rows);
-  constexpr int64_t kRowsPerTask = 16;
-  parallel_for_ranges(rows.shape[0], kRowsPerTask, [&](int64_t first, int64_t end) {
-    for (int64_t row = first; row < end; ++row) change(values.subspan(row * columns, columns));
-  });
-}
-
-// Single matrices, for evaluating and calibrating with PyTorch's BLAS.
-void bind_matrices(nb::module_& module) {
-  nb::class_<MatrixSource>(module, "Matrix")
-      .def_ro("rows", &MatrixSource::rows)
-      .def_ro("columns", &MatrixSource::columns)
-      .def_prop_ro("changes_inputs",
-                   [](const MatrixSource& self) {
-                     return self.scheme.activations != ActivationType::Unquantized ||
-                            self.scheme.hadamard_block > 1;
-                   })
-      .def("dequantize", [](const MatrixSource& self,
-                            nb::handle weights) { self.dequantize(floats_of("weights", weights)); })
-      .def("simulate_inputs", [](const MatrixSource& self, nb::handle rows) {
-        for_each_row(rows, self.columns, [&](std::span<float> row) {
-          simulate_input(row, self.scheme, static_cast<float>(self.input_scale));
-        });
-      });
-
-  nb::class_<StoredBlock>(module, "Block").def_ro("matrices", &StoredBlock::matrices);
-
-  using Compensated = CompensatedMatrix;
-  nb::class_<Compensated>(module, "CompensatedMatrix")
-      .def_prop_ro("hadamard_block",
-                   [](const Compensated& self) { return self.scheme().hadamard_block; })
-      .def_prop_ro("static_headroom", &Compensated::static_headroom)
-      .def_prop_ro("has_static_scale",
-                   [](const Compensated& self) {
-                     return self.scheme().scaling == ActivationScaling::Static;
-                   })
-      .def("rotate",
-           [](const Compensated& self, nb::handle rows) {
-             for_each_row(rows, self.columns(),
-                          [&](std::span<float> row) { rotate(row, self.scheme().hadamard_block); });
-           })
-      .def("panels", [](const Compensated& self,
-                        nb::handle energy) { return self.panels(floats_of("energy", energy)); })
-      .def("round_panel",
-           [](Compensated& self, const Compensated::Panel& panel, nb::handle weights,
-              nb::handle feedback, nb::handle cost) {
-             self.round_panel(panel, floats_of("weights", weights), floats_of("feedback", feedback),
-                              floats_of("cost", cost));
-           })
-      .def("cover_inputs",
-           [](Compensated& self, nb::handle rows) { self.cover_inputs(floats_of("rows", rows)); });
-}
-
-using RoundExpert = decltype(Calibration::round_expert);
-
-// The writer tells a refusal from an interruption, so one that Python raises must be its own kind.
-RoundExpert with_refusals(const RoundExpert& round_expert) {
-  return [round_expert](const auto&... arguments) {
-    try {
-      round_expert(arguments...);
-    } catch (const nb::python_error& error) {
-      const nb::gil_scoped_acquire gil;
-      if (!error.matches(nb::module_::import_("moeq._core").attr("Error"))) throw;
-      fail(nb::str(error.value()).c_str());
-    }
-  };
-}
-
 void bind_checkpoints(nb::module_& module) {
   nb::class_<Quantization>(module, "Quantization")
       .def(nb::init<>())
@@ -273,6 +185,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_rw("dense", &Quantization::dense)
       .def_rw("group_size", &Quantization::group_size)
       .def_rw("hadamard_block", &Quantization::hadamard_block)
+      .def_rw("exceptions", &Quantization::exceptions)
       .def_rw("ignore", &Quantization::ignore)
       .def_rw("rounding", &Quantization::rounding);
 
@@ -347,15 +260,6 @@ void bind_checkpoints(nb::module_& module) {
                             const std::string& name) { return self.folder().store.contains(name); })
       .def("linear", &LayerSource::linear, nb::keep_alive<0, 1>());
 
-  nb::class_<Calibration>(module, "Calibration")
-      .def(
-          "__init__",
-          [](Calibration* self, const RoundExpert& round_expert, bool static_scales,
-             const std::string& inputs) {
-            new (self) Calibration{with_refusals(round_expert), static_scales, inputs};
-          },
-          "round_expert"_a, "static_scales"_a, "inputs"_a = "");
-
   module.def("common_name", common_name);
   // For each model_type, whether its whole architecture is known.
   module.def("families", [] {
@@ -364,21 +268,6 @@ void bind_checkpoints(nb::module_& module) {
       known[family.model_type] = family.architecture.has_value();
     return known;
   });
-  module.def("target_names", target_names);
-  // `origin` is what a refusal calls the settings.
-  module.def("check_settings", [](const Quantization& quantization, const std::string& origin) {
-    in_context(origin, [&] { find_recipe_defaults(quantization, nullptr); });
-  });
-  module.def(
-      "write_checkpoint",
-      [](const Path& source, const Path& target, const std::optional<Quantization>& quantization,
-         const std::string& format, const Progress& progress,
-         const std::optional<Calibration>& calibration, const decltype(WriteRequest::warn)& warn) {
-        return write_checkpoint(
-            {source, target, quantization, format, progress, calibration, warn});
-      },
-      "source"_a, "target"_a, "quantization"_a.none(), "format"_a, "progress"_a,
-      "calibration"_a.none(), "warn"_a = nb::none(), WithoutGil());
 }
 
 }  // namespace
@@ -392,6 +281,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   moeq::bind_matrices(module);
   moeq::bind_checkpoints(module);
   moeq::bind_layers(module);
+  moeq::bind_writing(module);
   moeq::bind_parallel(module);
   module.def("require_gpu", [](int device) { moeq::cuda::family_for(device); });
 }

@@ -68,6 +68,8 @@ set(sources
   convert/model.cpp
   convert/quantizer.cpp
   convert/verification.cpp
+  convert/plan.cpp
+  convert/widths.cpp
   convert/writer.cpp
   routing/arguments.cpp
   cpu/error_check.cpp

@@ -5,6 +5,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace moeq {
@@ -78,6 +79,9 @@ struct Quantization {
   std::string config{};
   // Inputs that share a scale in the int4 schemes: 16, 32, 64 or a multiple of 128, the default.
   std::optional<int> group_size{};
+  // (pattern, scheme) for the routed experts that are to have another scheme. The patterns are like
+  // those of `ignore`, and the last that matches counts.
+  std::vector<std::pair<std::string, std::string>> exceptions{};
 };
 
 }  // namespace moeq

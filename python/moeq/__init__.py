@@ -55,3 +55,7 @@ _wrapt.register_post_import_hook(lambda _: _lazy.unpin_process_group(), "torch")
 _wrapt.register_post_import_hook(
     lambda _: _importlib.import_module("moeq._hf.quantizer"), "transformers.quantizers"
 )
+_wrapt.register_post_import_hook(
+    lambda module: module.model_registry.register("moeq", target="moeq._tasks.model:MoeqLM"),
+    "lm_eval.api.registry",
+)

@@ -9,6 +9,7 @@ class Quantization:
     dense: str
     group_size: int | None
     hadamard_block: int | None
+    exceptions: list[tuple[str, str]]
     ignore: list[str]
     rounding: str
     config: str
@@ -54,6 +55,7 @@ class Layer:
         allocate: Callable[[int], object],
         reference: bool,
         stage_limit: int,
+        without_terms: bool,
     ) -> None: ...
 
 class LayerSource:
@@ -71,12 +73,17 @@ class LayerSource:
 class Matrix:
     rows: int
     columns: int
-    changes_inputs: bool
+    is_quantized: bool
+    def as_floats(self) -> Matrix: ...
     def dequantize(self, weights: object, /) -> None: ...
-    def simulate_inputs(self, rows: object, /) -> None: ...
 
 class Block:
     matrices: list[Matrix]
+    is_swiglu: bool
+    has_gate: bool
+    weighs_input: bool
+    def biases(self) -> list[float]: ...
+    def activate(self, gate: object, up: object, /) -> None: ...
 
 class CompensatedMatrix:
     hadamard_block: int
@@ -126,6 +133,23 @@ class Calibration:
         inputs: str = "",
     ) -> None: ...
 
+class WidthPlanner:
+    has_choice: bool
+    def __init__(
+        self,
+        source: Path,
+        quantization: Quantization,
+        format: str,
+        calibration: Calibration | None,
+        bits: float | None,
+        size: int | None,
+    ) -> None: ...
+    def choose(self, costs: list[list[float]], /) -> Quantization: ...
+
+def plan_checkpoint(
+    source: Path, quantization: Quantization, format: str, calibration: Calibration | None
+) -> str: ...
+def check_destination(target: Path, /) -> None: ...
 def common_name(name: str, /) -> str: ...
 def families() -> dict[str, bool]: ...
 def target_names() -> list[str]: ...

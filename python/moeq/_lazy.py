@@ -3,19 +3,28 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FunctionType
+
+_EXTRAS = {
+    "torch": ("torch", "transformers", "accelerate", "greenlet"),
+    "tasks": ("torch", "transformers", "accelerate", "greenlet", "lm_eval", "datasets"),
+}
 
 
 @contextmanager
-def require_torch(feature: str) -> Iterator[None]:
+def require_extra(feature: str, extra: str) -> Iterator[None]:
     """Turns a failed import of the optional packages into advice."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers", "accelerate"):
+        if error.name not in _EXTRAS[extra]:
             raise
-        message = f"{feature} needs {error.name}: pip install 'moeq[torch]'"
+        message = f"{feature} needs {error.name}: pip install 'moeq[{extra}]'"
         raise ModuleNotFoundError(message, name=error.name) from None
+
+
+require_torch = partial(require_extra, extra="torch")
 
 
 def unpin_process_group() -> None:

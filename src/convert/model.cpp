@@ -36,49 +36,69 @@ Model::Model(const Path& path, const std::optional<Quantization>& request,
   in_context(folder_->config_path.string(), [&] {
     if (!quantizer_ || !quantizes_experts_) return;
     if (calibration_) {
-      shape().require_architecture("calibration");
       quantizer_->prepare_for(*calibration_);
     } else {
       quantizer_->require_dynamic_scales();
     }
   });
-  if (request && !request->ignore.empty()) require_useful_patterns();
+  if (request && !(request->ignore.empty() && request->exceptions.empty()))
+    require_useful_patterns();
 }
 
 // A slip in one would otherwise cost the whole run.
 void Model::require_useful_patterns() const {
-  const std::vector<std::string> useless = unmatched_patterns();
-  if (useless.empty()) return;
-  fail(folder_->store.folder().string(), ": found no module that ", excerpt(useless[0]),
-       " matches, expected the full name of one to ignore or of its parent, such as ",
-       shape().expert_name(shape().sparse_layers[0], 0),
-       ", or re: and a pattern that matches a module's name from its start");
+  const auto refuse_any = [&](const std::vector<std::string>& useless, const char* kind) {
+    if (useless.empty()) return;
+    fail(folder_->store.folder().string(), ": found no ", kind, " that ", excerpt(useless[0]),
+         " matches, expected the full name of one or of its parent, such as ",
+         shape().expert_name(shape().sparse_layers[0], 0),
+         ", or re: and a pattern that matches a module's name from its start");
+  };
+  refuse_any(unmatched_patterns(), "module");
+  if (quantizer_) refuse_any(quantizer_->unmatched_exceptions(names_of_experts()), "routed expert");
 }
 
 // Experts go by their own names even where the checkpoint fuses them, and Mixtral's by either.
-bool Model::is_ignored(int layer, int expert, Projection projection) const {
+std::vector<std::string> Model::names_of(int layer, int expert, Projection projection) const {
   const std::string prefix = shape().expert_name(layer, expert) + ".";
   if (projection == kGate && !shape().functions[layer].has_gate) projection = kUp;
-  return quantizer_ && (quantizer_->ignores(prefix + kPlainProjections[projection]) ||
-                        quantizer_->ignores(prefix + shape().projections[projection]));
+  return {prefix + kPlainProjections[projection], prefix + shape().projections[projection]};
+}
+
+std::set<std::string> Model::names_of_experts() const {
+  std::set<std::string> names;
+  for (const int layer : shape().sparse_layers) {
+    for (int expert = 0; expert < shape().experts; ++expert) {
+      for (const Projection projection : kProjections) {
+        for (const std::string& name : names_of(layer, expert, projection)) names.insert(name);
+      }
+    }
+  }
+  return names;
+}
+
+const Recipe* Model::recipe_for(int layer, int expert, Projection projection) const {
+  return quantizer_ ? quantizer_->recipe_for(names_of(layer, expert, projection)) : nullptr;
 }
 
 BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const {
   if (!quantizer_ || !calibration_) return matrices;
-  const Recipe& recipe = quantizer_->experts;
+  const bool has_gate = shape().functions[layer].has_gate;
   const BlockSource floats = floats_of(matrices);
   std::array<std::unique_ptr<CompensatedMatrix>, kProjections.size()> rounded;
   for (const Projection projection : kProjections) {
-    if (is_ignored(layer, expert, projection)) continue;
+    const Recipe* recipe = recipe_for(layer, expert, projection);
+    if (recipe == nullptr || (projection == kGate && !has_gate)) continue;
     const MatrixSource& source = floats[projection];
     rounded[projection] = std::make_unique<CompensatedMatrix>(
-        source, recipe.scheme_for(source, projection == kDown), recipe.rounding);
+        source, recipe->scheme_for(source, projection == kDown), recipe->rounding);
   }
   calibration_->round_expert(layer, expert, floats,
                              {rounded[kGate].get(), rounded[kUp].get(), rounded[kDown].get()});
   for (const Projection projection : kProjections) {
     if (rounded[projection]) matrices[projection] = rounded[projection]->result();
   }
+  if (!has_gate) matrices[kGate] = matrices[kUp];
   return matrices;
 }
 
@@ -88,7 +108,9 @@ void Model::pass_over_until(std::pair<int, int> next) const {
     if (layer < last_opened_.first || layer > next.first) continue;
     for (int expert = 0; expert < shape().experts; ++expert) {
       if (std::pair(layer, expert) <= last_opened_ || std::pair(layer, expert) >= next) continue;
-      const auto ignored = [&](Projection each) { return is_ignored(layer, expert, each); };
+      const auto ignored = [&](Projection each) {
+        return recipe_for(layer, expert, each) == nullptr;
+      };
       const std::size_t nulls =
           std::ranges::all_of(kProjections, ignored) ? kProjections.size() : 0;
       calibration_->round_expert(layer, expert, floats_of(reader_->expert(layer, expert).matrices),
@@ -97,14 +119,14 @@ void Model::pass_over_until(std::pair<int, int> next) const {
   }
 }
 
-bool Model::is_rounded(const MatrixSource& stored, int layer, int expert,
-                       Projection projection) const {
-  if (!quantizer_ || !quantizes_experts_ || is_ignored(layer, expert, projection)) return false;
-  if (!stored.scheme.is_quantized() || calibration_) return true;
+const Recipe* Model::recipe_to_apply(const MatrixSource& stored, int layer, int expert,
+                                     Projection projection) const {
+  const Recipe* recipe = quantizes_experts_ ? recipe_for(layer, expert, projection) : nullptr;
+  if (recipe == nullptr || !stored.scheme.is_quantized() || calibration_) return recipe;
   // One that has the scheme already would only lose by it.
-  Scheme wanted = quantizer_->experts.scheme_for(as_floats(stored), projection == kDown);
+  Scheme wanted = recipe->scheme_for(as_floats(stored), projection == kDown);
   if (wanted.weights != WeightType::Fp4) wanted.scale_type = stored.scheme.scale_type;
-  return wanted != stored.scheme;
+  return wanted == stored.scheme ? nullptr : recipe;
 }
 
 std::optional<std::string> Model::second_rounding(int layer) const {
@@ -113,7 +135,9 @@ std::optional<std::string> Model::second_rounding(int layer) const {
     const StoredBlock block = reader_->expert(layer, expert);
     for (const Projection projection : kProjections) {
       const MatrixSource& stored = block.matrices[projection];
-      if (!stored.scheme.is_quantized() || !is_rounded(stored, layer, expert, projection)) continue;
+      if (!stored.scheme.is_quantized() ||
+          recipe_to_apply(stored, layer, expert, projection) == nullptr)
+        continue;
       return printable(concat(folder_->store.folder().string(), " has experts in ",
                               stored.scheme.describe(), ", which are rounded a second time; ",
                               "a float source would lose less"));
@@ -136,12 +160,12 @@ StoredBlock Model::expert(int layer, int expert) const {
     return block;
   }
   if (!quantizer_) return block;
-  std::array<bool, kProjections.size()> rounds{};
+  std::array<const Recipe*, kProjections.size()> recipes{};
   for (const Projection projection : kProjections) {
-    rounds[projection] = is_rounded(block.matrices[projection], layer, expert, projection);
+    recipes[projection] = recipe_to_apply(block.matrices[projection], layer, expert, projection);
+    if (recipes[projection] != nullptr) block.forget_packing();
   }
-  if (std::ranges::count(rounds, true) > 0) block.forget_packing();
-  block.matrices = quantizer_->quantize_expert(std::move(block.matrices), rounds);
+  block.matrices = quantize_expert(std::move(block.matrices), recipes);
   return block;
 }
 
@@ -220,16 +244,7 @@ std::set<std::string> Model::module_names() const {
     modules.insert(module);
     if (module.ends_with(".router.layer")) modules.insert(parent_of(module));
   }
-  for (const int layer : quantizer_ ? shape().sparse_layers : std::vector<int>()) {
-    for (int index = 0; index < shape().experts; ++index) {
-      for (const Projection projection : kProjections) {
-        if (projection == kGate && !shape().functions[layer].has_gate) continue;
-        const std::string prefix = shape().expert_name(layer, index) + ".";
-        modules.insert(prefix + kPlainProjections[projection]);
-        modules.insert(prefix + shape().projections[projection]);
-      }
-    }
-  }
+  if (quantizer_) modules.merge(names_of_experts());
   return modules;
 }
 

@@ -43,9 +43,14 @@ class Model final : public ModelBlocks {
   [[nodiscard]] std::optional<std::string> second_rounding(int layer) const;
 
  private:
-  [[nodiscard]] bool is_rounded(const MatrixSource& stored, int layer, int expert,
-                                Projection projection) const;
-  [[nodiscard]] bool is_ignored(int layer, int expert, Projection projection) const;
+  // Null if the projection is ignored.
+  [[nodiscard]] const Recipe* recipe_for(int layer, int expert, Projection projection) const;
+  // Null also if the stored matrix is kept.
+  [[nodiscard]] const Recipe* recipe_to_apply(const MatrixSource& stored, int layer, int expert,
+                                              Projection projection) const;
+  [[nodiscard]] std::vector<std::string> names_of(int layer, int expert,
+                                                  Projection projection) const;
+  [[nodiscard]] std::set<std::string> names_of_experts() const;
   [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
   void pass_over_until(std::pair<int, int> next) const;
   [[nodiscard]] std::set<std::string> module_names() const;

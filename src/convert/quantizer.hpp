@@ -37,15 +37,22 @@ struct Quantizer : Recipes {
   [[nodiscard]] std::vector<std::string> unmatched_patterns(
       const std::set<std::string>& modules) const;
 
-  // Static activation scales are 1 here, which is enough to plan with.
-  [[nodiscard]] BlockSource quantize_expert(BlockSource matrices,
-                                            std::array<bool, 3> is_wanted) const;
+  // For a projection of an expert, under each of its names. Null if it is ignored.
+  [[nodiscard]] const Recipe* recipe_for(const std::vector<std::string>& names) const;
+  [[nodiscard]] std::vector<std::string> unmatched_exceptions(
+      const std::set<std::string>& of_experts) const;
 
   PatternSet ignore;
   std::optional<RecipeDefaults> defaults;
 
  private:
   void set_group_size(int size);
+
+  std::vector<PatternSet> excepted_;  // For each of the exceptions.
 };
+
+// A projection without a recipe stays as it is. Static activation scales are 1 here, which is
+// enough to plan with.
+BlockSource quantize_expert(BlockSource matrices, std::array<const Recipe*, 3> recipes);
 
 }  // namespace moeq

@@ -11,25 +11,6 @@
 namespace moeq {
 namespace {
 
-// A draft layer that is quantized in a way that moeq does not read would lose its meaning.
-Inventory inventory_to_write(const Model& model) {
-  Inventory inventory = model.inventory();
-  if (!inventory.draft_refusal.empty()) fail(inventory.draft_refusal);
-  return inventory;
-}
-
-void plan(Model& model, const Target& target, const Request& request, Export& result) {
-  result.config = model.folder().config;
-  for (const std::string& key : of_all_formats(&Format::config_keys)) result.config.erase(key);
-  if (member(result.config, "text_config").is_object())
-    result.config["text_config"].erase("quantization_config");
-  if (target.constrain != nullptr) {
-    std::optional<Quantizer>& quantizer = model.quantizer();
-    target.constrain(model.folder(), request, quantizer ? &*quantizer : nullptr);
-  }
-  target.plan(model, inventory_to_write(model), request, result);
-}
-
 std::set<std::string> settings_files() {
   const std::vector<std::string> names = of_all_formats(&Format::settings_files);
   return {names.begin(), names.end()};
@@ -85,9 +66,11 @@ Json job_of(const WriteRequest& request, const Folder& folder, const SideFiles& 
     if (exists(path)) job["files"][name] = checksum_of(read_text(path, kMaxJsonBytes));
   }
   if (const std::optional<Quantization>& asked = request.quantization) {
-    const auto& [scheme, dense, hadamard_block, ignore, rounding, config, group_size] = *asked;
+    const auto& [scheme, dense, hadamard_block, ignore, rounding, config, group_size, exceptions] =
+        *asked;
     job["quantization"] = {scheme,   dense,  hadamard_block.value_or(0), ignore,
                            rounding, config, group_size.value_or(0)};
+    job["exceptions"] = checksum_of(json_text(exceptions));
   }
   if (request.calibration) {
     job["calibration"] = {request.calibration->inputs, request.calibration->static_scales};
@@ -124,14 +107,9 @@ void keeping_finished_work(StagedFolder& staged, const Journal& journal,
 }  // namespace
 
 std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
-  const Target& target = target_named(request.format);
-  Model model(request.source, request.quantization, request.calibration);
-  if (!request.quantization && model.has_only_new_codes()) {
-    fail(request.source.string(),
-         ": found a float checkpoint, expected a quantized one; use `moeq quantize`");
-  }
-  Export planned;
-  plan(model, target, {request.quantization, request.calibration.has_value()}, planned);
+  WritePlan plan(request);
+  Model& model = plan.model;
+  Export& planned = plan.planned;
 
   const Folder& folder = model.folder();
   const SideFiles side_files = side_files_of(folder);

@@ -53,11 +53,12 @@ void for_each_row(int64_t rows, int64_t width, const Work& work) {
 class Pass {
  public:
   Pass(const LayerLayout& layout, const AddressTable& blocks, const Batch& batch, Kernels kernels,
-       int64_t first_token, int64_t tokens)
+       bool without_terms, int64_t first_token, int64_t tokens)
       : layout_(layout),
         blocks_(blocks),
         batch_(batch),
         kernels_(kernels),
+        without_terms_(without_terms),
         first_token_(first_token),
         tokens_(tokens) {}
 
@@ -91,8 +92,7 @@ class Pass {
     const int64_t strips = layout_.block(0).last().row_tiles;
     const auto is_magnified = [&](int count) { return 3 * count > strips; };
     if (std::ranges::none_of(magnifying_strips_, is_magnified)) return;
-    Pass again(layout_, blocks_, batch_, kernels_, first_token_, tokens_);
-    again.without_terms_ = true;
+    Pass again(layout_, blocks_, batch_, kernels_, true, first_token_, tokens_);
     again.compute(
         [&](int64_t choice) { return is_magnified(magnifying_strips_[row_of_choice_[choice]]); });
     const int64_t width = layout_.outputs();
@@ -306,9 +306,9 @@ class Pass {
   const AddressTable& blocks_;
   const Batch& batch_;
   Kernels kernels_;
+  bool without_terms_;
   int64_t first_token_;
   int64_t tokens_;
-  bool without_terms_ = false;
   std::vector<Job> jobs_;
   std::vector<int64_t> row_of_choice_;
   std::vector<int64_t> choice_of_row_;
@@ -323,12 +323,13 @@ class Pass {
 }  // namespace
 
 void run_layer(const LayerLayout& layout, const AddressTable& blocks, const Batch& batch,
-               Kernels kernels) {
+               Kernels kernels, bool without_terms) {
   const int64_t floats_per_token =
       std::max(batch.top_k, 1) * (layout.inputs() + layout.intermediate() + layout.outputs());
   const int64_t step = std::max<int64_t>(1, kScratchFloats / floats_per_token);
   for (int64_t first = 0; first < batch.tokens; first += step) {
-    Pass(layout, blocks, batch, kernels, first, std::min(step, batch.tokens - first)).run();
+    Pass(layout, blocks, batch, kernels, without_terms, first, std::min(step, batch.tokens - first))
+        .run();
   }
 }
 

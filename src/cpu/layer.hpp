@@ -9,7 +9,8 @@
 
 namespace moeq::cpu {
 
+// `without_terms` multiplies FP8 and 16-bit activations as floats, which is slower.
 void run_layer(const LayerLayout& layout, const AddressTable& blocks, const Batch& batch,
-               Kernels kernels);
+               Kernels kernels, bool without_terms = false);
 
 }  // namespace moeq::cpu

@@ -73,6 +73,14 @@ StagedFolder::~StagedFolder() {
   ::close(lock_);
 }
 
+void StagedFolder::require_usable(const Path& target) try {
+  StagedFolder staged(target);
+  staged.keep();
+  staged.keep(!is_empty(staged.path()));
+} catch (const std::filesystem::filesystem_error& error) {
+  fail(error.path1().string(), ": ", error.code().message());
+}
+
 // The lock ends with its process, so a folder that nobody locks is what an interrupted run left.
 void StagedFolder::lock(const Path& shown_target) {
   if (::mkdir(staging_.c_str(), 0777) != 0 && errno != EEXIST) fail_with_errno(staging_, "create");

@@ -19,6 +19,9 @@ class StagedFolder {
   StagedFolder& operator=(const StagedFolder&) = delete;
   ~StagedFolder();
 
+  // Refuses a target as the constructor would, and keeps an interrupted run's work.
+  static void require_usable(const Path& target);
+
   [[nodiscard]] const Path& path() const { return staging_; }
   [[nodiscard]] const Path& target() const { return target_; }
 

@@ -142,6 +142,11 @@ bool ModelShape::is_sparse(int layer) const {
   return std::ranges::binary_search(sparse_layers, layer);
 }
 
+int64_t ModelShape::expert_weights() const {
+  const int matrices = functions.at(sparse_layers.at(0)).has_gate ? 3 : 2;
+  return std::ssize(sparse_layers) * experts * matrices * hidden * intermediate;
+}
+
 void ModelShape::require_sparse(int layer) const {
   if (!is_sparse(layer)) {
     fail("found no experts in layer ", layer, ", expected one of the layers ",

@@ -16,6 +16,7 @@ struct ModelShape {
   // Refuses a family of which only the experts are known.
   void require_architecture(const std::string& purpose) const;
   [[nodiscard]] bool is_sparse(int layer) const;
+  [[nodiscard]] int64_t expert_weights() const;  // Of all routed experts.
   [[nodiscard]] bool is_ernie() const {
     return std::string_view(family->model_type) == "ernie4_5_moe";
   }

@@ -110,18 +110,26 @@ class Inspector {
 
 Json inspect(const Model& model) { return Inspector(model).report(); }
 
+Json inspect(const WritePlan& plan) {
+  const Json all = inspect(plan.model);
+  return {{"layers", all["layers"]},
+          {"linears", all["linears"]},
+          {"bytes", plan.tensor_bytes()},
+          {"bits_per_weight", plan.bits_per_weight()},
+          {"warnings", plan.planned.warnings}};
+}
+
 ExpertSummary summarize_experts(const Model& model) {
   const ModelShape& shape = model.shape();
-  ExpertSummary summary;
+  ExpertSummary summary{.weights = shape.expert_weights()};
   std::set<std::string> tensors;
   std::set<std::string> unrotated;
   for (const int layer : shape.sparse_layers) {
     for (int expert = 0; expert < shape.experts; ++expert) {
       const StoredBlock block = model.expert(layer, expert);
       tensors.insert(block.tensors.begin(), block.tensors.end());
-      if (summary.weights == 0) summary.scheme = block.matrices[kDown].scheme.describe();
+      if (unrotated.empty()) summary.scheme = block.matrices[kDown].scheme.describe();
       for (const MatrixSource& matrix : block.matrices) {
-        summary.weights += matrix.rows * matrix.columns;
         Scheme scheme = matrix.scheme;
         scheme.hadamard_block = 1;
         unrotated.insert(scheme.describe());

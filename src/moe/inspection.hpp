@@ -1,12 +1,14 @@
 #pragma once
 
-#include "convert/model.hpp"
+#include "convert/plan.hpp"
 
 namespace moeq {
 
 // What `moeq inspect` shows: each layer's schemes and sizes, and what runs them. It reads no
 // weights.
 Json inspect(const Model& model);
+// The layers, the size and the warnings of a checkpoint that is yet to be written.
+Json inspect(const WritePlan& plan);
 
 struct ExpertSummary {
   int64_t weights = 0;

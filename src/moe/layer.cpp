@@ -52,7 +52,7 @@ void Layer::run(const Batch& batch, const CallArguments& arguments) const {
                             static_cast<const ExpertAddress*>(addresses), layout_.experts()};
   const int device = arguments.blocks.device.cuda_index;
   if (!arguments.blocks.device.is_cuda()) {
-    cpu::run_layer(layout_, blocks, batch, arguments.cpu_kernels);
+    cpu::run_layer(layout_, blocks, batch, arguments.cpu_kernels, arguments.without_terms);
     return;
   }
   if (arguments.cpu_kernels == cpu::Kernels::Reference) {

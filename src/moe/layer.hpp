@@ -25,6 +25,7 @@ struct CallArguments {
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
   cpu::Kernels cpu_kernels = cpu::best_kernels();
+  bool without_terms = false;  // See cpu::run_layer.
   int stage_limit = std::numeric_limits<int>::max();
 };
 

@@ -196,17 +196,20 @@ LayerSource LayerSource::quantizing(const TensorView& gate_up, const TensorView&
   if (const Shape expected = {shape[0], shape[2], size}; down.shape != expected) {
     fail("down: found the shape ", shape_text(down.shape), ", expected ", shape_text(expected));
   }
-  if (!quantization.dense.empty() || !quantization.ignore.empty()) {
-    fail("found a dense scheme or modules to ignore, expected them only for a checkpoint");
+  if (!quantization.dense.empty() || !quantization.ignore.empty() ||
+      !quantization.exceptions.empty()) {
+    fail(
+        "found a dense scheme, exceptions or modules to ignore, expected them only for a "
+        "checkpoint");
   }
   const Quantizer quantizer(quantization);
   quantizer.require_dynamic_scales();
   return {static_cast<int>(shape[0]), [=](int expert) {
-            return StoredBlock{
-                quantizer.quantize_expert({slice_of("gate_up", gate_up, expert, 0, size),
-                                           slice_of("gate_up", gate_up, expert, size, size),
-                                           slice_of("down", down, expert, 0, down.shape[1])},
-                                          {true, true, true})};
+            const Recipe* recipe = &quantizer.experts;
+            return StoredBlock{quantize_expert({slice_of("gate_up", gate_up, expert, 0, size),
+                                                slice_of("gate_up", gate_up, expert, size, size),
+                                                slice_of("down", down, expert, 0, down.shape[1])},
+                                               {recipe, recipe, recipe})};
           }};
 }
 

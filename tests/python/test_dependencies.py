@@ -26,6 +26,7 @@ PYTHON = [
         "_engines",
         "_hf",
         "_calibration",
+        "_tasks",
         "_bench",
         "_cli",
     ),

@@ -14,7 +14,8 @@ import torch
 
 from moeq import _core
 from moeq._calibration.expert_inputs import MIN_TOKENS, ExpertInputs
-from moeq._calibration.streamed import StreamedModel, dequantize, host_copy
+from moeq._calibration.float_expert import dequantize, host_copy
+from moeq._calibration.streamed import StreamedModel
 from moeq._calibration.text import Sample
 from moeq._terminal import ranges_text
 

@@ -1,43 +1,56 @@
-"""`moeq eval`: how far a quantized model's predictions are from its source's."""
+"""`moeq eval`: how far quantized models' predictions are from their source's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from moeq import _core
-from moeq._calibration.streamed import BATCH_TOKENS, StreamedModel
+from moeq._calibration.scored_windows import Window, scored_windows
+from moeq._calibration.streamed import StreamedModel
+from moeq._calibration.text import Sample
 from moeq._progress import progress_bar
 
 Figures = dict[str, float]
 
+# The weights are read once for so many, whose hidden states are held meanwhile.
+PASS_TOKENS = 16384
 # Of logits at a time, which keeps the copies that comparing makes small.
 _ROWS = 64
+# Neighbouring predictions are hard or easy together, so errors are taken over runs of them.
+_RUN = 64
 
 
-@torch.no_grad()
+def _passes(windows: Sequence[Window]) -> Iterator[list[torch.Tensor]]:
+    batches: list[torch.Tensor] = []
+    tokens = 0
+    for window in windows:
+        if batches and tokens + len(window.tokens) > PASS_TOKENS:
+            yield batches
+            batches, tokens = [], 0
+        batches.append(window.tokens[None])
+        tokens += len(window.tokens)
+    yield batches
+
+
 def streamed_logits(
-    model: StreamedModel, windows: torch.Tensor, advance: Callable[[int], None] = lambda _: None
+    model: StreamedModel, windows: Sequence[Window], advance: Callable[[int], None] = lambda _: None
 ) -> Iterator[torch.Tensor]:
     """The logits of each window. `advance` is told of the tokens that have passed a layer."""
-    for part in windows.split(max(1, BATCH_TOKENS // windows.shape[1])):
-        (batch,) = model.embed(part)
-        for index in range(model.layers):
-            batch.hidden = model.layer(index)(batch)
-            advance(part.numel())
-        yield from map(model.head(), batch.hidden)
+    for batches in _passes(windows):
+        yield from (logits[0] for logits in model.logits(batches, advance))
 
 
-def compare(
-    windows: torch.Tensor, logits: Iterable[torch.Tensor], source_logits: Iterable[torch.Tensor]
-) -> torch.Tensor:
-    """[windows, predictions, 4]: the loss, the source's loss, KL divergence and agreement."""
-    measures = []
-    for window, *both in zip(windows, logits, source_logits, strict=True):
-        parts = (values.split(_ROWS) for values in (window[1:], both[0][:-1], both[1][:-1]))
-        measures.append(torch.cat([_compare_rows(*rows) for rows in zip(*parts, strict=True)]))
-    return torch.stack(measures)
+def compare(window: Window, logits: torch.Tensor, source_logits: torch.Tensor) -> torch.Tensor:
+    """[scored predictions, 4]: the loss, the source's loss, KL divergence and agreement."""
+    parts = window.is_scored.nonzero()[:, 0].split(_ROWS)
+    return torch.cat(
+        [
+            _compare_rows(window.tokens[rows + 1], logits[rows], source_logits[rows])
+            for rows in parts
+        ]
+    )
 
 
 def _compare_rows(
@@ -54,12 +67,19 @@ def _compare_rows(
     return torch.stack([values.cpu().double() for values in measures], dim=1)
 
 
+def _error_of_mean(values: torch.Tensor) -> float:
+    runs = (values - values.mean()).split(max(1, min(_RUN, len(values) // 16)))
+    return float(torch.stack([run.sum() for run in runs]).norm()) / len(values)
+
+
 def summarize(measures: torch.Tensor) -> Figures:
-    loss, source_loss, kl, agreement = measures.flatten(0, 1).T
+    loss, source_loss, kl, agreement = measures.T
     return {
         "perplexity": float(loss.mean().exp()),
         "source_perplexity": float(source_loss.mean().exp()),
         "kl": float(kl.mean()),
+        "kl_error": _error_of_mean(kl),
+        "kl_p99": float(kl.kthvalue(math.ceil(0.99 * len(kl))).values),
         "top1_agreement": float(agreement.mean()),
         # The standard error of the perplexities' ratio, as a share of it.
         "ratio_error": float((loss - source_loss).std(correction=0)) / math.sqrt(len(loss)),
@@ -67,22 +87,33 @@ def summarize(measures: torch.Tensor) -> Figures:
     }
 
 
-def evaluate(
-    folder: Path, source: Path, text_file: Path, *, tokens: int, window: int, device: torch.device
-) -> Figures:
-    model = StreamedModel(folder, device, as_stored=False)
-    original = StreamedModel(source, device, as_stored=True)
+def _require_comparable(model: StreamedModel, source: StreamedModel) -> None:
     for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers"):
-        if (found := getattr(model.config, key)) != (expected := getattr(original.config, key)):
+        if (found := getattr(model.config, key)) != (expected := getattr(source.config, key)):
             raise _core.Error(
-                f"{folder / 'config.json'}: {key}: found {found}, "
-                f"expected {expected} as in {source}"
+                f"{model.folder / 'config.json'}: {key}: found {found}, "
+                f"expected {expected} as in {source.folder}"
             )
-    windows = original.windows(text_file, window, tokens)
-    if windows.shape[1] < 2:
-        raise _core.Error(f"{text_file}: found windows of one token, expected at least two")
 
-    total, done = 2 * windows.numel() * model.layers, 0
+
+def evaluate(
+    folders: Sequence[Path],
+    source: Path,
+    text: Sample,
+    *,
+    tokens: int,
+    window: int,
+    device: torch.device,
+) -> list[Figures]:
+    models = [StreamedModel(folder, device, as_stored=False) for folder in folders]
+    original = StreamedModel(source, device, as_stored=True)
+    for model in models:
+        _require_comparable(model, original)
+    windows = scored_windows(source, text, original.longest(window), tokens)
+
+    layers = sum(len(model.checkpoint.sparse_layers) for model in (original, *models))
+    total, done = layers * sum(len(each.tokens) for each in windows), 0
+    measures: list[list[torch.Tensor]] = [[] for _ in models]
     with progress_bar("Evaluating") as report:
 
         def advance(count: int) -> None:
@@ -90,9 +121,15 @@ def evaluate(
             done += count
             report(done, total)
 
-        both = (streamed_logits(each, windows, advance) for each in (model, original))
-        figures = summarize(compare(windows, *both))
-    for name, key in ((source, "source_perplexity"), (folder, "perplexity"), (folder, "kl")):
-        if not math.isfinite(figures[key]):
-            raise _core.Error(f"{name}: found a {key} of {figures[key]}, expected a finite one")
-    return figures
+        streams = [streamed_logits(model, windows, advance) for model in models]
+        for each, expected in zip(
+            windows, streamed_logits(original, windows, advance), strict=True
+        ):
+            for own, stream in zip(measures, streams, strict=True):
+                own.append(compare(each, next(stream), expected))
+    results = [summarize(torch.cat(own)) for own in measures]
+    for folder, figures in zip(folders, results, strict=True):
+        for name, key in ((source, "source_perplexity"), (folder, "perplexity"), (folder, "kl")):
+            if not math.isfinite(figures[key]):
+                raise _core.Error(f"{name}: found a {key} of {figures[key]}, expected a finite one")
+    return results

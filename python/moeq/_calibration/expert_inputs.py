@@ -1,14 +1,14 @@
 """Runs a float model on text one layer at a time, and gathers what each expert is given."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import silu
 
 from moeq import _core
-from moeq._calibration.streamed import BATCH_TOKENS, Batch, StreamedModel, routed_to
+from moeq._calibration.declared import Call
+from moeq._calibration.float_expert import FloatExpert, routed_to
+from moeq._calibration.streamed import BATCH_TOKENS, Run, StreamedModel
 
 # With fewer tokens, an expert's own say too little about what is to come. It is then shown some of
 # the layer's as well, which together count as this many.
@@ -28,10 +28,6 @@ class Hessians:
     of_input: torch.Tensor
     of_hidden: torch.Tensor
     tokens: int
-
-
-class _StopLayerError(Exception):
-    pass
 
 
 def _add_squares(total: torch.Tensor, rows: torch.Tensor) -> None:
@@ -59,16 +55,6 @@ def _steadied(sums: torch.Tensor, tokens: int) -> torch.Tensor:
     return sums
 
 
-@dataclass
-class _Layer:
-    """The input and routing of one layer's experts, and the sum of their outputs so far."""
-
-    x: torch.Tensor
-    ids: torch.Tensor
-    weights: torch.Tensor
-    y: torch.Tensor
-
-
 class ExpertInputs:
     def __init__(self, model: StreamedModel, windows: torch.Tensor) -> None:
         self.device = model.device
@@ -76,46 +62,24 @@ class ExpertInputs:
         self._text_tokens = windows.numel()
         self._turns = self._take_turns(windows)
 
-    def _experts_input(self, index: int, batches: list[Batch]) -> _Layer:
-        calls = []
-
-        def overhear(*inputs: torch.Tensor) -> torch.Tensor:
-            calls.append(inputs)
-            raise _StopLayerError
-
-        run = self._model.layer(index, overhear)
-        for batch in batches:
-            with suppress(_StopLayerError):
-                run(batch)
-        x, ids, weights = (torch.cat(parts) for parts in zip(*calls, strict=True))
-        if not (x.isfinite().all() and weights.isfinite().all()):
-            raise _core.Error(
-                f"{self._model.folder}: found NaN or Inf in the input of layer {index}'s experts "
-                "while calibrating, expected finite values"
-            )
-        return _Layer(x, ids, weights, torch.zeros_like(x))
-
-    def _finish(self, index: int, batches: list[Batch], y: torch.Tensor | None) -> None:
-        sizes = [batch.hidden.shape[:-1].numel() for batch in batches]
-        outputs = iter(() if y is None else y.split(sizes))
-        run = self._model.layer(index, lambda *_: next(outputs))
-        for batch in batches:
-            batch.hidden = run(batch)
-
-    def _take_turns(self, windows: torch.Tensor) -> Iterator[tuple[int, int, _Layer]]:
-        """A layer runs up to its experts, and again with their output once all had their turn."""
-        checkpoint, batches = self._model.checkpoint, self._model.embed(windows)
+    def _take_turns(self, windows: torch.Tensor) -> Iterator[tuple[Call, int, torch.Tensor]]:
+        """Gives each expert, with the sum of its layer's outputs that it is to add to."""
+        batches = [*windows.split(max(1, BATCH_TOKENS // windows.shape[1]))]
         # A chat's own tokens give inputs that no plain text does, and static scales must hold them.
         if (greeting := self._model.greeting()).numel():
-            batches += self._model.embed(greeting)
-        for index in range(self._model.layers):
-            if index not in checkpoint.sparse_layers:
-                self._finish(index, batches, None)
-                continue
-            layer = self._experts_input(index, batches)
-            for expert in range(checkpoint.num_experts):
-                yield index, expert, layer
-            self._finish(index, batches, layer.y)
+            batches.append(greeting)
+        run = Run(self._model, batches)
+        call = run.go_on()
+        while call:
+            if not (call.x.isfinite().all() and call.weights.isfinite().all()):
+                raise _core.Error(
+                    f"{self._model.folder}: found NaN or Inf in the input of layer {call.layer}'s "
+                    "experts while calibrating, expected finite values"
+                )
+            y = torch.zeros_like(call.x)
+            for expert in range(self._model.checkpoint.num_experts):
+                yield call, expert, y
+            call = run.go_on(y)
 
     def hessians(
         self, index: int, expert: int, weights: list[torch.Tensor], observe: Observer
@@ -125,33 +89,34 @@ class ExpertInputs:
         `observe` is shown the rows that count, of the expert's input and of down's, and whether
         they are the greeting's, which are no part of the Hessians.
         """
-        *turn, layer = next(self._turns)
-        if turn != [index, expert]:
+        layer, in_turn, y = next(self._turns)
+        if (turn := [layer.layer, in_turn]) != [index, expert]:
             raise RuntimeError(f"found the turn of {turn}, expected that of {[index, expert]}")
-        gate, up, down = weights
-        of_input, of_hidden = (w.new_zeros(w.shape[1], w.shape[1]) for w in (gate, down))
+        floats = FloatExpert(self._model.checkpoint.expert_block(index, expert), weights)
+        of_input, of_hidden = (w.new_zeros(w.shape[1], w.shape[1]) for w in weights[1:])
 
         def add(
             tokens: torch.Tensor, factors: torch.Tensor, is_greeting: bool = False
-        ) -> torch.Tensor:
-            x = layer.x[tokens]
-            hidden = silu(x @ gate.T).mul_(x @ up.T)
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            x, factors = floats.weigh(layer.x[tokens], factors)
+            hidden = floats.activate(*floats.factors(x))
             observe(x, hidden, is_greeting)
-            hidden.mul_(factors)
             if not is_greeting:
-                _add_squares(of_input, x.mul_(factors))
-                _add_squares(of_hidden, hidden)
-            return hidden
+                _add_squares(of_input, x * factors)
+                _add_squares(of_hidden, hidden * factors)
+            return hidden, factors
+
+        def run(tokens: torch.Tensor, factors: torch.Tensor, is_greeting: bool = False) -> None:
+            hidden, factors = add(tokens, factors, is_greeting)
+            y.index_add_(0, tokens, floats.output(hidden).mul_(factors))
 
         text = self._text_tokens
         tokens, factors = routed_to(expert, layer.ids[text:], layer.weights[text:])
         if len(tokens):
-            tokens += text
-            layer.y.index_add_(0, tokens, add(tokens, factors, is_greeting=True) @ down.T)
+            run(tokens + text, factors, is_greeting=True)
         tokens, factors = routed_to(expert, layer.ids[:text], layer.weights[:text])
         for first in range(0, len(tokens), BATCH_TOKENS):
-            part = slice(first, first + BATCH_TOKENS)
-            layer.y.index_add_(0, tokens[part], add(tokens[part], factors[part]) @ down.T)
+            run(tokens[first : first + BATCH_TOKENS], factors[first : first + BATCH_TOKENS])
         seen = len(tokens)
         if seen < MIN_TOKENS:
             count = min(_BORROWED_TOKENS, text)

@@ -1,107 +1,39 @@
-"""Runs a checkpoint of any size in fp32, holding one layer's dense weights and one expert.
+"""Runs a checkpoint of any size and family in fp32, reading each weight once for all batches.
 
-It computes what the checkpoint declares: the core dequantizes the weights and quantizes the
-activations, and PyTorch's BLAS multiplies them.
+Each batch goes through transformers' own model, in a coroutine that stops at every layer's experts.
+When all have stopped there, whoever drives them computes those experts for all their tokens.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
-from torch.func import functional_call
-from torch.nn.functional import silu
+from greenlet import getcurrent, greenlet
 
 from moeq import _core
+from moeq._calibration.declared import Call, run_experts
+from moeq._calibration.stand_ins import StandIns
 from moeq._calibration.text import Sample, read_windows, require_known_tokens
 from moeq._hf.chat import greeting_tokens
-from moeq._hf.pretrained import (
-    build_config,
-    find_experts,
-    load_tokenizer,
-    require_optional,
-    wrong_shape,
-)
-from moeq._torch.tensors import read_tensor
+from moeq._hf.loading import build_quietly
+from moeq._hf.pretrained import load_tokenizer
+from moeq._hf.quantizer import Loading
 
 # The tokens of one call of a layer, which bound the memory of attention.
 BATCH_TOKENS = 8192
 
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
+
+class _Lane(greenlet):
+    """One batch's way through the model."""
 
 
-def dequantize(matrix: _core.Matrix, device: torch.device) -> torch.Tensor:
-    weights = torch.empty(matrix.rows, matrix.columns, dtype=torch.float32)
-    matrix.dequantize(weights)
-    return weights.to(device)
-
-
-def host_copy(values: torch.Tensor) -> torch.Tensor:
-    """For the core to change in place."""
-    return values.to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-def _product(matrix: _core.Matrix, x: torch.Tensor) -> torch.Tensor:
-    if matrix.changes_inputs:
-        rows = host_copy(x)
-        matrix.simulate_inputs(rows.view(-1, matrix.columns))
-        x = rows.to(x.device)
-    return x @ dequantize(matrix, x.device).T
-
-
-def routed_to(
-    expert: int, ids: torch.Tensor, weights: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The tokens that chose an expert, and their routing weights as a column."""
-    chosen = ids == expert
-    tokens = chosen.any(dim=1).nonzero()[:, 0]
-    return tokens, (weights * chosen).sum(dim=1, keepdim=True)[tokens].float()
-
-
-def declared_experts(
-    checkpoint: _core.Model, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    y = torch.zeros_like(x)
-    for expert in range(checkpoint.num_experts):
-        tokens, factors = routed_to(expert, ids, weights)
-        if len(tokens):
-            gate, up, down = checkpoint.expert_block(layer, expert).matrices
-            rows = x[tokens]
-            hidden = silu(_product(gate, rows)) * _product(up, rows)
-            y.index_add_(0, tokens, _product(down, hidden).mul_(factors))
-    return y
-
-
-class _Experts(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.run: Callable[..., torch.Tensor]
-
-    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return self.run(x, ids, weights)
-
-
-class _Linear(torch.nn.Module):
-    def __init__(self, open_block: Callable[[], _core.Block], bias: Any) -> None:
-        super().__init__()
-        self._open_block = open_block
-        self.bias = bias
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = _product(self._open_block().matrices[0], x)
-        return y if self.bias is None else y + self.bias
-
-
-@dataclass
-class Batch:
-    """Some windows on their way through the layers."""
-
-    hidden: torch.Tensor
-    arguments: list[dict[str, Any]]  # For each layer: the mask, the positions and so on.
+def _stop(call: Call | None) -> Any:
+    """At experts, or with None at the output head. It returns what the driver answers."""
+    lane = getcurrent()
+    return lane.parent.switch(call) if isinstance(lane, _Lane) and lane.parent else None
 
 
 class StreamedModel:
@@ -109,101 +41,78 @@ class StreamedModel:
         """`as_stored` leaves in float what the checkpoint's settings would quantize at load."""
         self.folder, self.device = folder, device
         self.checkpoint = _core.Model(folder, None)
-        self.checkpoint.require_architecture("calibration and `eval`")
         if as_stored:
             self.checkpoint.keep_as_stored()
+        self.stand_ins = StandIns(folder, self.checkpoint, device)
         inventory = self.checkpoint.inventory()
-        self._stored_names = {_core.common_name(name): name for name in inventory.tensors}
+        self.model = build_quietly(
+            Loading(folder, self.checkpoint, inventory, stand_ins=self.stand_ins),
+            device,
+            dtype=torch.float32,
+            generation_config=transformers.GenerationConfig(),
+        )
+        self.stand_ins.is_built = True
+        self.config = self.model.config.get_text_config()
+        for config in (self.model.config, self.config):
+            for key in ("output_router_logits", "output_hidden_states", "output_attentions"):
+                if getattr(config, key, False):
+                    setattr(config, key, False)
+        self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: _stop(None))
 
-        self.config = build_config(self.checkpoint, None)
-        with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=torch.float32)
-        model.base_model.rotary_emb.to(device)
-        self._model = model.eval()
-        self.layers = len(model.base_model.layers)
-        self._experts = {layer: _Experts() for layer in find_experts(model)}
-        for layer, name in find_experts(model).items():
-            model.set_submodule(name, self._experts[layer])
-        modules = dict(model.named_modules())
-        for name in inventory.linears:
-            plain = modules.get(name)
-            if not isinstance(plain, torch.nn.Linear):
-                raise _core.Error(f"{folder}: {name}: the model has no such linear layer")
-            opener = partial(self.checkpoint.linear_block, name)
-            block = opener()
-            if (shape := (block.matrices[0].rows, block.matrices[0].columns)) != plain.weight.shape:
-                raise wrong_shape(folder, name, shape, plain.weight.shape)
-            model.set_submodule(name, _Linear(opener, plain.bias))
-
-    def _read(self, name: str, shape: torch.Size) -> torch.Tensor:
-        stored = self._stored_names.get(_core.common_name(name))
-        # As in transformers: either stands in for the other, but one that is stored is used.
-        if stored is None and name in _TIED and self.config.tie_word_embeddings:
-            stored = next(filter(None, map(self._stored_names.get, _TIED)), None)
-        if stored is None:
-            require_optional(self.folder, name, self._stored_names)
-            return torch.zeros(shape, device=self.device)
-        tensor = read_tensor(self.checkpoint, stored)
-        if tensor.shape != shape:
-            raise wrong_shape(self.folder, stored, tensor.shape, shape)
-        return tensor.to(self.device).float()
-
-    def _load(self, name: str) -> Callable[..., Any]:
-        """The module as a function, whose weights last as long as it does."""
-        module = self._model.get_submodule(name)
-        weights = {k: self._read(f"{name}.{k}", v.shape) for k, v in module.state_dict().items()}
-        return lambda *args, **kwargs: functional_call(module, weights, args, kwargs)
+    def longest(self, length: int) -> int:
+        return min(length, getattr(self.config, "max_position_embeddings", None) or length)
 
     def windows(self, text: Path | Sample, length: int, max_tokens: int) -> torch.Tensor:
-        length = min(length, self.config.max_position_embeddings)
-        return read_windows(self.folder, text, length, max_tokens)
+        return read_windows(self.folder, text, self.longest(length), max_tokens)
 
     def greeting(self) -> torch.Tensor:
         """One window of a short chat, which is empty if the model has no chat template."""
         tokens = greeting_tokens(self.folder, load_tokenizer(self.folder))
-        return torch.tensor([tokens[: self.config.max_position_embeddings]], dtype=torch.int64)
+        return torch.tensor([tokens[: self.longest(len(tokens))]], dtype=torch.int64)
 
-    def embed(self, windows: torch.Tensor) -> list[Batch]:
-        require_known_tokens(self.folder, windows, self.config.vocab_size)
-        embed_tokens = self._load("model.embed_tokens")
-        parts = windows.to(self.device).split(max(1, BATCH_TOKENS // windows.shape[1]))
-        return [self._enter(embed_tokens(part)) for part in parts]
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        require_known_tokens(self.folder, batch, self.config.vocab_size)
+        logits: torch.Tensor = self.model(input_ids=batch.to(self.device), use_cache=False).logits
+        return logits
 
-    def _enter(self, embeddings: torch.Tensor) -> Batch:
-        """Only transformers knows what a family's layers are called with, so it is overheard."""
-        base, arguments = self._model.base_model, []
+    def experts(self, call: Call) -> torch.Tensor:
+        return run_experts(self.checkpoint, call)
 
-        def overhear(hidden: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-            arguments.append(kwargs)
-            return hidden
+    def logits(
+        self, batches: Sequence[torch.Tensor], advance: Callable[[int], None] = lambda _: None
+    ) -> Iterator[torch.Tensor]:
+        """Those of each batch. `advance` is told of the tokens that have passed a layer."""
+        run = Run(self, batches)
+        call = run.go_on()
+        while call:
+            call = run.go_on(self.experts(call))
+            advance(sum(batch.numel() for batch in batches))
+        yield from run.logits()
 
-        skipped = [*base.layers, base.norm]
-        for module in skipped:
-            module.forward = overhear
-        try:
-            hidden = base(inputs_embeds=embeddings, use_cache=False)[0]
-        finally:
-            for module in skipped:
-                del module.forward
-        return Batch(hidden, arguments)
 
-    def layer(
-        self, index: int, experts: Callable[..., torch.Tensor] | None = None
-    ) -> Callable[[Batch], torch.Tensor]:
-        """Gives a batch's next hidden states. `experts` stands in for the layer's routed ones."""
-        run = self._load(f"model.layers.{index}")
+class Run:
+    def __init__(self, model: StreamedModel, batches: Sequence[torch.Tensor]) -> None:
+        self._stand_ins = model.stand_ins
+        self._stand_ins.run_experts = _stop
+        self._lanes = [_Lane(partial(model.forward, batch)) for batch in batches]
+        self._tokens: list[int] = []
 
-        def forward(batch: Batch) -> torch.Tensor:
-            if index in self._experts:
-                declared = partial(declared_experts, self.checkpoint, index)
-                self._experts[index].run = experts or declared
-            hidden: torch.Tensor = run(batch.hidden, **batch.arguments[index])
-            return hidden
+    def go_on(self, y: torch.Tensor | None = None) -> Call | None:
+        """Takes the output of the last call. Gives the next call, or None if there is no other."""
+        if y is None:
+            calls = [lane.switch() for lane in self._lanes]
+        else:
+            parts = zip(self._lanes, y.split(self._tokens), strict=True)
+            calls = [lane.switch(part) for lane, part in parts]
+        self._stand_ins.let_go()
+        if calls[0] is None:
+            return None
+        self._tokens = [len(call.x) for call in calls]
+        inputs = zip(*((call.x, call.ids, call.weights) for call in calls), strict=True)
+        return Call(calls[0].layer, *map(torch.cat, inputs))
 
-        return forward
-
-    def head(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Gives the logits of the last layer's hidden states."""
-        norm, lm_head = self._load("model.norm"), self._load("lm_head")
-        divisor = self.config.logits_scaling if self.config.model_type == "granitemoe" else 1
-        return lambda hidden: lm_head(norm(hidden)) / divisor
+    def logits(self) -> Iterator[torch.Tensor]:
+        """One batch at a time, since they are large."""
+        for lane in self._lanes:
+            yield lane.switch(None)
+        self._stand_ins.let_go()

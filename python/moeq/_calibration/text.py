@@ -47,7 +47,7 @@ class Sample:
         return hashlib.sha256(json.dumps([self.is_plain, contents]).encode()).hexdigest()
 
 
-def _character_limit(max_tokens: int) -> int:
+def character_limit(max_tokens: int) -> int:
     return max(_MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * max_tokens)
 
 
@@ -111,7 +111,7 @@ def _draw_records(path: Path, file: TextIO, limit: int) -> list[tuple[int, Passa
 
 
 def read_sample(path: Path, max_tokens: int) -> Sample:
-    limit = _character_limit(max_tokens)
+    limit = character_limit(max_tokens)
     with _open_unchanging(path) as file:
         has_records = path.suffix.lower() in _RECORD_SUFFIXES or _RECORD_START.match(
             file.read(4096)
@@ -122,19 +122,23 @@ def read_sample(path: Path, max_tokens: int) -> Sample:
         return Sample(path, [(1, Passage(_excerpts(file, limit)))], is_plain=True)
 
 
-def _texts(sample: Sample, folder: Path, tokenizer: Any) -> Iterator[str]:
-    for line, passage in sample.passages:
-        try:
-            text = passage.text
-            if passage.messages:
-                tools = passage.tools or None
-                # Tables hold the tools' schemas as a string.
-                tools = (json.loads(tools) or None) if isinstance(tools, str) else tools
-                text = conversation_text(folder, tokenizer, passage.messages, tools)
-            text.encode()  # JSON can escape half of a surrogate pair, which no tokenizer takes.
-        except ValueError as error:
-            raise _core.Error(f"{sample.path}: line {line}: {error}") from None
-        yield text
+def text_of(sample: Sample, line: int, passage: Passage, folder: Path, tokenizer: Any) -> str:
+    try:
+        text = passage.text
+        if passage.messages:
+            tools = passage.tools or None
+            # Tables hold the tools' schemas as a string.
+            tools = (json.loads(tools) or None) if isinstance(tools, str) else tools
+            text = conversation_text(folder, tokenizer, passage.messages, tools)
+        text.encode()  # JSON can escape half of a surrogate pair, which no tokenizer takes.
+    except ValueError as error:
+        raise _core.Error(f"{sample.path}: line {line}: {error}") from None
+    return text
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """A model that was trained with a start token behaves oddly without one, and with two."""
+    return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
 
 def read_windows(folder: Path, text: Path | Sample, length: int, max_tokens: int) -> "torch.Tensor":
@@ -146,12 +150,11 @@ def read_windows(folder: Path, text: Path | Sample, length: int, max_tokens: int
 
     sample = text if isinstance(text, Sample) else read_sample(text, max_tokens)
     tokenizer = load_tokenizer(folder)
-    whole = "\n".join(_texts(sample, folder, tokenizer))
+    whole = "\n".join(text_of(sample, *each, folder, tokenizer) for each in sample.passages)
     if not sample.is_plain:
-        whole = _excerpts(io.StringIO(whole), _character_limit(max_tokens))
+        whole = _excerpts(io.StringIO(whole), character_limit(max_tokens))
     tokens = tokenizer(whole, add_special_tokens=False, verbose=False)["input_ids"]
-    # A model that was trained with a start token behaves oddly without one, and with two.
-    start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    start = start_tokens(tokenizer)
     if start and tokens[:1] == start and sample.passages[0][1].messages:
         del tokens[0]
     if not whole.strip() or not tokens:

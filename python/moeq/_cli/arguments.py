@@ -1,43 +1,17 @@
 """The command line's options."""
 
 import argparse
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from moeq import __version__, _core
-from moeq._cli import commands
+from moeq._cli import commands, values
+from moeq._cli.evaluate import run_eval
+from moeq._cli.options import TOKENS
+from moeq._cli.quantize import run_convert, run_quantize
 from moeq._terminal import one_line
 
 _SCHEMES = "w4afp8, w8a8, w4a16, w4a16-asym, w4a8, fp8-block, fp8-channel, mxfp4 or nvfp4"
 _SOURCE = "a checkpoint folder or a Hub name"
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"found {text!r}, expected a positive integer")
-    return int(text)
-
-
-def _share(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"found {text!r}, expected a share up to 1, such as 0.15")
-
-
-def _text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise argparse.ArgumentTypeError("found another encoding, expected UTF-8") from None
-    return text
-
-
-def _name(text: str) -> str:
-    """An unset variable of the shell must not mean the default, or the current folder."""
-    if not text:
-        raise argparse.ArgumentTypeError("found an empty string, expected a name")
-    return text
 
 
 class _StoreOnce(argparse.Action):
@@ -52,6 +26,20 @@ class _StoreOnce(argparse.Action):
         setattr(options, self.dest, value)
 
 
+class _StoreScheme(_StoreOnce):
+    """A pattern may have an = of its own, but no scheme's name has."""
+
+    def __call__(
+        self, parser: object, options: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        pattern, is_exception, scheme = value.rpartition("=")
+        if not is_exception:
+            return super().__call__(parser, options, value, flag)
+        if not pattern or not scheme:
+            raise argparse.ArgumentError(self, f"found {value!r}, expected NAME or PATTERN=NAME")
+        options.exceptions = [*(options.exceptions or ()), (pattern, scheme)]
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -59,6 +47,21 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {one_line(message)} (see {self.prog} --help)\n")
+
+
+def _add_measures(evaluate: argparse.ArgumentParser) -> None:
+    text = evaluate.add_argument_group("on a text").add_argument
+    text("--text", metavar="FILE", help="text, JSON or JSON lines; not the calibration text")
+    text("--tokens", metavar="N", type=values.count, help=f"at most (default: {TOKENS})")
+    text("--window", metavar="N", type=values.count, help="tokens of context (default: 2048)")
+    text("--max-kl", metavar="X", type=values.amount, help="fail if a KL divergence is larger")
+    task = evaluate.add_argument_group("on tasks of lm-evaluation-harness").add_argument
+    task("--tasks", metavar="NAME,...", type=values.names, help="such as gsm8k,mmlu,ceval-valid")
+    task("--task-folder", metavar="DIR", type=values.name, help="with tasks of your own")
+    task("--limit", metavar="N", type=values.count, help="problems of each task (default: all)")
+    task("--shots", metavar="N", type=values.count_or_zero, help="examples (default: the task's)")
+    task("--batch-size", metavar="N", type=values.count, help="(default: 8)")
+    task("--chat", action="store_true", help="put the problems into the chat template")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -74,23 +77,42 @@ def make_parser() -> argparse.ArgumentParser:
         child.set_defaults(run=run, parser=child)
         return child
 
-    quantize = command("quantize", commands.run_quantize, "quantize a checkpoint")
+    quantize = command("quantize", run_quantize, "quantize a checkpoint")
     convert = command(
         "convert",
-        commands.run_convert,
+        run_convert,
         "write a quantized checkpoint in another format, with the same numbers",
     )
     others = [name for name in _core.target_names() if name != "moeq"]
     for child in (quantize, convert):
-        child.add_argument("source", metavar="SRC", type=_name, help=_SOURCE)
-        child.add_argument("target", metavar="DST", type=_name, help="a new or empty folder")
+        child.add_argument("source", metavar="SRC", type=values.name, help=_SOURCE)
+        child.add_argument("target", metavar="DST", type=values.name, help="a new or empty folder")
         child.add_argument(
             "--format",
             default="moeq",
             help=f"moeq (the default), {', '.join(others[:-1])} or {others[-1]}",
         )
+    quantize.set_defaults(exceptions=None)
     quantize.add_argument(
-        "--scheme", type=_name, help=f"of the routed experts: {_SCHEMES} (default: w4afp8)"
+        "--scheme",
+        metavar="[PATTERN=]NAME",
+        type=values.name,
+        action=_StoreScheme,
+        help=f"of the routed experts: {_SCHEMES} (default: w4afp8). With a pattern as for "
+        "--ignore it is of those experts, and may be repeated",
+    )
+    budgets = quantize.add_mutually_exclusive_group()
+    budgets.add_argument(
+        "--bits",
+        metavar="B",
+        type=values.amount,
+        help="give 8 bits to the experts that need them most, up to this mean, such as 4.5",
+    )
+    budgets.add_argument(
+        "--size", type=values.size, help="likewise, up to this size of all tensors, such as 20GiB"
+    )
+    quantize.add_argument(
+        "--dry-run", action="store_true", help="show the schemes and the size, and write nothing"
     )
     quantize.add_argument(
         "--dense", metavar="SCHEME", help="quantize attention, dense and shared-expert layers too"
@@ -101,14 +123,14 @@ def make_parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--group-size",
         metavar="N",
-        type=_count,
+        type=values.count,
         help="inputs that share a scale in the int4 schemes (default: 128)",
     )
     quantize.add_argument(
         "--hadamard",
         dest="hadamard_block",
         metavar="N",
-        type=_count,
+        type=values.count,
         help="block of the rotation before the down projection; 1 for none",
     )
     quantize.add_argument(
@@ -122,11 +144,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "--calibration",
-        metavar="TEXT_FILE",
-        help="round the experts to lose least on this text, JSON or JSON lines",
+        metavar="self|FILE|DATA_SET",
+        type=values.name,
+        help="round the experts to lose least on text that the model writes itself, on a file of "
+        "text, JSON or JSON lines, or on a data set of the Hub, as NAME[:CONFIG[:SPLIT]]",
     )
     quantize.add_argument(
-        "--calibration-tokens", metavar="N", type=_count, help=f"(default: {commands.TOKENS})"
+        "--calibration-tokens", metavar="N", type=values.count, help=f"(default: {TOKENS})"
     )
     quantize.add_argument(
         "--static", action="store_true", help="make static activation scales from that text too"
@@ -138,44 +162,33 @@ def make_parser() -> argparse.ArgumentParser:
     inspect.add_argument("source", metavar="DIR", help=_SOURCE)
 
     check = command("verify", commands.run_verify, "check every tensor, and each expert's error")
-    evaluate = command(
-        "eval", commands.run_eval, "measure perplexity, KL divergence and top-1 agreement"
-    )
+    evaluate = command("eval", run_eval, "measure KL divergence, perplexity and task scores")
+    check.add_argument("source", metavar="DIR", help=_SOURCE)
+    evaluate.add_argument("source", metavar="DIR", nargs="+", help=_SOURCE)
     for child in (check, evaluate):
-        child.add_argument("source", metavar="DIR", help=_SOURCE)
         child.add_argument(
             "--against", metavar="SRC", required=child is evaluate, help="what DIR was made from"
         )
     check.add_argument(
         "--threshold",
         metavar="SHARE",
-        type=_share,
+        type=values.share,
         help="the relative error past which a quantized matrix fails (default: by its bits)",
     )
-    evaluate.add_argument(
-        "--text",
-        metavar="FILE",
-        required=True,
-        help="text, JSON or JSON lines; not the calibration text",
+    check.add_argument(
+        "--weights-only",
+        action="store_true",
+        help="do not run SRC to find the experts whose error costs most",
     )
-    evaluate.add_argument(
-        "--tokens",
-        metavar="N",
-        type=_count,
-        default=commands.TOKENS,
-        help=f"at most (default: {commands.TOKENS})",
-    )
-    evaluate.add_argument(
-        "--window", metavar="N", type=_count, default=2048, help="tokens of context (default: 2048)"
-    )
+    _add_measures(evaluate)
     layouts = check.add_mutually_exclusive_group()
     layouts.add_argument("--heat-map", action="store_true", help="show layers by experts")
 
     generate = command("generate", commands.run_generate, "answer a prompt, greedily")
     generate.add_argument("source", metavar="DIR", help=_SOURCE)
-    generate.add_argument("--prompt", metavar="TEXT", type=_text, required=True)
+    generate.add_argument("--prompt", metavar="TEXT", type=values.utf8, required=True)
     generate.add_argument(
-        "--max-new-tokens", metavar="N", type=_count, default=128, help="(default: 128)"
+        "--max-new-tokens", metavar="N", type=values.count, default=128, help="(default: 128)"
     )
     generate.add_argument(
         "--quantization", metavar="SCHEME", help="quantize a float checkpoint while it loads"
@@ -192,7 +205,7 @@ def make_parser() -> argparse.ArgumentParser:
         action="extend",
         help="a name such as qwen3-30b or mixtral-8x7b, dense, host, or HIDDEN,SIZE,EXPERTS,TOP_K",
     )
-    bench.add_argument("--tokens", nargs="+", action="extend", metavar="N", type=_count)
+    bench.add_argument("--tokens", nargs="+", action="extend", metavar="N", type=values.count)
     bench.add_argument("--routing", nargs="+", action="extend", choices=["uniform", "zipf"])
     bench.add_argument(
         "--cliffs",

@@ -1,4 +1,4 @@
-"""Lays out what inspection and evaluation found, for people."""
+"""Lays out what inspection found, for people."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -25,18 +25,7 @@ def _schemes(group: dict[str, Any]) -> str:
     return f"gate {gate}; up {up}; down {down}"
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
-    version = f", version {report['format_version']}" if report["format_version"] else ""
-    yield f"Format: {report['format']}{version}"
-    yield (
-        f"Model: {report['model_type']}, {report['num_layers']} layers, {report['num_experts']} "
-        f"experts of {report['hidden_size']} x {report['expert_size']}"
-    )
-    sizes = (f"{part.replace('_', ' ')} {size_text(n)}" for part, n in report["bytes"].items() if n)
-    yield f"Size: {', '.join(sizes)}"
-
-    yield from report["notes"]
-
+def _scheme_lines(report: dict[str, Any]) -> Iterator[str]:
     alike = groupby(report["layers"], lambda layer: (layer["groups"], layer.get("function")))
     for (groups, function), layers in alike:
         yield ""
@@ -53,6 +42,20 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         counts = Counter((name.rpartition(".")[2], s) for name, s in report["linears"].items())
         for (name, scheme), count in sorted(counts.items()):
             yield f"  {count} x {name}: {scheme}"
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    version = f", version {report['format_version']}" if report["format_version"] else ""
+    yield f"Format: {report['format']}{version}"
+    yield (
+        f"Model: {report['model_type']}, {report['num_layers']} layers, {report['num_experts']} "
+        f"experts of {report['hidden_size']} x {report['expert_size']}"
+    )
+    sizes = (f"{part.replace('_', ' ')} {size_text(n)}" for part, n in report["bytes"].items() if n)
+    yield f"Size: {', '.join(sizes)}"
+
+    yield from report["notes"]
+    yield from _scheme_lines(report)
 
     yield ""
     yield "Kernels"
@@ -71,14 +74,9 @@ def format_report(report: dict[str, Any]) -> str:
     return printable(_lines(report))
 
 
-def format_evaluation(figures: dict[str, float]) -> str:
-    change = figures["perplexity"] / figures["source_perplexity"] - 1
-    error = figures["ratio_error"]
-    rows = {
-        "Perplexity": f"{figures['perplexity']:.4f} ({change:+.2%} +- {error:.2%})",
-        "Source's perplexity": f"{figures['source_perplexity']:.4f}",
-        "KL divergence": f"{figures['kl']:.5f}",
-        "Top-1 agreement": f"{figures['top1_agreement']:.2%}",
-        "Predicted tokens": f"{figures['tokens']}",
-    }
-    return "\n".join(f"{name:<21}{value}" for name, value in rows.items())
+def format_plan(plan: dict[str, Any]) -> str:
+    size = (
+        f"Would write {size_text(plan['bytes'])} of tensors, with {plan['bits_per_weight']:.3f} "
+        "bits for each weight of the routed experts"
+    )
+    return printable([size, *plan["warnings"], *_scheme_lines(plan)])

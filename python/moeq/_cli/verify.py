@@ -7,11 +7,13 @@ from statistics import median
 from typing import Any
 
 from moeq import _core
+from moeq._lazy import require_torch
 from moeq._progress import progress_bar
 
 Report = dict[str, Any]
 
 _LISTED = 10
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def _worst_projection(projections: dict[str, dict[str, float]]) -> dict[str, Any]:
@@ -44,6 +46,26 @@ def verify(folder: Path, source: Path | None, threshold: float | None) -> Report
     return report
 
 
+def add_costs(report: Report, source: Path) -> None:
+    """Checking needs no PyTorch, tokenizer or much memory, so without them the report says so."""
+    try:
+        with require_torch("Running the source"):
+            from moeq._calibration.sensitivity import sensitivities
+            from moeq._calibration.streamed import StreamedModel
+            from moeq._hf.pretrained import load_tokenizer
+            from moeq._torch.devices import default_device
+        load_tokenizer(source)
+        layers = sensitivities(StreamedModel(source, default_device(), as_stored=True), None)
+    except (_core.Error, ModuleNotFoundError, RuntimeError) as error:
+        report["why_no_costs"] = str(error)
+        return
+    for part in report["experts"]:
+        costs = layers[part["layer"]][part["expert"]].tolist()
+        part["cost"] = sum(
+            c * part.get(p, 0) ** 2 for p, c in zip(_PROJECTIONS, costs, strict=True)
+        )
+
+
 def name_of(part: dict[str, Any]) -> str:
     if "name" in part:
         return str(part["name"])
@@ -63,6 +85,15 @@ def _listing(parts: list[dict[str, Any]]) -> Iterator[str]:
     for part in _worst_first(parts)[:_LISTED]:
         verdict = f"  (past the limit of {part['limit']:.1%})" * (part["error"] > part["limit"])
         yield f"  {part['error']:7.2%}  {name_of(part)}{verdict}"
+
+
+def _costliest(experts: list[dict[str, Any]]) -> Iterator[str]:
+    total = sum(part["cost"] for part in experts)
+    if total > 0:
+        yield ""
+        yield "Experts whose error costs most, by their share of the estimated KL divergence"
+        for part in sorted(experts, key=lambda part: -part["cost"])[:_LISTED]:
+            yield f"  {part['cost'] / total:7.2%}  layer {part['layer']}, expert {part['expert']}"
 
 
 def _heat_map(experts: list[dict[str, Any]]) -> Iterator[str]:
@@ -95,6 +126,10 @@ def report_lines(report: Report, heat_map: bool) -> Iterator[str]:
     changed = [part for part in report["others"] if part["error"] > 0]
     same = len(report["others"]) - len(changed)
     yield f"Other tensors: {same} as in the source, {len(changed)} not"
+    if "why_no_costs" in report:
+        yield f"The experts' errors were not weighed by their cost. {report['why_no_costs']}"
+    if "cost" in report["experts"][0]:
+        yield from _costliest(report["experts"])
     for title, parts in (("Worst experts", report["experts"]), ("Worst other tensors", changed)):
         if parts:
             yield ""

@@ -45,6 +45,15 @@ def greeting_tokens(folder: Path, tokenizer: Any) -> list[int]:
     return []
 
 
+def opening_tokens(folder: Path, tokenizer: Any) -> list[int]:
+    """What comes before a user's first words, if the model has chats."""
+    words = "Hello!"
+    with suppress(_core.Error):
+        text = conversation_text(folder, tokenizer, [{"role": "user", "content": words}], None)
+        return list(tokenizer(text.rpartition(words)[0], add_special_tokens=False)["input_ids"])
+    return []
+
+
 def encode_question(folder: Path, tokenizer: Any, prompt: str) -> Any:
     with _naming_the_template(folder):
         return tokenizer.apply_chat_template(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from moeq import _core
 from moeq._hf.pretrained import (
@@ -129,9 +130,34 @@ def _load(
     checkpoint = _core.Model(folder, parse_quantization(quantization))
     inventory = checkpoint.inventory()
     warn_of_second_rounding(checkpoint, checkpoint.sparse_layers)
+    return _build(
+        Loading(folder, checkpoint, inventory, ranks),
+        target,
+        kwargs,
+        MoeqConfig(quantization, backend),
+    )
+
+
+def build_quietly(loading: Loading, target: torch.device, **kwargs: Any) -> Any:
+    """For a command that has a progress bar of its own."""
+    logging = transformers.utils.logging
+    with building:
+        had_bar = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            return _build(loading, target, kwargs, MoeqConfig())
+        finally:
+            if had_bar:
+                logging.enable_progress_bar()
+
+
+def _build(
+    loading: Loading, target: torch.device, kwargs: dict[str, Any], asked: MoeqConfig
+) -> Any:
+    folder, checkpoint, inventory = loading.folder, loading.checkpoint, loading.inventory
     used = sorted({*inventory.tensors} - {*inventory.unused})
     tensors = {name: _Unread(checkpoint, name) for name in used}
-    config = build_config(checkpoint, MoeqConfig(quantization, backend).to_dict())
+    config = build_config(checkpoint, asked.to_dict())
     settings = _take_settings(folder, config, kwargs)
     if config.dtype is None:
         embeddings = (name for name in used if name.endswith("embed_tokens.weight"))
@@ -144,7 +170,7 @@ def _load(
         kwargs.setdefault("use_kernels", False)
     # So that a wrong shape is in the report, and gets our message below.
     kwargs["ignore_mismatched_sizes"] = True
-    token = current_loading.set(Loading(folder, checkpoint, inventory, ranks, tensors))
+    token = current_loading.set(loading._replace(tensors=tensors))
     try:
         with building:
             model, report = model_class(config).from_pretrained(

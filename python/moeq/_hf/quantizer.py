@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -75,12 +75,22 @@ def require_stored_experts(folder: Path, stored: Any, settings: Mapping[str, Any
             )
 
 
+class StandIns(Protocol):
+    """Makes modules that hold no weights, for a model that is not to be held whole."""
+
+    def experts(self, layer: int) -> torch.nn.Module: ...
+    def linear(
+        self, module: str, plain: torch.nn.Linear, is_quantized: bool
+    ) -> torch.nn.Module: ...
+
+
 class Loading(NamedTuple):
     folder: Path
     checkpoint: _core.Model
     inventory: _core.Inventory
     ranks: Ranks | None = None
     tensors: dict[str, Any] | None = None  # That transformers is about to load.
+    stand_ins: StandIns | None = None
 
 
 # From load_model to the quantizer. The config cannot carry it, since that is copied as JSON.
@@ -121,10 +131,12 @@ class MoeqQuantizer(HfQuantizer):
         self._own_loading = None
         if loading is None:
             loading = self._own_loading = self._open(model.config, checkpoint_files)
-        self._folder, checkpoint, inventory, ranks, tensors = loading
+        self._folder, checkpoint, inventory, ranks, tensors, self._stand_ins = loading
         self._sources: dict[str, _core.LayerSource] = {}
         self._replace_experts(model, checkpoint, ranks)
         self._replace_linears(model, checkpoint, inventory.linears, tensors)
+        if self._stand_ins and tensors:
+            _replace_float_linears(model, self._stand_ins, tensors)
         # With a quantizer at work, transformers 5.17 does not check shapes.
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
@@ -199,6 +211,10 @@ class MoeqQuantizer(HfQuantizer):
                 f"expected them in {checkpoint.sparse_layers} as in {self._folder}"
             )
         adapt_callers(model, found.values())
+        if self._stand_ins:
+            for layer, name in found.items():
+                model.set_submodule(name, self._stand_ins.experts(layer))
+            return
         sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
         if ranks is None:
             for layer, source in sources.items():
@@ -238,7 +254,22 @@ class MoeqQuantizer(HfQuantizer):
                 model.config.tie_word_embeddings = False
                 model.all_tied_weights_keys.pop("lm_head.weight", None)
             source = checkpoint.linear(stored)
-            linear = self._install(model, name, partial(Linear, source.layout), source)
-            linear.bias = plain.bias
-            if (shape := (linear.out_features, linear.in_features)) != plain.weight.shape:
+            layout = ops.layer_of(source.layout)
+            if (shape := (layout.outputs, layout.inputs)) != plain.weight.shape:
                 raise wrong_shape(self._folder, stored, shape, plain.weight.shape)
+            if self._stand_ins:
+                model.set_submodule(name, self._stand_ins.linear(stored, plain, True))
+            else:
+                self._install(model, name, partial(Linear, source.layout), source).bias = plain.bias
+
+
+def _replace_float_linears(model: Any, stand_ins: StandIns, tensors: dict[str, Any]) -> None:
+    modules = dict(model.named_modules())
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    unread = (name for name, tensor in tensors.items() if not isinstance(tensor, torch.Tensor))
+    weights = [name.removesuffix(".weight") for name in unread if name.endswith(".weight")]
+    for stored, name in module_names(model, weights).items():
+        plain = modules.get(name)
+        if type(plain) is torch.nn.Linear and f"{name}.weight" not in tied:
+            model.set_submodule(name, stand_ins.linear(stored, plain, False))
+            del tensors[f"{stored}.weight"]

@@ -32,6 +32,14 @@ def check_device(device: Device) -> torch.device:
     return device
 
 
+def kernels_device(device: torch.device) -> torch.device:
+    """For work beside PyTorch's, which runs on more GPUs: the device itself, or else the CPU."""
+    try:
+        return check_device(device)
+    except _core.Error:
+        return torch.device("cpu")
+
+
 def default_device() -> torch.device:
     """For the commands: the GPU if moeq can use it, and otherwise the CPU, saying why."""
     if torch.cuda.is_available():

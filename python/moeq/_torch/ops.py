@@ -61,6 +61,7 @@ def run(
     stage_limit: int = _ALL_STAGES,
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
+    without_terms: bool = False,
 ) -> torch.Tensor:
     # Such a trace would hold the allocation of the output, and nothing else.
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
@@ -88,6 +89,7 @@ def run(
         blocks.new_empty if workspace is None else lambda _: workspace,
         reference,
         stage_limit,
+        without_terms,
     )
     return y
 

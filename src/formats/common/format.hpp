@@ -24,6 +24,7 @@ struct Target {
   // is quantized.
   void (*constrain)(const Folder&, const Request&, Recipes* recipes) = nullptr;
   void (*plan)(const ModelBlocks&, const Inventory&, const Request&, Export&) = nullptr;
+  bool mixes_schemes_in_a_layer = false;  // And whoever reads the format runs that.
 };
 
 struct Format {

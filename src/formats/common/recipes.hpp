@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "quant/recipe.hpp"
 
@@ -19,18 +20,36 @@ struct RecipeDefaults {
 };
 
 struct Recipes {
+  // The usual one, and the exceptions.
+  [[nodiscard]] std::vector<Recipe*> of_experts() {
+    std::vector all = {&experts};
+    for (Recipe& recipe : exceptions) all.push_back(&recipe);
+    return all;
+  }
+
+  [[nodiscard]] std::vector<Recipe*> all() {
+    std::vector recipes = of_experts();
+    if (dense) recipes.push_back(&*dense);
+    return recipes;
+  }
+
   void set_rounding(Rounding rounding) {
-    experts.rounding = rounding;
-    if (dense) dense->rounding = rounding;
+    for (Recipe* recipe : all()) recipe->rounding = rounding;
   }
 
   // Keeps a search to the scales and codes that a format holds.
   void narrow_search(Rounding rounding) {
-    if (experts.rounding == Rounding::Search) experts.rounding = rounding;
-    if (dense && dense->rounding == Rounding::Search) dense->rounding = rounding;
+    for (Recipe* recipe : all()) {
+      if (recipe->rounding == Rounding::Search) recipe->rounding = rounding;
+    }
+  }
+
+  void set_hadamard_block(int block) {
+    for (Recipe* recipe : of_experts()) recipe->hadamard_block = block;
   }
 
   Recipe experts;
+  std::vector<Recipe> exceptions;
   std::optional<Recipe> dense;
   // What the user left to us may be chosen to fit the target format.
   bool hadamard_is_given = false;

@@ -30,7 +30,7 @@ void constrain(const Folder& folder, const Request& /*request*/, Recipes* recipe
   in_context(folder.config_path.string(),
              [&] { folder.shape.require_architecture("a compressed-tensors export"); });
   if (recipes == nullptr) return;
-  if (!recipes->hadamard_is_given) recipes->experts.hadamard_block = 1;
+  if (!recipes->hadamard_is_given) recipes->set_hadamard_block(1);
   recipes->narrow_search(Rounding::SearchPositive);
 }
 

@@ -89,6 +89,9 @@ void constrain(const Folder& folder, const Request& request, Recipes* recipes) {
          ", expected ernie4_5_moe: FastDeploy has no quantized layout for others");
   }
   if (recipes == nullptr) return;
+  if (!recipes->exceptions.empty()) {
+    fail("found experts of several schemes, expected one: FastDeploy's settings hold no more");
+  }
   const MixQuant settings = settings_to_write(folder, request, kPermutes);
   if (!settings.dense.empty()) recipes->dense.reset();  // FastDeploy quantizes them at load.
   Recipe& experts = recipes->experts;

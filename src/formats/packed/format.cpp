@@ -16,7 +16,7 @@ Format packed_format() {
   return {.method = "moeq",
           .open = open,
           .code_tensors = {"packed"},
-          .targets = {{.name = "moeq", .plan = packed::plan}}};
+          .targets = {{.name = "moeq", .plan = packed::plan, .mixes_schemes_in_a_layer = true}}};
 }
 
 }  // namespace moeq

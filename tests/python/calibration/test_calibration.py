@@ -22,7 +22,7 @@ from library_model import library_weights
 from moeq import _core
 from moeq._calibration.calibrate import Calibrator, read_inputs
 from moeq._calibration.expert_inputs import MIN_TOKENS, Hessians
-from moeq._calibration.streamed import dequantize
+from moeq._calibration.float_expert import dequantize
 from tiny_models import EXPERTS, FAMILIES, experts_of, save_tokenizer, write_text
 
 CPU = torch.device("cpu")

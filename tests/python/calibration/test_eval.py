@@ -1,8 +1,7 @@
-"""`moeq eval`, and the documented way to run lm-evaluation-harness."""
+"""`moeq eval` on a text."""
 
 import json
 import re
-from pathlib import Path
 
 import accuracy
 import moeq
@@ -11,6 +10,8 @@ import torch
 import transformers
 from helpers import assert_refused, cli, edited, run_cli
 from library_model import library_model
+from moeq._calibration.evaluate import summarize
+from moeq._calibration.streamed import StreamedModel
 from tiny_models import FAMILIES, save_tokenizer, write_text
 
 TOKENS = torch.randint(96, (4, 64), generator=torch.Generator().manual_seed(0))
@@ -39,6 +40,16 @@ def assert_figures_of(figures, model, source):
     )
     agreement = float((p.mode == q.mode).float().mean())
     assert figures["top1_agreement"] == pytest.approx(agreement, abs=0.02)
+
+
+@torch.no_grad()
+def divergences(packed, source, tokens):
+    found = moeq.load_model(packed, backend="reference", dtype=torch.float32)(tokens)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(
+        tokens
+    )
+    q, p = (torch.distributions.Categorical(logits=o.logits[:, :-1]) for o in (found, expected))
+    return torch.distributions.kl_divergence(p, q)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,9 +85,11 @@ def test_the_figures_do_not_depend_on_how_the_windows_are_batched(
     cli("quantize", source, tmp_path / "packed", "--scheme", "w4a16")
     flags = ["--window", 20, "--tokens", 110]
     together = evaluate(tmp_path / "packed", source, text, *flags)
+    assert together.pop("checkpoint") == str(tmp_path / "packed")
     assert together["tokens"] == 5 * 19
-    monkeypatch.setattr("moeq._calibration.evaluate.BATCH_TOKENS", 40)
-    assert evaluate(tmp_path / "packed", source, text, *flags) == pytest.approx(together, rel=1e-3)
+    monkeypatch.setattr("moeq._calibration.evaluate.PASS_TOKENS", 40)
+    apart = evaluate(tmp_path / "packed", source, text, *flags)
+    assert {key: apart[key] for key in together} == pytest.approx(together, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +121,7 @@ def test_a_model_loses_nothing_against_itself(tiny, text):
     source = tiny(tokenizer=True)
     lines = cli("eval", source, "--against", source, "--text", text).splitlines()
     assert re.fullmatch(r"Perplexity +[\d.]+ \(\+0\.00% \+- 0\.00%\)", lines[0])
-    assert [line.split()[-1] for line in lines[2:]] == ["0.00000", "100.00%", "252"]
+    assert [line.split()[-1] for line in lines[2:]] == ["0.00000", "0.00000", "100.00%", "252"]
 
 
 def test_what_cannot_be_compared_is_refused(tiny, text, tmp_path):
@@ -134,42 +147,111 @@ def test_what_cannot_be_compared_is_refused(tiny, text, tmp_path):
     assert_refused(refused(wider), "_proj", "found the shape")
 
 
-def test_the_documented_harness_run_scores_the_quantized_model(tiny, tmp_path, monkeypatch):
-    pytest.importorskip("lm_eval", reason="needs lm-eval: pip install --group accuracy")
-    from lm_eval.tasks import TaskManager
+def test_the_error_and_the_percentile_are_those_of_the_predictions(tiny, text, tmp_path):
+    source, packed = tiny(tokenizer=True), tmp_path / "packed"
+    cli("quantize", source, packed, "--scheme", "w4a16")
+    figures, kl = evaluate(packed, source, text), divergences(packed, source, TOKENS).flatten()
+    assert figures["kl_p99"] == pytest.approx(float(kl.sort().values[-3]), rel=1e-3)
+    # A random model's predictions are about independent.
+    assert 0.6 < figures["kl_error"] / float(kl.std() / 252**0.5) < 1.6
 
-    monkeypatch.chdir(tmp_path)
-    cli("quantize", tiny(), "packed")
-    save_tokenizer("packed", eos_token="2")
-    Path("questions.json").write_text(json.dumps([{"question": "5 17 40", "answer": 1}]))
-    common = {
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": "questions.json"}, "cache_dir": "cache"},
-        "test_split": "test",
-        "doc_to_text": "question",
-    }
-    choosing = {"task": "choose", "output_type": "multiple_choice", "doc_to_choice": ["8", "9"]}
-    writing = {
-        "task": "write",
-        "output_type": "generate_until",
-        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 3},
-    }
-    tasks = [task | common | {"doc_to_target": "answer"} for task in (choosing, writing)]
 
-    manual = (Path(__file__).parents[3] / "docs" / "accuracy.md").read_text()
-    (code,) = re.findall(r"```python\n(import lm_eval.*?)```", manual, re.DOTALL)
-    code = code.replace('"granite-w4afp8"', '"packed"').replace('"cuda"', '"cpu"')
-    code = re.sub(r"tasks=\[.*?\]", "tasks=tasks, task_manager=manager", code)
-    scope = {"tasks": tasks, "manager": TaskManager(include_defaults=False)}
-    exec(code, scope)
+def test_the_error_counts_alike_neighbours_once():
+    values = torch.randn(100).double().repeat_interleave(64)
+    figures = summarize(values[:, None].expand(-1, 4))
+    assert figures["kl_error"] == pytest.approx(float(values.std()) / 10, rel=1e-3)
 
-    samples, prompt = scope["results"]["samples"], torch.tensor([[5, 17, 40]])
-    model = moeq.load_model("packed")
-    expected = model(prompt).logits[0, -1].float().log_softmax(dim=0)[8:10].tolist()
-    scores = [score for score, _ in samples["choose"][0]["filtered_resps"]]
-    assert scores == pytest.approx(expected, abs=0.05)
-    written = model.generate(prompt, max_new_tokens=3, do_sample=False)[0, 3:].tolist()
-    assert samples["write"][0]["filtered_resps"][0].split() == [str(token) for token in written]
+
+def test_several_checkpoints_share_one_pass_of_the_source(tiny, text, tmp_path, monkeypatch):
+    source, folders = tiny(tokenizer=True), [tmp_path / "w4a16", tmp_path / "w8a8"]
+    for folder in folders:
+        cli("quantize", source, folder, "--scheme", folder.name)
+    alone = [evaluate(folder, source, text) for folder in folders]
+    calls, experts = [], StreamedModel.experts
+    monkeypatch.setattr(
+        StreamedModel,
+        "experts",
+        lambda self, call: calls.append(self.folder) or experts(self, call),
+    )
+    command = ("eval", *folders, "--against", source, "--text", text)
+    assert json.loads(cli(*command, "--json")) == alone
+    assert calls.count(source) == calls.count(folders[0]) == 2
+
+    narrow, wide = (figures["kl"] for figures in alone)
+    assert narrow > 10 * wide
+    cli(*command, "--max-kl", narrow * 1.01)
+    result = run_cli(*command, "--max-kl", wide * 1.01)
+    assert_refused(result, "w4a16: found a KL divergence")
+    assert result.out.count("KL divergence") == 2
+
+
+# Like Qwen3's, it gives the last answer a prefix that earlier ones lack.
+TEMPLATE = (
+    "{% for m in messages %}{{ {'system': 90, 'user': 91, 'assistant': 92}[m.role] }} "
+    "{% if loop.last %}94 {% endif %}{{ m.content | trim }} 93 {% endfor %}"
+)
+
+
+def write_chats(path, *chats):
+    roles = ("user", "assistant") * 2
+    records = (
+        [{"role": r, "content": c} for r, c in zip(roles, chat, strict=False)] for chat in chats
+    )
+    path.write_text("".join(json.dumps({"messages": record}) + "\n" for record in records))
+    return path
+
+
+@pytest.fixture
+def chat_model(tiny, tmp_path):
+    source = edited(tiny(), tmp_path / "source")
+    save_tokenizer(source, start="95", chat_template=TEMPLATE)
+    cli("quantize", source, tmp_path / "packed", "--scheme", "w4a16")
+    return tmp_path / "packed", source
+
+
+def test_only_the_answers_of_a_chat_are_scored(chat_model, tmp_path):
+    chats = write_chats(
+        tmp_path / "c.jsonl", ("1 2 3", "1 2", "4", " 5 6 7\n"), ("8 9", "10"), ("3",)
+    )
+    first = torch.tensor([[95, 91, 1, 2, 3, 93, 92, 1, 2, 93, 91, 4, 93, 92, 94, 5, 6, 7, 93]])
+    second = torch.tensor([[95, 91, 8, 9, 93, 92, 94, 10, 93]])
+    kl = torch.cat(
+        [
+            divergences(*chat_model, first)[0, [6, 7, 8, 14, 15, 16, 17]],
+            divergences(*chat_model, second)[0, [6, 7]],
+        ]
+    )
+    figures = evaluate(*chat_model, chats)
+    assert (figures["tokens"], figures["kl"]) == (9, pytest.approx(float(kl.mean()), rel=1e-3))
+    assert evaluate(*chat_model, chats, "--window", 9)["tokens"] == 4
+    assert evaluate(*chat_model, chats, "--tokens", 19)["tokens"] < 9
+
+    with chats.open("a") as file:
+        file.write(json.dumps({"text": "11 12 13"}))
+    assert evaluate(*chat_model, chats)["tokens"] == 12
+
+
+def test_chats_without_answers_are_refused(chat_model, tmp_path):
+    packed, source = chat_model
+    chats = write_chats(tmp_path / "c.jsonl", ("1 2 3",))
+    result = run_cli("eval", packed, "--against", source, "--text", chats)
+    assert_refused(result, "c.jsonl", "no answer")
+
+
+def test_a_model_is_never_held_whole(tiny, text):
+    model = StreamedModel(tiny(tokenizer=True), torch.device("cpu"), as_stored=True)
+    assert not [name for name in model.model.state_dict() if "_proj" in name or "experts" in name]
+    held, hold = [], model.stand_ins.hold
+
+    def watch(*arguments):
+        held.append(
+            {re.search(r"\d+", name)[0] for name, _ in model.stand_ins._held if "layers" in name}
+        )
+        return hold(*arguments)
+
+    model.stand_ins.hold = watch
+    assert len([*model.logits([TOKENS, TOKENS[:1, :9]])]) == 2
+    assert max(map(len, held)) == 1
 
 
 def test_the_manuals_table_holds_the_figures_of_the_commands(tiny, tmp_path, capsys):

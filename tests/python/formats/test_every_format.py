@@ -22,7 +22,7 @@ from helpers import (
 )
 from library_model import library_weights
 from moeq import _core
-from moeq._calibration.streamed import dequantize
+from moeq._calibration.float_expert import dequantize
 from safetensors import safe_open
 from safetensors.torch import save_file
 from tiny_models import EXPERTS

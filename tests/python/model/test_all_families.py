@@ -1,5 +1,7 @@
 """Every family against transformers' own float model."""
 
+import json
+
 import moeq
 import pytest
 import torch
@@ -7,6 +9,8 @@ import transformers
 from all_families import HIDDEN, random_model
 from helpers import assert_refused, cli, distance, edited, row_distances, run_cli
 from moeq import _core
+from moeq._calibration.sensitivity import measure
+from moeq._calibration.streamed import StreamedModel
 from tiny_models import save_tokenizer, write_text
 
 FAMILIES = [family for family, is_known in _core.families().items() if not is_known]
@@ -64,6 +68,19 @@ def test_a_family_is_quantized_loaded_and_generates(family, tmp_path):
     for name, tensor in loaded.state_dict().items():
         if name in floats:
             torch.testing.assert_close(tensor, floats[name], rtol=0, atol=0.005, msg=name)
+
+    # Streamed, as `eval` and calibration run it. Quantized activations would fall either way.
+    narrow = tmp_path / "narrow"
+    cli("quantize", tmp_path / "float", narrow, "--scheme", "w4a16", "--dense", "w4a16")
+    declared = moeq.load_model(narrow, backend="reference", dtype=torch.float32)
+    for folder, whole in ((tmp_path / "float", model), (narrow, declared)):
+        streamed = StreamedModel(folder, torch.device("cpu"), as_stored=True)
+        found, shorter = streamed.logits([tokens, tokens[:, :5]])
+        assert row_distances(found, whole(tokens).logits).max() < 1e-3
+        assert row_distances(shorter, whole(tokens[:, :5]).logits).max() < 1e-3
+    costs = measure(streamed, [tokens])
+    assert len(costs) == len(experts_of(model))
+    assert all(layer.sum() > 0 for layer in costs.values())
 
     # As without moeq, where transformers skips the settings, and must not make up random experts.
     bare = edited(packed, tmp_path / "bare", lambda config: config.pop("quantization_config"))
@@ -198,12 +215,26 @@ def test_qwen3_vl_may_be_transposed_though_one_tensor_is_square(tmp_path, size):
     assert torch.equal(*blocks)
 
 
-def test_what_needs_the_whole_architecture_is_refused_by_name(tmp_path):
-    source, text = tmp_path / "float", write_text(tmp_path / "text", torch.arange(3, 90))
-    saved("qwen3_next", source)
-    for command in [
-        ("quantize", source, tmp_path / "out", "--format", "compressed-tensors"),
-        ("quantize", source, tmp_path / "out", "--calibration", text),
-        ("eval", source, "--against", source, "--text", text),
-    ]:
-        assert_refused(run_cli(*command), "found qwen3_next, expected one of qwen3_moe")
+def test_an_export_needs_the_whole_architecture(tmp_path):
+    saved("qwen3_next", source := tmp_path / "float")
+    result = run_cli("quantize", source, tmp_path / "out", "--format", "compressed-tensors")
+    assert_refused(result, "found qwen3_next, expected one of qwen3_moe")
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "llama4", "qwen3_5_moe"])
+def test_calibration_lowers_the_loss_of_other_families(tmp_path, family):
+    saved(family, source := tmp_path / "float")
+    texts = [write_text(tmp_path / name, torch.randint(3, 12, (1024,))) for name in "ab"]
+    cli("quantize", source, tmp_path / "plain", "--scheme", "w4a16")
+    cli("quantize", source, tmp_path / "out", "--scheme", "w4a16", "--calibration", texts[0])
+    command = (
+        "eval",
+        tmp_path / "plain",
+        tmp_path / "out",
+        "--against",
+        source,
+        "--text",
+        texts[1],
+    )
+    plain, calibrated = json.loads(cli(*command, "--json"))
+    assert calibrated["kl"] < 0.9 * plain["kl"]

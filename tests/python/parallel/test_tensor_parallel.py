@@ -9,7 +9,7 @@ import torch
 from formats import FORMATS
 from helpers import SCHEMES, cli, distance, edited, random_inputs, read_tensors, worst_row
 from moeq import _core
-from moeq._calibration.streamed import dequantize
+from moeq._calibration.float_expert import dequantize
 from released import RELEASED
 from safetensors import safe_open
 from tiny_models import EXPERTS

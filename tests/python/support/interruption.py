@@ -4,12 +4,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 from helpers import run_cli
-from moeq._cli import commands
+from moeq._cli import quantize
 
 
 def reporting_to(progress):
     return mock.patch.object(
-        commands, "progress_bar", contextmanager(lambda *_, **__: (yield progress))
+        quantize, "progress_bar", contextmanager(lambda *_, **__: (yield progress))
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from moeq import _core
-from moeq._calibration.streamed import dequantize
+from moeq._calibration.float_expert import dequantize
 
 RELEASED = Path(__file__).resolve().parents[2] / "data" / "released"
 HIDDEN, EXPERTS = 160, 2

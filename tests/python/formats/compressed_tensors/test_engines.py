@@ -20,7 +20,7 @@ from helpers import (
 )
 from library_model import library_weights
 from moeq import _core
-from moeq._calibration.streamed import dequantize
+from moeq._calibration.float_expert import dequantize
 from released import RELEASED
 from tiny_models import EXPERTS, FAMILIES
 

@@ -1,0 +1,1 @@
+"""Task scores, through lm-evaluation-harness."""

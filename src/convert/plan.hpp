@@ -1,0 +1,34 @@
+// What writing a model would give, from its headers alone.
+#pragma once
+
+#include <string>
+
+#include "convert/model.hpp"
+#include "io/shard_writer.hpp"
+
+namespace moeq {
+
+struct WriteRequest {
+  Path source;
+  Path target;
+  std::optional<Quantization> quantization;  // Without it, every number is kept.
+  std::string format;
+  Progress progress;
+  std::optional<Calibration> calibration;        // Starts once all is planned.
+  std::function<void(const std::string&)> warn;  // Is told of all that is known before the work.
+};
+
+// Making it refuses whatever is wrong, or the format cannot hold.
+struct WritePlan {
+  explicit WritePlan(const WriteRequest& request);
+
+  [[nodiscard]] int64_t tensor_bytes() const;
+  // Of the experts' blocks, and for each of their weights.
+  [[nodiscard]] int64_t expert_bytes() const;
+  [[nodiscard]] double bits_per_weight() const;
+
+  Model model;
+  Export planned;
+};
+
+}  // namespace moeq
