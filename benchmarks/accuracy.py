@@ -7,11 +7,9 @@ not computed again.
 
 import argparse
 import json
-import math
-import re
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
@@ -19,18 +17,15 @@ from pathlib import Path
 import torch
 from moeq import _core
 from moeq._calibration.calibrate import WINDOW, Calibrator
-from moeq._calibration.declared import Call
 from moeq._calibration.evaluate import Figures, compare, streamed_logits, summarize
 from moeq._calibration.expert_inputs import ExpertInputs, Hessians, Observer
 from moeq._calibration.scored_windows import Window, whole
 from moeq._calibration.streamed import StreamedModel
 from moeq._sources import find_checkpoint
-from safetensors.torch import load_file, save_file
 
 CPU = torch.device("cpu")
 SCHEMES = ["w4afp8", "w4a8", "w4a16", "w4a16-asym", "w8a8", "fp8-channel", "fp8-block"]
 BLOCK = 128
-_GATE_OR_UP = re.compile(r"\.input_linear\.|\.experts\..*(gate_proj|up_proj|w1|w3)")
 
 
 @dataclass(frozen=True)
@@ -65,36 +60,12 @@ ROWS = [
 ]
 
 
-def rotate(rows: torch.Tensor) -> torch.Tensor:
-    """moeq does not rotate the input of gate and up. To see what that would gain, this does."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < BLOCK:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (rows.float().reshape(-1, BLOCK) @ (matrix / math.sqrt(BLOCK))).view(rows.shape)
-
-
-def write_with_rotated_x(source: Path, target: Path) -> None:
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors"))
-    for shard in source.glob("*.safetensors"):
-        tensors = load_file(shard)
-        for name in filter(_GATE_OR_UP.search, list(tensors)):
-            tensors[name] = rotate(tensors[name]).to(tensors[name].dtype)
-        save_file(tensors, target / shard.name)
-
-
-class WithRotatedX(StreamedModel):
-    def experts(self, call: Call) -> torch.Tensor:
-        return super().experts(replace(call, x=rotate(call.x)))
-
-
 class KeptInputs(ExpertInputs):
     """The Hessians are the float model's, so all rows can share them."""
 
-    def __init__(
-        self, model: StreamedModel, windows: torch.Tensor, folder: Path, rotates_x: bool
-    ) -> None:
+    def __init__(self, model: StreamedModel, windows: torch.Tensor, folder: Path) -> None:
         super().__init__(model, windows)
-        self._folder, self._rotates_x = folder, rotates_x
+        self._folder = folder
 
     def hessians(
         self, index: int, expert: int, weights: list[torch.Tensor], observe: Observer
@@ -102,10 +73,7 @@ class KeptInputs(ExpertInputs):
         path = self._folder / f"{index}.{expert}.pt"
         if not path.exists():
             torch.save(vars(super().hessians(index, expert, weights, observe)), path)
-        hessians = Hessians(**torch.load(path))
-        if self._rotates_x:
-            hessians.of_input = rotate(rotate(hessians.of_input).T)
-        return hessians
+        return Hessians(**torch.load(path))
 
 
 class Study:
@@ -152,16 +120,15 @@ class Study:
 
     def _write(self, row: Row, target: Path, hessians: Path | None) -> None:
         source, calibration = self.source, None
-        if row.rotates_x:
-            source = self._once("rotated-source", partial(write_with_rotated_x, source))
         if hessians:
-            inputs = KeptInputs(self.model, self.calibration_windows, hessians, row.rotates_x)
+            inputs = KeptInputs(self.model, self.calibration_windows, hessians)
             calibration = _core.Calibration(Calibrator(inputs), static_scales=False)
         elif row.static:  # Its scales need the inputs themselves, which are not kept.
             calibrator = Calibrator(ExpertInputs(self.model, self.calibration_windows))
             calibration = _core.Calibration(calibrator, static_scales=True)
         quantization = _core.Quantization()
-        quantization.scheme, quantization.hadamard_block = row.scheme, row.block
+        quantization.scheme = row.scheme + "-rot" * row.rotates_x
+        quantization.hadamard_block = row.block
         quantization.rounding = "fastdeploy" if row.quantizer == "fastdeploy" else "search"
         _core.write_checkpoint(source, target, quantization, "moeq", lambda *_: None, calibration)
 
@@ -191,8 +158,9 @@ class Study:
 
     def measure(self, row: Row) -> None:
         def save(path: Path) -> None:
-            kind = WithRotatedX if row.rotates_x else StreamedModel
-            torch.save(self.compare(kind(self._checkpoint(row), CPU, as_stored=False)), path)
+            torch.save(
+                self.compare(StreamedModel(self._checkpoint(row), CPU, as_stored=False)), path
+            )
 
         self._once(f"{row.name}.pt", save)
 

@@ -59,15 +59,19 @@ void bind_writing(nb::module_& module) {
           "__init__",
           [](WidthPlanner* self, const Path& source, const Quantization& quantization,
              const std::string& format, const std::optional<Calibration>& calibration,
-             std::optional<double> bits, std::optional<int64_t> bytes) {
-            new (self)
-                WidthPlanner(request_of(source, quantization, format, calibration), {bits, bytes});
+             std::optional<double> bits, std::optional<int64_t> bytes, bool may_be_passed) {
+            new (self) WidthPlanner(request_of(source, quantization, format, calibration),
+                                    {bits, bytes, may_be_passed});
           },
           "source"_a, "quantization"_a, "format"_a, "calibration"_a.none(), "bits"_a.none(),
-          "size"_a.none())
+          "size"_a.none(), "may_be_passed"_a)
       .def_prop_ro("has_choice", &WidthPlanner::has_choice)
       .def("choose", &WidthPlanner::choose);
 
+  module.def("best_for", [](const std::string& format) {
+    const auto [scheme, bits] = best_for(format);
+    return nb::make_tuple(scheme, bits);
+  });
   module.def("check_destination", StagedFolder::require_usable);
   module.def("target_names", target_names);
   // `origin` is what a refusal calls the settings.

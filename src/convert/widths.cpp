@@ -18,7 +18,7 @@ int64_t spare_bytes_of(const WritePlan& plan, const Budget& budget) {
   const int64_t spare = budget.bits
                             ? static_cast<int64_t>(*budget.bits * weights / 8) - plan.expert_bytes()
                             : budget.bytes.value_or(0) - least;
-  if (spare >= 0) return spare;
+  if (spare >= 0 || budget.may_be_passed) return std::max<int64_t>(spare, 0);
   fail("found a budget of ",
        budget.bits ? concat(*budget.bits, " bits") : concat(least + spare, " bytes"),
        ", expected at least ", rounded_up(plan.bits_per_weight()), " bits for each weight, or ",
@@ -26,6 +26,12 @@ int64_t spare_bytes_of(const WritePlan& plan, const Budget& budget) {
 }
 
 }  // namespace
+
+Best best_for(const std::string& format) {
+  const Target& target = target_named(format);
+  return {target.best_scheme,
+          target.mixes_schemes_in_a_layer ? std::optional(kBestBits) : std::nullopt};
+}
 
 WidthPlanner::WidthPlanner(const WriteRequest& request, const Budget& budget)
     : request_(request.quantization.value_or(Quantization{})) {
@@ -38,6 +44,7 @@ WidthPlanner::WidthPlanner(const WriteRequest& request, const Budget& budget)
   spare_bytes_ = spare_bytes_of(narrow, budget);
   // Static int8 activations would lose more than 8-bit weights gain.
   wide_scheme_ = scheme.scaling == ActivationScaling::Static ? "fp8-channel" : "w8a8";
+  if (quantizer && quantizer->experts.rotates_all) wide_scheme_ += "-rot";
 
   WriteRequest all_wide = request;
   all_wide.quantization = widening({"re:.*"});

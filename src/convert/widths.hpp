@@ -13,7 +13,16 @@ namespace moeq {
 struct Budget {
   std::optional<double> bits;    // For each weight of the routed experts, with the scales.
   std::optional<int64_t> bytes;  // Of all tensors.
+  bool may_be_passed = false;    // By the request as it is, as padding makes small experts do.
 };
+
+// What `best` stands for in a format.
+struct Best {
+  std::string scheme;
+  std::optional<double> bits;  // To fill up to.
+};
+
+Best best_for(const std::string& format);
 
 class WidthPlanner {
  public:

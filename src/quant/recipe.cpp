@@ -38,11 +38,7 @@ constexpr std::array<std::pair<const char*, const char*>, 5> kOtherNames = {{
 }};
 // clang-format on
 
-}  // namespace
-
-Recipe Recipe::named(const std::string& name) {
-  std::string key = lower_case(name);
-  std::ranges::replace(key, '_', '-');
+Recipe unrotated(std::string key, const std::string& name) {
   for (const auto& [other, own] : kOtherNames) {
     if (key == other) key = own;
   }
@@ -57,7 +53,21 @@ Recipe Recipe::named(const std::string& name) {
     }
     names += concat(names.empty() ? "" : ", ", known);
   }
-  fail("found the scheme '", name, "', expected one of ", names);
+  fail("found the scheme '", name, "', expected one of ", names,
+       key == "best" ? "; best is for all experts of `moeq quantize`" : "");
+}
+
+}  // namespace
+
+Recipe Recipe::named(const std::string& name) {
+  constexpr std::string_view kRotated = "-rot";
+  std::string key = lower_case(name);
+  std::ranges::replace(key, '_', '-');
+  if (!key.ends_with(kRotated)) return unrotated(key, name);
+  Recipe recipe = unrotated(key.substr(0, key.size() - kRotated.size()), name);
+  recipe.hadamard_block = 0;
+  recipe.rotates_all = true;
+  return recipe;
 }
 
 Scheme Recipe::scheme_for(const MatrixSource& source, bool is_down) const {
@@ -65,6 +75,8 @@ Scheme Recipe::scheme_for(const MatrixSource& source, bool is_down) const {
   if (is_down) {
     target.hadamard_block =
         hadamard_block == 0 ? default_hadamard_block(source.columns) : hadamard_block;
+  } else if (rotates_all) {
+    target.hadamard_block = default_hadamard_block(source.columns);
   }
   if (scheme.weights == WeightType::Fp4) return target;
   // Our own scales are bf16, LLM Compressor's have the dtype of the model, and FastDeploy's are

@@ -98,8 +98,9 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="[PATTERN=]NAME",
         type=values.name,
         action=_StoreScheme,
-        help=f"of the routed experts: {_SCHEMES} (default: w4afp8). With a pattern as for "
-        "--ignore it is of those experts, and may be repeated",
+        help=f"of the routed experts: {_SCHEMES} (default: w4afp8), or best for the least loss "
+        "within 4.2 bits. With a pattern as for --ignore it is of those experts, and may be "
+        "repeated",
     )
     budgets = quantize.add_mutually_exclusive_group()
     budgets.add_argument(

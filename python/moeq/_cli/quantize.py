@@ -46,7 +46,7 @@ class _SourceRuns:
 
     @cached_property
     def _model(self) -> "StreamedModel":
-        with require_torch("--calibration" if self.calibration else "A budget"):
+        with require_torch("--calibration" if self.calibration else "Choosing widths"):
             from moeq._calibration.streamed import StreamedModel
         return StreamedModel(self._source, linear_algebra_device(self._options), as_stored=True)
 
@@ -127,15 +127,32 @@ def _quantization(options: argparse.Namespace) -> _core.Quantization:
     return quantization
 
 
+def _pick_best(options: argparse.Namespace) -> None:
+    options.scheme, bits = _core.best_for(options.format)
+    picked = f"--scheme {options.scheme}"
+    if bits and options.bits is None and options.size is None:
+        options.bits, picked = bits, f"{picked} --bits {bits}"
+    print(f"In this format, best is {picked}", flush=True)
+
+
 def run_quantize(options: argparse.Namespace) -> None:
-    has_budget = options.bits is not None or options.size is not None
+    is_asked_for = options.bits is not None or options.size is not None
+    if (options.scheme or "").lower() == "best":
+        _pick_best(options)
+    has_budget = is_asked_for or options.bits is not None
     require(options, "calibration", "static", "calibration_tokens", *["device"] * (not has_budget))
     quantization = _quantization(options)
     source = find_checkpoint(options.source, warn)
     runs = _SourceRuns(source, options)
     if has_budget:
         planner = _core.WidthPlanner(
-            source, quantization, options.format, runs.calibration, options.bits, options.size
+            source,
+            quantization,
+            options.format,
+            runs.calibration,
+            options.bits,
+            options.size,
+            may_be_passed=not is_asked_for,
         )
         if not options.dry_run:
             _core.check_destination(local_path(options.target))

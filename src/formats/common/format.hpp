@@ -17,6 +17,8 @@ struct Request {
   bool calibrates = false;
 };
 
+inline constexpr double kBestBits = 4.2;
+
 // A way to write a format, by its name in `--format`.
 struct Target {
   std::string name;
@@ -25,6 +27,7 @@ struct Target {
   void (*constrain)(const Folder&, const Request&, Recipes* recipes) = nullptr;
   void (*plan)(const ModelBlocks&, const Inventory&, const Request&, Export&) = nullptr;
   bool mixes_schemes_in_a_layer = false;  // And whoever reads the format runs that.
+  std::string best_scheme = "w4afp8";     // The most accurate one that it holds within kBestBits.
 };
 
 struct Format {

@@ -44,7 +44,10 @@ Format compressed_tensors_format() {
           .code_tensors = {"weight_packed"},
           // An export may name experts that do not exist, to stop transformers.
           .config_keys = {kOldKey, "experts_implementation"},
-          .targets = {{kName, constrain, plan_compressed_tensors}}};
+          .targets = {{.name = kName,
+                       .constrain = constrain,
+                       .plan = plan_compressed_tensors,
+                       .best_scheme = "w4a16-asym"}}};
 }
 
 }  // namespace moeq

@@ -184,7 +184,8 @@ void require_representable(const MatrixSource& matrix) {
   const Scheme& scheme = matrix.scheme;
   if (scheme.hadamard_block > 1) {
     fail(matrix.name, ": found a Hadamard block of ", scheme.hadamard_block,
-         ", expected 1, as --hadamard 1 makes: moeq writes no run-time transform into "
+         ", expected 1, as --hadamard 1 makes in a scheme without -rot: moeq writes no run-time "
+         "transform into "
          "compressed-tensors");
   }
   if (scheme.reordered) {

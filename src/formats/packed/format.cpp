@@ -16,7 +16,10 @@ Format packed_format() {
   return {.method = "moeq",
           .open = open,
           .code_tensors = {"packed"},
-          .targets = {{.name = "moeq", .plan = packed::plan, .mixes_schemes_in_a_layer = true}}};
+          .targets = {{.name = "moeq",
+                       .plan = packed::plan,
+                       .mixes_schemes_in_a_layer = true,
+                       .best_scheme = "w4a8-rot"}}};
 }
 
 }  // namespace moeq

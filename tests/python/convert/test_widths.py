@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from all_families import random_model
-from helpers import assert_refused, cli, edited, inspect, read_tensors, run_cli
+from helpers import assert_refused, assert_same_tensors, cli, edited, inspect, read_tensors, run_cli
 from moeq._calibration.sensitivity import measure
 from moeq._calibration.streamed import StreamedModel
 from tiny_models import EXPERTS, save_tokenizer, write_text
@@ -175,3 +175,25 @@ def test_the_cost_foretells_what_noise_does_to_transformers_model(tmp_path, fami
             losses.append(float((expected.exp() * (expected - found)).sum(dim=2).mean()))
         weights.copy_(original)
         assert sum(losses) / 5 == pytest.approx(float(cost) * share**2, rel=0.3)
+
+
+def test_best_is_what_it_says_that_it_picked(tiny, tmp_path):
+    source = tiny(**SIZES, num_experts=32)
+    said = cli("quantize", source, tmp_path / "best", "--scheme", "best").splitlines()[0]
+    cli("quantize", source, tmp_path / "named", *said.partition("best is ")[2].split())
+    assert_same_tensors(read_tensors(tmp_path / "best"), read_tensors(tmp_path / "named"))
+    assert len(wide_experts(tmp_path / "best")) == 1
+    groups = [group for layer in inspect(tmp_path / "best")["layers"] for group in layer["groups"]]
+    assert all(group[p].endswith("hadamard128") for group in groups for p in ("gate", "down"))
+
+
+@pytest.mark.parametrize(
+    ("file_format", "scheme"),
+    [("moeq", "w4a8"), ("compressed-tensors", "w4a16"), ("fastdeploy", "w4afp8")],
+)
+def test_every_format_holds_its_best(tiny, tmp_path, file_format, scheme):
+    # In the packed format, padding takes it past 4.2 bits.
+    hidden = 192 if file_format == "moeq" else 256
+    source = tiny("ernie4_5_moe", hidden=hidden, size=128)
+    cli("quantize", source, tmp_path / "out", "--scheme", "best", "--format", file_format)
+    assert {name for names in schemes_of(tmp_path / "out").values() for name in names} == {scheme}
