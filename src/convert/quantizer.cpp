@@ -45,11 +45,11 @@ Quantizer::Quantizer(const Quantization& request, const Folder* folder)
     exceptions.push_back(Recipe::named(scheme));
     excepted_.emplace_back(patterns);
   }
-  if (defaults) {
-    set_hadamard_block(defaults->hadamard_block);
+  if (const std::optional<RecipeDefaults> asked = defaults) {
+    set_hadamard_block(asked->hadamard_block);
     hadamard_is_given = true;
-    if (!defaults->dense.empty()) dense = Recipe::named(defaults->dense);
-    set_rounding(defaults->rounding);
+    if (!asked->dense.empty()) dense = Recipe::named(asked->dense);
+    set_rounding(asked->rounding);
   }
   if (dense_is_given) dense = Recipe::named(request.dense);
   if (request.hadamard_block) {

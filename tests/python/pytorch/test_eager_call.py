@@ -103,6 +103,7 @@ def test_the_binding_refuses_a_strided_tensor(experts, inputs):
         experts.blocks.new_empty,
         False,
         5,
+        False,
     )
     with pytest.raises(moeq.Error, match=r"x: .* expected a contiguous one"):
         ops.layer_of(experts._layout).forward(x.T.contiguous().T, *rest)

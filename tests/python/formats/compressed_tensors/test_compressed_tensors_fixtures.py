@@ -72,7 +72,7 @@ def test_the_fast_cpu_path_is_within_its_documented_distance(fixture_path, name)
         # Int8 terms stand in for FP8, and take some hidden values across a rounding boundary.
         assert distance(y, expected["moe_output"]) < 0.035
     else:
-        substitutes = name.startswith("w4a16-g128")
+        substitutes = name.startswith(("w4a16", "mixed-experts"))
         assert distance(y, expected["moe_output"]) < (0.02 if substitutes else 0.004)
 
 

@@ -6,6 +6,7 @@ import moeq
 import pytest
 import torch
 from helpers import assert_equal_but_for_ties, cli, distance, inspect, read_tensors
+from moeq._torch import ops
 from safetensors.torch import load_file
 from tiny_models import FAMILIES
 
@@ -30,9 +31,11 @@ def test_the_reference_matches_the_package(folder):
 @each_checkpoint
 def test_the_fast_kernels_match_the_package(folder, device):
     expected = load_file(folder / "expected.safetensors", device)
-    y = moeq.load_experts(folder, 1, device)(
-        expected["x"], expected["topk_ids"], expected["topk_weights"]
-    )
+    experts = moeq.load_experts(folder, 1, device)
+    inputs = expected["x"], expected["topk_ids"], expected["topk_weights"]
+    # The bound of the CPU's int8 terms. The next one is that of all other kernels.
+    assert distance(experts(*inputs), expected["routed_output"]) < 0.02
+    y = ops.run(*inputs, *experts._weights(), experts._layout, False, without_terms=True)
     assert y.dtype == torch.float16
     assert distance(y, expected["routed_output"]) < (0.004 if "a16" in folder.name else 0.015)
     assert (
