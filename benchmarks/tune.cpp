@@ -4,6 +4,8 @@
 //
 //   moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...
 //   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
+//
+// The scheme may also be `awq`, as in such checkpoints with groups of 32.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -118,6 +120,7 @@ std::vector<Plan> plans_worth_timing(const Problem& problem) {
   std::erase_if(plans, [&](const Plan& plan) {
     // Dense layers have few items, so that every size of tile fills the SMs differently.
     const bool is_telling = problem.layout.is_dense() || plan.tile_tokens <= 32 ||
+                            plan.tile_tokens == 96 ||
                             plan.tile_tokens == kShapes[plan.shapes[0]].max_tokens;
     return !is_telling || 4 * plan.tile_tokens < rows || plan.tile_tokens > 5 * rows;
   });
@@ -169,6 +172,14 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
   }
 }
 
+Recipe recipe_named(const std::string& name) {
+  if (name != "awq") return Recipe::named(name);
+  Recipe recipe = Recipe::named("w4a16-asym-g32");
+  recipe.scheme.scale_type = DType::Float16;
+  recipe.scheme.narrow_scales = true;
+  return recipe;
+}
+
 void tune(const std::vector<std::string>& args) {
   if (args.size() < 6) fail("usage: moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...");
   const int64_t hidden = std::stol(args[1]);
@@ -180,7 +191,7 @@ void tune(const std::vector<std::string>& args) {
   const auto matrix = [&](int64_t rows, int64_t columns) {
     return float_matrix("weights", rows, columns, {DType::BFloat16, read});
   };
-  const Recipe recipe = Recipe::named(args[0]);
+  const Recipe recipe = recipe_named(args[0]);
   const bool is_dense = args[3] == "dense";
   BlockSource source = {recipe.apply(matrix(intermediate, hidden), false)};
   if (!is_dense) {

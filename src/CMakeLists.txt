@@ -102,12 +102,13 @@ set(sources
 if(with_cuda)
   # The slowest to compile come first.
   list(PREPEND sources
+    cuda/sm90/gemm_int4_half.cu
+    cuda/sm90/gemm_fp4.cu
     cuda/sm90/gemm_16_bit.cu
     cuda/sm90/gemm_fp8.cu
     cuda/sm90/gemm_int8.cu
     cuda/sm90/gemm_int4_fp8.cu
     cuda/sm90/direct.cu
-    cuda/common/activate.cu
     cuda/common/combine.cu
     cuda/common/quantize.cu
     cuda/common/sort.cu

@@ -21,8 +21,11 @@ std::string ExpertFunction::describe() const {
 }
 
 void ExpertFunction::require_runnable() const {
-  if (has_biases && (weighs_input || !has_gate)) {
-    fail("found ", describe(), ", expected biases only with a gate and a weighted output");
+  if (has_biases && weighs_input) {
+    fail("found ", describe(), ", expected biases only with a weighted output");
+  }
+  if (!has_gate && *this != kSquaredRelu) {
+    fail("found ", describe(), ", expected ", kSquaredRelu.describe(), " where there is no gate");
   }
 }
 

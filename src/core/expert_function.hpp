@@ -31,10 +31,11 @@ struct ExpertFunction {
   // Refuses a combination that the kernels do not compute.
   void require_runnable() const;
 
-  // Gate and up have their biases already. Each back end brings its own e^x. NaN passes every
-  // limit.
-  template <class Exponential>
-  MOEQ_ANY_PROCESSOR float operator()(float gate, float up, const Exponential& exponential) const {
+  // Gate and up have their biases already. Each back end brings its own v * sigmoid(z). NaN
+  // passes every limit.
+  template <class TimesSigmoid>
+  MOEQ_ANY_PROCESSOR float operator()(float gate, float up,
+                                      const TimesSigmoid& times_sigmoid) const {
     const auto at_most = [](float value, float limit) { return value > limit ? limit : value; };
     gate = at_most(gate, gate_limit);
     // (1 + tanh(z)) / 2 is sigmoid(2z), so GELU has SiLU's form.
@@ -42,9 +43,8 @@ struct ExpertFunction {
     const float slope = activation == Activation::Silu
                             ? alpha
                             : kTwiceRootOfTwoOverPi * (1 + (0.044715F * gate * gate));
-    const float activated = activation == Activation::Relu
-                                ? -at_most(-gate, 0)
-                                : gate / (1 + exponential(-slope * gate));
+    const float activated =
+        activation == Activation::Relu ? -at_most(-gate, 0) : times_sigmoid(gate, slope * gate);
     return at_most(activated, activated_limit) *
            (up_offset - at_most(-at_most(up, up_limit), up_limit));
   }
@@ -59,5 +59,8 @@ struct ExpertFunction {
   bool has_gate = true;
   bool weighs_input = false;  // The routing weight multiplies x, and not the output.
 };
+
+// The one function without a gate.
+inline constexpr ExpertFunction kSquaredRelu = {.activation = Activation::Relu, .has_gate = false};
 
 }  // namespace moeq

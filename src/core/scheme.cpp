@@ -60,12 +60,17 @@ void Scheme::require_runnable(int64_t columns) const {
   }
   const bool has_byte_scales = scale_type == DType::UInt8 || scale_type == DType::Float8;
   if (weights == WeightType::Fp4
-          ? !has_byte_scales || (group_size != 16 && group_size != 32) || group_rows != 1 ||
+          ? !has_byte_scales || group_size != (has_tensor_scale() ? 16 : 32) || group_rows != 1 ||
                 reordered || activations != ActivationType::Unquantized
           : has_byte_scales) {
     fail("found ", describe(), " with ", dtype_name(scale_type),
          " scales, expected one-byte scales ",
-         "with FP4 weights alone, and those in plain groups of 16 or 32 with 16-bit activations");
+         "with FP4 weights alone, and those as in MXFP4 or NVFP4, with 16-bit activations");
+  }
+  if (narrow_scales && (scale_type != DType::Float16 || !traits_of(weights).is_integer ||
+                        activations != ActivationType::Unquantized)) {
+    fail("found narrow scales with ", describe(),
+         ", expected them with fp16 scales, integer weights and 16-bit activations");
   }
   if (group_rows < 0) fail("found blocks of ", group_rows, " rows, expected a positive number");
   if (!is_power_of_two(hadamard_block) || hadamard_block > kMaxHadamardBlock ||

@@ -35,6 +35,8 @@ struct Scheme {
   ActivationScaling scaling = ActivationScaling::PerToken;
   int hadamard_block = 1;            // 1 leaves the input as it is.
   bool power_of_two_scales = false;  // Of the activations' groups: each is rounded up to one.
+  // fp16 scales stay 16 bits wide in a block. Version 1 of the packed format widens them.
+  bool narrow_scales = false;
 
   bool operator==(const Scheme&) const = default;
 

@@ -34,7 +34,8 @@ template <bool kIsPlain>
   const ExpertFunction function = kIsPlain ? ExpertFunction() : given;
 #pragma omp simd
   for (std::size_t i = 0; i < result.size(); ++i) {
-    result[i] = function(gate[i], up[i], [](float x) { return exponential(x); });
+    result[i] =
+        function(gate[i], up[i], [](float v, float z) { return v / (1 + exponential(-z)); });
   }
 }
 
@@ -56,7 +57,7 @@ void activate(const ExpertFunction& function, const float* gate, const float* up
     return;
   }
   for (std::size_t i = 0; i < result.size(); ++i) {
-    result[i] = function(gate[i], up[i], [](float x) { return std::exp(x); });
+    result[i] = function(gate[i], up[i], [](float v, float z) { return v / (1 + std::exp(-z)); });
   }
 }
 

@@ -141,6 +141,8 @@ struct TileScales {
           store(&scales[group][pair + kTilePairs], both & ~0xFFFF);
         }
       });
+    } else if (matrix.stored_scale_type == DType::Float16) {
+      for_each_group([&](int group, int first) { read_fp16(stored + (2 * first), scales[group]); });
     } else if (kMaxGroups == 1 || matrix.stored_scale_type == DType::Float32) {
       for_each_group([&](int group, int first) {
         separate(at_byte<float>(stored, 0) + first, scales[group]);
@@ -158,6 +160,15 @@ struct TileScales {
     for_each_group([&](int group, int first) {
       separate(at_byte<std::int8_t>(tile, matrix.zero_points_offset) + first, zero_points[group]);
     });
+  }
+
+  static void read_fp16(const std::byte* bytes, StripSums& rows) {
+    std::array<float, kTileRows> pairs;  // NOLINT(*-member-init)
+    for (int first = 0; first < kTileRows; first += 2 * Isa::kLanes) {
+      const auto values = Isa::widen(load<Shorts>(bytes + (2 * first)));
+      unrolled<2>([&](auto i) { store(&pairs[first + (i * Isa::kLanes)], values[i]); });
+    }
+    separate(pairs.data(), rows);
   }
 
   static void read_fp8(const std::byte* bytes, std::array<float, 2> factors, StripSums& rows) {

@@ -42,7 +42,7 @@ struct MatrixLayout {
   // Within a tile. A scale that covers more than a tile's row is repeated in each.
   NibbleEncoding nibbles = NibbleEncoding::PlusEight;
   int groups_per_tile = 0;
-  DType stored_scale_type = DType::BFloat16;  // fp16 scales are widened to fp32.
+  DType stored_scale_type = DType::BFloat16;  // fp16 is widened to fp32, unless it is narrow.
   int scales_offset = 0;
   int zero_points_offset = 0;
   int tensor_scales_offset = 0;  // 0 if there are none.

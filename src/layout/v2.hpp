@@ -1,4 +1,4 @@
-// Version 2 of the packed format: version 1, and FP4 weights.
+// Version 2 of the packed format: version 1, FP4 weights, and fp16 scales that stay narrow.
 #pragma once
 
 #include "layout/layout.hpp"

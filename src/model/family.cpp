@@ -88,7 +88,7 @@ ExpertFunction geglu(const Json& config, int /*layer*/) {
 
 ExpertFunction squared_relu(const Json& config, int /*layer*/) {
   choice_at(config, "mlp_hidden_act", {"relu2"}, "relu2");
-  return {.activation = Activation::Relu, .has_gate = false};
+  return kSquaredRelu;
 }
 
 ExpertFunction weighted_input(const Json& config, int layer) {

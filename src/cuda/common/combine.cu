@@ -64,24 +64,8 @@ struct Columns {
   uint32_t words[sizeof(Vector) / 4] = {};
 };
 
-template <int kCount>
-__device__ __forceinline__ void add_biases(const CombineArgs& args, int token, int column,
-                                           float (&sums)[kCount]) {
-  for (int choice = token * args.batch.top_k; choice < (token + 1) * args.batch.top_k; ++choice) {
-    const int expert = early_expert_of(args.batch, choice, args.experts);
-    if (expert < 0) continue;
-    const float weight = early_weight_of(args.batch, choice);
-    const std::byte* block = args.blocks.base + early_address_of(args.blocks, expert).offset;
-    const float* biases = reinterpret_cast<const float*>(block) + args.first_bias + column;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (column + i < args.columns) sums[i] = fmaf(weight, __ldcg(biases + i), sums[i]);
-    }
-  }
-}
-
 // The bound leaves registers for all of a thread's loads to be in flight at once.
-template <class Element, class Vector, bool kHasBiases>
+template <class Element, class Vector>
 __global__ void __launch_bounds__(kThreads, 8)
     combine_kernel(const __grid_constant__ CombineArgs args) {
   constexpr int kColumnsPerThread = Columns<Element, Vector>::kCount;
@@ -111,7 +95,8 @@ __global__ void __launch_bounds__(kThreads, 8)
     }
     wait_for_previous_kernel();
 
-    const float row_factor = lane_row >= 0 ? __ldcg(args.factors + lane_row) : 0.0F;
+    const float row_factor =
+        lane_row >= 0 && args.factors != nullptr ? __ldcg(args.factors + lane_row) : 1.0F;
     Columns<Element, Vector> loaded[kChoicesInFlight];
 #pragma unroll
     for (int i = 0; i < kChoicesInFlight; ++i) {
@@ -135,7 +120,6 @@ __global__ void __launch_bounds__(kThreads, 8)
     }
   }
   if (column >= args.columns) return;
-  if constexpr (kHasBiases) add_biases(args, token, column, sums);
   Columns<Element, Vector>::store(
       sums, args.batch.dtype,
       static_cast<Element*>(args.batch.y) + (int64_t{token} * args.columns) + column,
@@ -144,10 +128,8 @@ __global__ void __launch_bounds__(kThreads, 8)
 
 template <class Element, class Vector>
 void launch(const CombineArgs& args, cudaStream_t stream) {
-  auto* kernel = args.blocks.base == nullptr ? combine_kernel<Element, Vector, false>
-                                             : combine_kernel<Element, Vector, true>;
   launch_dependent(
-      reinterpret_cast<const void*>(kernel), &args,
+      reinterpret_cast<const void*>(combine_kernel<Element, Vector>), &args,
       args.batch.tokens * ctas_per_token(args.columns, Columns<Element, Vector>::kCount), kThreads,
       0, stream);
 }

@@ -48,7 +48,8 @@ struct QuantizeArgs {
   const int* row_of_choice = nullptr;  // Null for a dense layer.
   bool waits_first = false;            // See start_kernel.
   const void* hidden = nullptr;        // bf16 [rows][pitch]; if null, the choice's token is read.
-  const void* up = nullptr;  // If set, `hidden` is the gate, and SwiGLU is still to be done.
+  const void* up = nullptr;  // If set, `hidden` is the gate, and `function` is still to be applied.
+  ExpertFunction function{};
   int pitch = 0;
   bool weighs_rows = false;  // By their choices' routing weights.
   InputFormat format{};
@@ -56,40 +57,21 @@ struct QuantizeArgs {
   float* output_factors = nullptr;  // If set, gets each row's scale, or 1 if it has several.
 };
 
-// Makes the hidden row of every choice whose expert is of the given kind.
-struct ActivateArgs {
-  Batch batch;
-  AddressTable blocks{};
-  int kind = 0;
-  const int* row_of_choice = nullptr;
-  ExpertFunction function;
-  int units = 0;
-  // bf16 [rows][2 * pitch]: all of gate, if there is one, and then all of up, or if fused 32 of
-  // each in turn.
-  const void* factors = nullptr;
-  bool is_fused = false;
-  void* hidden = nullptr;  // bf16 [rows][pitch]
-  int pitch = 0;
-};
-
 // Sums each token's rows.
 struct CombineArgs {
   Batch batch;
   int experts = 0;
   const int* row_of_choice = nullptr;  // If null, row i is choice i.
-  const float* factors = nullptr;      // Of the rows.
+  const float* factors = nullptr;      // Of the rows, if they are not scaled yet.
   const void* rows = nullptr;  // [rows][pitch], in fp32 if the batch is, and otherwise in bf16
   int pitch = 0;
   int columns = 0;
-  bool discards = false;  // Whether the rows are still in the cache, and made of whole lines.
-  AddressTable blocks{};  // If set, each has down's biases, from this float on.
-  int first_bias = 0;
+  bool discards = false;    // Whether the rows are still in the cache, and made of whole lines.
   bool weighs_rows = true;  // By their choices' routing weights.
 };
 
 void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream);
 void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream);
-void launch_activate(const ActivateArgs& args, cudaStream_t stream);
 void launch_combine(const CombineArgs& args, cudaStream_t stream);
 
 }  // namespace moeq::cuda

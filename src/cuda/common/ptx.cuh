@@ -50,6 +50,12 @@ __device__ __forceinline__ uint32_t load_shared_2(uint32_t address) {
   return value;
 }
 
+__device__ __forceinline__ int load_shared_signed_byte(uint32_t address) {
+  int value = 0;
+  asm volatile("ld.volatile.shared.s8 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
 __device__ __forceinline__ void store_shared_16(uint32_t address, uint4 value) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w)
@@ -230,18 +236,17 @@ __device__ __forceinline__ uint32_t pack_int8(const float* values) {
   return packed;
 }
 
+// The two lowest bytes, from FP8 to fp16.
+__device__ __forceinline__ uint32_t widen_fp8_pair(uint32_t bytes) {
+  uint32_t pair = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<std::uint16_t>(bytes)));
+  return pair;
+}
+
 // Four FP8 values as two pairs of fp16: bytes 0 and 2, and bytes 1 and 3.
 __device__ __forceinline__ uint2 widen_fp8(uint32_t bytes) {
-  uint2 pairs;
-  asm("{\n"
-      ".reg .b16 even, odd;\n"
-      "mov.b32 {even, odd}, %2;\n"
-      "cvt.rn.f16x2.e4m3x2 %0, even;\n"
-      "cvt.rn.f16x2.e4m3x2 %1, odd;\n"
-      "}"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(__byte_perm(bytes, 0, 0x3120)));
-  return pairs;
+  const uint32_t paired = __byte_perm(bytes, 0, 0x3120);
+  return {widen_fp8_pair(paired), widen_fp8_pair(paired >> 16)};
 }
 
 // A 16 x 16 matrix times a 16 x 8 one, spread over the warp as mma has them.
@@ -259,12 +264,6 @@ __device__ __forceinline__ float4 multiply_bf16(uint4 a, uint2 b) {
 __device__ __forceinline__ uint32_t fma_fp16(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result = 0;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
-
-__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
-  uint32_t result = 0;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   return result;
 }
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "cuda/common/choices.cuh"
+#include "cuda/common/hidden.cuh"
 #include "cuda/common/rows.cuh"
-#include "cuda/common/swiglu.cuh"
 
 namespace moeq::cuda {
 namespace {
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 #pragma unroll
     for (int i = 0; i < kValuesPerThread; ++i) {
       const float2 up = unpack_bf16(raw.pairs[i / 2]);
-      values[i] = swiglu(values[i], i % 2 == 0 ? up.x : up.y);
+      values[i] = hidden_value(args.function, values[i], i % 2 == 0 ? up.x : up.y);
     }
   }
   // As for plain rows, so that an expert gives the same bits in a mixed layer.

@@ -16,11 +16,15 @@ enum class Codec : std::uint8_t {
   Fp8Fp8,
   Fp8Block,  // Fp8Fp8 with an activation scale for every 128 inputs.
   Int4Half,
+  Int4Half64,  // With a scale for every 64 inputs.
+  Int4Half32,
+  Mxfp4Half,
+  Nvfp4Half,
+  Int4Half16,
   Int8Half,
   Fp8Half,
   Half,
   BFloat,
-  Fp4BFloat,  // An FP4 code times its scale is exact in bf16.
 };
 
 inline Codec codec_of(const MatrixLayout& matrix) {
@@ -35,13 +39,15 @@ inline Codec codec_of(const MatrixLayout& matrix) {
         if (fp8) return Codec::Int4Fp8;
         break;
       }
-      return int8 ? Codec::Int4Int8 : Codec::Int4Half;
+      if (matrix.groups_per_tile == 1) return int8 ? Codec::Int4Int8 : Codec::Int4Half;
+      if (scheme.group_size == 64) return Codec::Int4Half64;
+      return scheme.group_size == 32 ? Codec::Int4Half32 : Codec::Int4Half16;
     case WeightType::Int8:
       return int8 && scheme.group_size == 0 ? Codec::Int8Int8 : Codec::Int8Half;
     case WeightType::Fp8:
       if (!fp8) return Codec::Fp8Half;
       return scheme.scaling == ActivationScaling::PerGroup ? Codec::Fp8Block : Codec::Fp8Fp8;
-    case WeightType::Fp4: return Codec::Fp4BFloat;
+    case WeightType::Fp4: return scheme.has_tensor_scale() ? Codec::Nvfp4Half : Codec::Mxfp4Half;
     case WeightType::Float16: return Codec::Half;
     case WeightType::BFloat16: return Codec::BFloat;
     case WeightType::Float32: break;
@@ -56,9 +62,13 @@ constexpr Operand operand_of(Codec codec) {
     case Codec::Fp8Block: return Operand::Fp8;
     case Codec::Int4Int8:
     case Codec::Int8Int8: return Operand::Int8;
-    case Codec::Fp4BFloat:
     case Codec::BFloat: return Operand::BFloat;
     case Codec::Int4Half:
+    case Codec::Int4Half64:
+    case Codec::Int4Half32:
+    case Codec::Mxfp4Half:
+    case Codec::Nvfp4Half:
+    case Codec::Int4Half16:
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half: break;
@@ -66,10 +76,23 @@ constexpr Operand operand_of(Codec codec) {
   return Operand::Half;
 }
 
-// The int4 decoders yield a multiple of the code. This factor, folded into the token's scale,
+// Only these take zero points, and scales that are stored as fp16.
+constexpr bool is_integer_in_fp16(Codec codec) {
+  return codec == Codec::Int4Half || codec == Codec::Int4Half64 || codec == Codec::Int4Half32 ||
+         codec == Codec::Int4Half16 || codec == Codec::Int8Half;
+}
+
+// How many sums of a tile's row are scaled one by one, in a codec that has a direct kernel.
+constexpr int sums_per_tile(Codec codec) {
+  if (codec == Codec::Int4Half64) return 2;
+  return codec == Codec::Int4Half32 || codec == Codec::Mxfp4Half ? 4 : 1;
+}
+
+// Some 4-bit decoders yield a multiple of the code. This factor, folded into the token's scale,
 // undoes it.
 constexpr float decoder_correction(Codec codec) {
   if (codec == Codec::Int4Fp8) return 256.0F;
+  if (codec == Codec::Mxfp4Half || codec == Codec::Nvfp4Half) return 0x1p14F;
   return codec == Codec::Int4Int8 ? 1.0F / 16 : 1.0F;
 }
 

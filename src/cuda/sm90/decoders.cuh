@@ -34,8 +34,9 @@ struct DecoderTraits {
   static constexpr Operand kOperand = operand_of(kCodec);
   static constexpr int kStep = kStepValue;
   static constexpr bool kScaledPerStep = kScaled;
-  static constexpr bool kHasZeroPoints = kCodec == Codec::Int4Half || kCodec == Codec::Int8Half;
-  static constexpr bool kIsCommon = is_common(kCodec, kStep == kTileColumns);
+  static constexpr bool kHasZeroPoints = is_integer_in_fp16(kCodec);
+  // Whether a row's whole sum is scaled once, and no step's.
+  static constexpr bool kHasRowScales = kCodec == Codec::Int8Int8 || kCodec == Codec::Nvfp4Half;
   static constexpr int kWgmmas = kStep * planes_per_tile(kOperand) / 32;
   static constexpr int kRegisters = 4 * kWgmmas;
   using Fragment = uint32_t[kRegisters];
@@ -96,56 +97,74 @@ using Fp8Decoder = CopyDecoder<kCodec, 128, true>;
 
 // A nibble u in the mantissa of the fp16 number 1024 makes 1024 + u, and one four bits higher in
 // that of 64 makes 64 + u. One subtraction then removes that base, the 8 and the zero point.
-template <int kStep>
-struct Int4HalfDecoder : DecoderTraits<Codec::Int4Half, kStep> {
-  static __device__ __forceinline__ void decode(uint32_t (&fragment)[kStep / 4], uint32_t codes,
-                                                int step, int2 zero_points) {
+template <Codec kCodec, int kStep>
+struct Int4HalfDecoder : DecoderTraits<kCodec, kStep> {
+  // What is added to row p in the low half, and to row p + 32 in the high one.
+  static __device__ __forceinline__ uint32_t offsets_for(int2 zero_points) {
+    return 0xD480E408 + zero_points.x + (zero_points.y * 0x100000);
+  }
+
+  static __device__ __forceinline__ void widen(uint32_t (&fragment)[kStep / 4],
+                                               const uint32_t* words, uint32_t offsets) {
     constexpr uint32_t kOnes = 0x3C003C00;
-    const uint32_t low_offset = (0xE408 + zero_points.x) * 0x10001U;
-    const uint32_t high_offset = (0xD480 + (16 * zero_points.y)) * 0x10001U;
-    uint32_t words[kStep / 16];
-    load_words(words, codes, step * (kStep / 16));
 #pragma unroll
     for (int i = 0; i < kStep / 8; ++i) {
       const uint32_t bytes = words[i / 2] >> (8 * (i % 2));
-      fragment[2 * i] = fma_fp16(mask_and_flip(bytes, 0x000F000F, 0x64006400), kOnes, low_offset);
+      fragment[2 * i] =
+          fma_fp16(mask_and_flip(bytes, 0x000F000F, 0x64006400), kOnes, both_fp16(offsets, false));
       fragment[(2 * i) + 1] =
-          fma_fp16(mask_and_flip(bytes, 0x00F000F0, 0x54005400), kOnes, high_offset);
+          fma_fp16(mask_and_flip(bytes, 0x00F000F0, 0x54005400), kOnes, both_fp16(offsets, true));
     }
+  }
+
+  static __device__ __forceinline__ void decode(uint32_t (&fragment)[kStep / 4], uint32_t codes,
+                                                int step, int2 zero_points) {
+    uint32_t words[kStep / 16];
+    load_words(words, codes, step * (kStep / 16));
+    widen(fragment, words, offsets_for(zero_points));
   }
 };
 
-// The scales go into the weights, so the tensor cores keep the sum through the whole row.
-struct Fp4Decoder : DecoderTraits<Codec::Fp4BFloat, 64, false> {
-  static constexpr int kRuns = 4;
+// Known to the compiler, they would become shifts, and queue in the same pipe as the masks.
+static __constant__ uint32_t fp4_factors[] = {1 << 9, 1 << 5, 1 << 1};
 
-  // The bytes of rows p and p + 32 as two bf16 numbers. FP8's bits in bf16's places are 2^-120 of
-  // its value. The exponent 0 stands for 2^-127, which is subnormal.
-  static __device__ __forceinline__ uint32_t widen_scales(uint32_t pair, bool is_fp8) {
-    const uint32_t bytes = __byte_perm(pair, 0, 0x4140);
-    const uint32_t tiny = ((bytes & 0x007F007F) << 4) | ((bytes & 0x00800080) << 8);
-    return is_fp8 ? multiply_bf16(tiny, 0x7B807B80) : __vmaxu2(bytes << 7, 0x00400040);
-  }
-
-  // A nibble "s e e m" at bit 0 of each half. One multiplication puts a copy at bit 12, for the
-  // sign, and one at bit 6, for the rest. That is the bf16 of 2^-126 of its value:
-  //
-  //   s e e m . . s e e m . . . . . .   &   1 0 0 0 0 0 0 1 1 1 0 0 0 0 0 0
-  static __device__ __forceinline__ uint32_t widen(uint32_t nibbles, uint32_t scale) {
-    const uint32_t tiny = ((nibbles & 0x000F000F) * 0x1040) & 0x81C081C0;
-    return multiply_bf16(multiply_bf16(tiny, 0x7E807E80), scale);
-  }
-
-  // `scales` are those of each run of 16 inputs.
-  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes, int step,
-                                                const uint32_t (&scales)[kRuns]) {
-    uint32_t words[kRuns];
-    load_words(words, codes, step * kRuns);
+// One run of FP4 codes as fp16, at 2^-14 of their values. A nibble "s e e m" goes to bit 9, where
+// an addition carries its sign to the top. The nibbles that come along land where the mask drops
+// them:
+//
+//   . . . s e e m . . .   +   0 1 1 1 0 0 0 0 0 0   =   s ? ? ? e e m . . .
+__device__ __forceinline__ void widen_fp4(uint32_t* fragment, uint32_t word) {
+  constexpr uint32_t kCarry = 0x70007000;
+  const uint32_t low = word & 0x0F0F0F0F;
+  const uint32_t high = mask_and_flip(word, 0xF0F0F0F0, 0);  // Not to be moved behind the shift.
+  const uint32_t placed[] = {(low * fp4_factors[0]) + kCarry, (high * fp4_factors[1]) + kCarry,
+                             (low * fp4_factors[2]) + kCarry, (high >> 3) + kCarry};
 #pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) {
-      const uint32_t bytes = words[i / 2] >> (8 * (i % 2));
-      fragment[2 * i] = widen(bytes, __byte_perm(scales[i / 2], 0, 0x1010));
-      fragment[(2 * i) + 1] = widen(bytes >> 4, __byte_perm(scales[i / 2], 0, 0x3232));
+  for (int i = 0; i < 4; ++i) fragment[i] = placed[i] & 0x8E008E00;
+}
+
+struct Mxfp4Decoder : DecoderTraits<Codec::Mxfp4Half, 32> {
+  static __device__ __forceinline__ void widen(Fragment& fragment, const uint32_t* words,
+                                               uint32_t /*offsets*/) {
+    widen_fp4(fragment, words[0]);
+    widen_fp4(fragment + 4, words[1]);
+  }
+};
+
+// Each run's FP8 scale goes into its weights. That is exact: the product has six bits, and is a
+// multiple of 2^-15 * 2^-9, which is the smallest fp16 number.
+struct Nvfp4Decoder : DecoderTraits<Codec::Nvfp4Half, 128> {
+  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes,
+                                                uint32_t scales) {
+    uint32_t words[8];
+    load_words(words, codes, 0);
+#pragma unroll
+    for (int run = 0; run < 8; ++run) {
+      const uint32_t pair = widen_fp8_pair(load_shared_2(scales + (kTileRows * run)));
+      uint32_t* four = fragment + (4 * run);
+      widen_fp4(four, words[run]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] = multiply_fp16(four[i], both_fp16(pair, i % 2 != 0));
     }
   }
 };

@@ -8,7 +8,8 @@
 
 #include "core/error.hpp"
 #include "cuda/common/choices.cuh"
-#include "cuda/common/swiglu.cuh"
+#include "cuda/common/hidden.cuh"
+#include "cuda/sm90/biases.cuh"
 #include "cuda/sm90/direct_row.cuh"
 #include "cuda/sm90/row_units.cuh"
 #include "cuda/sm90/tile_reader.cuh"
@@ -33,8 +34,8 @@ struct DirectRing {
 
   [[nodiscard]] __device__ uint32_t full() const { return stage; }
   [[nodiscard]] __device__ uint32_t empty() const { return stage + 8; }
-  [[nodiscard]] __device__ uint32_t sums(int tile) const {
-    return stage + DirectLayout::kSums + (tile * DirectLayout::kSumBytes);
+  [[nodiscard]] __device__ uint32_t sums(int index) const {
+    return stage + DirectLayout::kSums + (index * DirectLayout::kSumBytes);
   }
 
   uint32_t first;
@@ -64,14 +65,16 @@ struct Share {
 template <class Decoder>
 class Multiplier {
   static constexpr int kCount = direct_multipliers(Decoder::kCodec);
-  static constexpr int kChunksPerTile = 2 * Decoder::kWgmmas;
+  static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
+  static constexpr int kChunksPerTile = 2 * kGroups * Decoder::kWgmmas;
+  using Types = Product<Decoder, 8>;
 
  public:
   __device__ __forceinline__ Multiplier(const DirectArgs& args, int warpgroup)
       : args_(args),
         reader_(args.matrix,
                 DirectLayout::tiles_offset(Decoder::kCodec) + (warpgroup * args.matrix.tile_bytes)),
-        result_((warpgroup * DirectLayout::kSumBytes) + (threadIdx.x % 128 / 4 * 16)),
+        result_((warpgroup * kGroups * DirectLayout::kSumBytes) + (threadIdx.x % 128 / 4 * 16)),
         column_tile_(__shfl_sync(kAllLanes, warpgroup % args.matrix.column_tiles, 0)),
         stride_(__shfl_sync(kAllLanes, kCount % args.matrix.column_tiles, 0)) {}
 
@@ -91,15 +94,45 @@ class Multiplier {
 
  private:
   __device__ __forceinline__ void multiply(const DirectRing& ring) const {
-    typename Decoder::Fragment fragment;
-    using Types = Product<Decoder, 8>;
-    typename Types::Sum sums[Types::kRegisters];
-    reader_.decode(fragment, ring.stage);
+    typename Decoder::Fragment fragments[2];
+    typename Types::Sum sums[kGroups][Types::kRegisters];
+    float2 scales[kGroups];
+    if constexpr (kGroups == 1) {
+      reader_.decode(fragments[0], ring.stage);
+      start(sums[0], fragments[0], 0);
+      scales[0] = scales_of_tile(ring.stage);
+    } else {
+      const GroupedTile<Decoder> tile = reader_.read_groups(ring.stage);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        // There are registers for two groups' weights.
+        if (group >= 2) wgmma_wait<1>();
+        tile.decode(fragments[group % 2], group);
+        start(sums[group], fragments[group % 2], group);
+        scales[group] = tile.scales[group];
+      }
+    }
+    wgmma_wait();
+#pragma unroll
+    for (auto& of_group : sums) pin(of_group);
+    if (threadIdx.x % 4 != 0) return;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      store_shared_16(ring.sums(group) + result_,
+                      {std::bit_cast<uint32_t>(sums[group][0]), __float_as_uint(scales[group].x),
+                       std::bit_cast<uint32_t>(sums[group][Types::kRegisters / 2]),
+                       __float_as_uint(scales[group].y)});
+    }
+  }
+
+  __device__ __forceinline__ void start(typename Types::Sum (&sums)[Types::kRegisters],
+                                        typename Decoder::Fragment& fragment, int group) const {
     pin(fragment);
     wgmma_fence();
     const uint32_t row = (shared_start() + args_.layout.row_offset) / 16;
     const auto token = [&](int i) {
-      return single_token_descriptor(row + (column_tile_ * kChunksPerTile) + (2 * i));
+      return single_token_descriptor(row + (column_tile_ * kChunksPerTile) +
+                                     (2 * ((group * Decoder::kWgmmas) + i)));
     };
     Types::Instruction::template run<Decoder::kOperand, false>(sums, fragment, token(0));
 #pragma unroll
@@ -107,20 +140,15 @@ class Multiplier {
       Types::Instruction::template run<Decoder::kOperand, true>(sums, fragment + (4 * i), token(i));
     }
     wgmma_commit();
-    float2 scales = reader_.scales(ring.stage);
-    if constexpr (Decoder::kCodec == Codec::Fp8Block) {
-      const float of_group = __uint_as_float(
-          load_shared_4(shared_start() + DirectLayout::kGroupScales + (4 * column_tile_)));
-      scales = {scales.x * of_group, scales.y * of_group};
-    }
-    wgmma_wait();
-    pin(sums);
-    if (threadIdx.x % 4 == 0) {
-      store_shared_16(
-          ring.sums(0) + result_,
-          {std::bit_cast<uint32_t>(sums[0]), __float_as_uint(scales.x),
-           std::bit_cast<uint32_t>(sums[Types::kRegisters / 2]), __float_as_uint(scales.y)});
-    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float2 scales_of_tile(uint32_t stage) const {
+    const float2 scales =
+        Decoder::kHasRowScales ? reader_.row_scales(stage) : reader_.scales(stage);
+    if constexpr (Decoder::kCodec != Codec::Fp8Block) return scales;
+    const float of_group = __uint_as_float(
+        load_shared_4(shared_start() + DirectLayout::kGroupScales + (4 * column_tile_)));
+    return {scales.x * of_group, scales.y * of_group};
   }
 
   const DirectArgs& args_;
@@ -139,7 +167,7 @@ struct PairTotal {
   // Returns the scaled totals so far.
   __device__ __forceinline__ float2 add(uint4 result, const MatrixTiles& /*matrix*/) {
     const float2 scales = {__uint_as_float(result.y), __uint_as_float(result.w)};
-    if constexpr (Decoder::kScaledPerStep) {
+    if constexpr (!Decoder::kHasRowScales) {
       low = fmaf(static_cast<float>(std::bit_cast<Sum>(result.x)), scales.x, low);
       high = fmaf(static_cast<float>(std::bit_cast<Sum>(result.z)), scales.y, high);
       return {low, high};
@@ -171,12 +199,20 @@ struct PairTotal<Int4Fp8Decoder> {
 
 // `column` is the output of the lane's first row.
 __device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t* row, int column,
-                                           float2 pair) {
+                                           float2 pair, float2 biases) {
+  const Epilogue& epilogue = args.epilogue;
   if (args.output_factors == nullptr) {
     const float scale = __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
     pair = {pair.x * scale, pair.y * scale};
   }
-  if (args.matrix.gated) pair.x = swiglu(pair.x, pair.y);
+  if (epilogue.first_bias >= 0) pair = {__fadd_rn(pair.x, biases.x), __fadd_rn(pair.y, biases.y)};
+  if (epilogue.is_swiglu) {
+    pair.x = swiglu(pair.x, pair.y);
+  } else if (args.matrix.gated) {
+    pair.x = hidden_value(epilogue.function, pair.x, pair.y);
+  } else if (epilogue.squares_relu) {
+    pair = {squared_relu(pair.x), squared_relu(pair.y)};
+  }
   const uint32_t bits =
       args.output.dtype == DType::Float16 ? pack_fp16(pair.x, pair.y) : pack_bf16(pair.x, pair.y);
   const std::uint64_t policy = store_policy(args.output.stays_in_cache);
@@ -190,6 +226,7 @@ template <class Decoder>
 __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share& share,
                                              const std::byte* block) {
   constexpr int kTiles = direct_multipliers(Decoder::kCodec);
+  constexpr int kGroups = sums_per_tile(Decoder::kCodec);
   const MatrixTiles& matrix = args.matrix;
   const std::byte* source =
       block + matrix.offset +
@@ -201,7 +238,7 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
     const int bytes = min(uncopied, kTiles * matrix.tile_bytes);
     if (bytes > 0 && is_elected()) {
       barrier_arrive_expecting(ring.full(), bytes);
-      bulk_copy(ring.sums(kTiles), source, bytes, ring.full(), policy);
+      bulk_copy(ring.sums(kTiles * kGroups), source, bytes, ring.full(), policy);
     }
     source += bytes;
     uncopied -= bytes;
@@ -215,15 +252,22 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
   const int outputs = matrix.gated ? kTilePairs : kTileRows;
   auto* row =
       static_cast<std::uint16_t*>(args.output.data) + (int64_t{share.choice} * args.output.pitch);
-  int column = (share.first_row_tile * outputs) + lane;
+  int row_tile = share.first_row_tile;
+  const auto load_biases = [&]() -> float2 {
+    if (args.epilogue.first_bias < 0) return {};
+    return {load_bias(args.epilogue, matrix.gated, block, row_tile, lane, false),
+            load_bias(args.epilogue, matrix.gated, block, row_tile, lane, true)};
+  };
+  float2 biases = load_biases();
   int left_in_row = matrix.column_tiles;
   PairTotal<Decoder> total;
 #pragma unroll 1
   for (int left = share.tiles; left > 0; left -= kTiles) {
     barrier_wait(ring.empty(), ring.parity);
-    uint4 results[kTiles];
+    uint4 results[kTiles * kGroups];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) results[i] = load_shared_16(ring.sums(i) + (16 * lane));
+    for (int i = 0; i < kTiles * kGroups; ++i)
+      results[i] = load_shared_16(ring.sums(i) + (16 * lane));
     __syncwarp();
     refill();
     if (left_in_row > kTiles) {
@@ -233,11 +277,12 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
       continue;
     }
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
+    for (int i = 0; i < kTiles * kGroups; ++i) {
       const float2 pair = total.add(results[i], matrix);
-      if (i >= left || --left_in_row > 0) continue;
-      store_pair(args, row, column, pair);
-      column += outputs;
+      if ((i + 1) % kGroups != 0 || i / kGroups >= left || --left_in_row > 0) continue;
+      store_pair(args, row, (row_tile * outputs) + lane, pair, biases);
+      ++row_tile;
+      biases = load_biases();
       left_in_row = matrix.column_tiles;
       total = {};
     }
@@ -350,11 +395,15 @@ void launch_direct(const DirectArgs& args, Codec codec, cudaStream_t stream) {
     case Codec::Int8Int8: return launch<Int8Decoder>(args, stream);
     case Codec::Fp8Fp8: return launch<Fp8Decoder<Codec::Fp8Fp8>>(args, stream);
     case Codec::Fp8Block: return launch<Fp8Decoder<Codec::Fp8Block>>(args, stream);
-    case Codec::Int4Half: return launch<Int4HalfDecoder<kTileColumns>>(args, stream);
+    case Codec::Int4Half: return launch<Int4HalfDecoder<Codec::Int4Half, 128>>(args, stream);
+    case Codec::Int4Half64: return launch<Int4HalfDecoder<Codec::Int4Half64, 64>>(args, stream);
+    case Codec::Int4Half32: return launch<Int4HalfDecoder<Codec::Int4Half32, 32>>(args, stream);
+    case Codec::Mxfp4Half: return launch<Mxfp4Decoder>(args, stream);
+    case Codec::Nvfp4Half: return launch<Nvfp4Decoder>(args, stream);
+    case Codec::Int4Half16:
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half:
-    case Codec::Fp4BFloat:
     case Codec::BFloat: fail("no direct kernel was built for this weight type");
   }
 }

@@ -17,9 +17,9 @@ constexpr int direct_warpgroups(Codec codec) {
 // Those of them that multiply. Where there is nothing to decode two keep up, and make for more and
 // smaller stages.
 constexpr int direct_multipliers(Codec codec) {
-  const bool decodes =
-      codec == Codec::Int4Fp8 || codec == Codec::Int4Int8 || codec == Codec::Int4Half;
-  return decodes ? direct_warpgroups(codec) : 2;
+  const bool copies =
+      codec == Codec::Int8Int8 || codec == Codec::Fp8Fp8 || codec == Codec::Fp8Block;
+  return copies ? 2 : direct_warpgroups(codec);
 }
 
 // Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
@@ -38,7 +38,7 @@ struct DirectLayout {
   static constexpr int kSumBytes = 16 * kTilePairs;
 
   static constexpr int tiles_offset(Codec codec) {
-    return kSums + (direct_multipliers(codec) * kSumBytes);
+    return kSums + (direct_multipliers(codec) * sums_per_tile(codec) * kSumBytes);
   }
 
   static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count) {
@@ -55,7 +55,7 @@ struct DirectLayout {
       // A CTA of gate/up and one of down share an SM. Gate/up takes more than half of it, so
       // that two of its CTAs never land on the same one.
       layout.ctas = std::max(busy, sm_count);
-      layout.total_bytes = shared_bytes_per_cta(2) + (matrix.gated ? 2048 : -2048);
+      layout.total_bytes = shared_bytes_per_cta(2) + (matrix.ends_in_function ? 2048 : -2048);
     }
     const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(codec_of(matrix)));
     layout.row_offset = static_cast<int>(round_up(kGroupScales + (4 * matrix.column_tiles), 128));

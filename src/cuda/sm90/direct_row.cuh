@@ -8,6 +8,7 @@
 // The arithmetic and its order are those of rows.cuh, and so are the bits.
 #pragma once
 
+#include "cuda/common/choices.cuh"
 #include "cuda/common/quantizer.cuh"
 #include "cuda/common/rotation.cuh"
 #include "cuda/sm90/kernels.hpp"
@@ -23,7 +24,8 @@ class DirectRow {
   static constexpr int kStride = kValues * kThreads;
 
  public:
-  __device__ __forceinline__ DirectRow(const DirectArgs& args, int choice) : args_(args) {
+  __device__ __forceinline__ DirectRow(const DirectArgs& args, int choice)
+      : args_(args), choice_(choice) {
     const auto thread = static_cast<int>(threadIdx.x);
     const bool reads_x = args.hidden == nullptr;
     source_ = static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden) +
@@ -69,6 +71,10 @@ class DirectRow {
     const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
     if (args_.format.hadamard_block == 1) {
       widen_pairs(pairs, values, args_.hidden == nullptr ? args_.batch.dtype : DType::BFloat16);
+      if (!args_.weighs_rows) return;
+      const float weight = early_weight_of(args_.batch, choice_);
+#pragma unroll
+      for (float& value : values) value *= weight;
       return;
     }
     rotation_.start(pairs, values);
@@ -113,6 +119,7 @@ class DirectRow {
   }
 
   const DirectArgs& args_;
+  int choice_;
   const std::uint16_t* source_;
   int column_;
   TensorRotation rotation_;

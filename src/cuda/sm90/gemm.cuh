@@ -5,7 +5,7 @@
 //   warpgroups    decode a stage's weights into registers, multiply them with the tokens by wgmma,
 //                 add the scaled sums to their totals, and release the stage
 //
-// After an item's last stage, each warpgroup applies SwiGLU if the matrix is gated, and stores its
+// After an item's last stage, each warpgroup applies biases and the expert function, and stores its
 // rows. They run freely: making them take turns at the tensor cores does not pay on an H200.
 #pragma once
 
@@ -19,7 +19,7 @@ namespace moeq::cuda::sm90 {
 // The widths that an item is compiled for: 8, 16, and then every 16 or every power of two.
 template <class Decoder, int kShape>
 constexpr int item_width(int index) {
-  const int width = Decoder::kIsCommon && index > 0 ? 16 * index : 8 << index;
+  const int width = is_common(Decoder::kCodec) && index > 0 ? 16 * index : 8 << index;
   return std::min(width, kShapes[kShape].max_tokens);
 }
 
@@ -85,11 +85,8 @@ struct ShapeConstants {
   static constexpr int kRowTiles = kValue.row_tiles();
 
   static constexpr bool kMovesRegisters = kValue.moves_registers();
-  // The CTA's registers, a multiple of 8 per thread, less what the copying warpgroup keeps.
-  static constexpr int kCopyRegisters = kWarpgroups == 2 ? 24 : 32;
-  static constexpr int kMultiplyRegisters =
-      ((512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1)) - kCopyRegisters) / kWarpgroups / 8 *
-      8;
+  static constexpr int kCopyRegisters = kValue.copy_registers();
+  static constexpr int kMultiplyRegisters = kValue.registers();
 };
 
 template <class Decoder, int kShape, class Shape = ShapeConstants<kShape>>
@@ -132,7 +129,7 @@ void launch_gemm(const GemmLaunch& launch) {
   if constexpr (kShape == kShapes.size()) {
     fail("no GEMM kernel of shape ", launch.shape, " was built for this weight type");
   } else {
-    if constexpr (has_kernel(Decoder::kCodec, Decoder::kIsCommon, kShape)) {
+    if constexpr (has_kernel(Decoder::kCodec, kShape)) {
       if (launch.shape == kShape) {
         launch_dependent(reinterpret_cast<const void*>(gemm_kernel<Decoder, kShape>), &launch.args,
                          launch.ctas, kShapes[kShape].threads(), launch.args.stage.total_bytes,

@@ -6,10 +6,6 @@ void launch_16_bit_gemm(const GemmLaunch& launch) {
   // A step may be shorter than a group, but not longer.
   const int group = 1 << launch.args.matrix.group_shift;
   switch (launch.codec) {
-    case Codec::Int4Half:
-      if (group == 128) return launch_gemm<Int4HalfDecoder<128>>(launch);
-      if (group >= 32) return launch_gemm<Int4HalfDecoder<32>>(launch);
-      return launch_gemm<Int4HalfDecoder<16>>(launch);
     case Codec::Int8Half:
       if (group >= 64) return launch_gemm<ByteHalfDecoder<Codec::Int8Half, 64>>(launch);
       return launch_gemm<ByteHalfDecoder<Codec::Int8Half, 16>>(launch);
@@ -18,7 +14,12 @@ void launch_16_bit_gemm(const GemmLaunch& launch) {
       return launch_gemm<ByteHalfDecoder<Codec::Fp8Half, 16>>(launch);
     case Codec::Half: return launch_gemm<CopyDecoder<Codec::Half, 64, false>>(launch);
     case Codec::BFloat: return launch_gemm<CopyDecoder<Codec::BFloat, 64, false>>(launch);
-    case Codec::Fp4BFloat: return launch_gemm<Fp4Decoder>(launch);
+    case Codec::Int4Half:
+    case Codec::Int4Half64:
+    case Codec::Int4Half32:
+    case Codec::Int4Half16:
+    case Codec::Mxfp4Half:
+    case Codec::Nvfp4Half:
     case Codec::Int4Fp8:
     case Codec::Int4Int8:
     case Codec::Int8Int8:

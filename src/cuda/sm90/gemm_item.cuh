@@ -20,6 +20,10 @@ class Item {
   static constexpr int kParts = kIsHalved ? 2 : 1;
   static constexpr int kProducts = kTiles * kParts;
   static constexpr int kWidth = kTokens / kParts;
+  static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
+  // With two sets of sums, one is scaled while the other is made.
+  static constexpr bool kAlternates =
+      kIsHalved || (kGroups > 1 && (3 * kTokens / 2) + 56 <= kShapes[kShape].registers());
   using Types = Product<Decoder, kWidth>;
   static constexpr int kSums = Types::kRegisters;
   static constexpr bool kIsFp16 = Types::kIsFp16;
@@ -36,7 +40,8 @@ class Item {
   using Fragments = Fragment[kTiles];
 
   static_assert(!kIsFp16 || kProducts == 1);
-  static_assert(!kIsHalved || (kTiles == 1 && kSteps == 1));
+  static_assert(!kIsHalved || (kTiles == 1 && kSteps == kGroups));
+  static_assert(kGroups == 1 || kTiles == 1);
 
  public:
   __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring,
@@ -45,14 +50,18 @@ class Item {
 
   // The ring is at the item's first stage, which is full, and is left at the stage after its last.
   __device__ __forceinline__ void run(const Work& work, int warpgroup) {
-    const ItemOutput<kTokens, !kHasGroupScales> output(args_, work, warpgroup);
+    const int first_row_tile = work.first_row_tile + (warpgroup * kTiles);
+    const ItemOutput<kTokens, !kHasGroupScales> output(args_, work, warpgroup, ring_.stage,
+                                                       first_row_tile);
     float2 row_scales[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       row_scales[tile] = reader_.row_scales(ring_.stage + (tile * args_.matrix.tile_bytes));
     }
     if constexpr (kIsFp16) units_.move_up_to(weight_scales(0), args_.matrix.scale_limit);
-    if constexpr (kSteps > 1) {
+    if constexpr (kGroups > 1) {
+      multiply_in_groups();
+    } else if constexpr (kSteps > 1) {
       multiply_in_short_steps();
     } else {
       multiply();
@@ -60,14 +69,14 @@ class Item {
     if constexpr (kIsFp16) row_scales[0] = units_.units();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const int row_tile = work.first_row_tile + (warpgroup * kTiles) + tile;
+      const int row_tile = first_row_tile + tile;
       if (tile > 0 && row_tile >= args_.matrix.row_tiles) break;
       float values[kTokens / 2];
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
         values[i] = total_of(tile, i) * (i % 4 < 2 ? row_scales[tile].x : row_scales[tile].y);
       }
-      output.store(values, row_tile);
+      output.store(values, row_tile, tile);
     }
   }
 
@@ -96,9 +105,9 @@ class Item {
     reader_.decode(fragment, stage + (tile * args_.matrix.tile_bytes), step);
   }
 
-  __device__ __forceinline__ auto sums_of(int product) -> Sum (&)[kSums] {
+  __device__ __forceinline__ auto sums_of(int product, int step) -> Sum (&)[kSums] {
     if constexpr (Decoder::kScaledPerStep) {
-      return sums_[kIsHalved ? product : 0];
+      return sums_[kAlternates ? ((step * kParts) + product) % 2 : 0];
     } else {
       return totals_[product];
     }
@@ -114,10 +123,10 @@ class Item {
       const std::uint64_t descriptor = token_descriptor(
           tokens + (position / 4 * (args_.stage.plane_bytes / 16U)) + (2 * (position % 4)));
       if (i == 0 && Decoder::kScaledPerStep) {
-        Types::Instruction::template run<Decoder::kOperand, false>(sums_of(product), fragment,
+        Types::Instruction::template run<Decoder::kOperand, false>(sums_of(product, step), fragment,
                                                                    descriptor);
       } else {
-        Types::Instruction::template run<Decoder::kOperand, true>(sums_of(product),
+        Types::Instruction::template run<Decoder::kOperand, true>(sums_of(product, step),
                                                                   fragment + (4 * i), descriptor);
       }
     }
@@ -133,8 +142,8 @@ class Item {
   }
 
   // Adds a finished product to the totals, unless the tensor cores keep those themselves.
-  __device__ __forceinline__ void add(int product, float2 scales) {
-    auto& sums = sums_of(product);
+  __device__ __forceinline__ void add(int product, float2 scales, int step = 0) {
+    auto& sums = sums_of(product, step);
     pin(sums);
     if constexpr (kIsFp16) {
 #pragma unroll
@@ -224,6 +233,38 @@ class Item {
     }
   }
 
+  // Each group has sums of its own. The next is decoded while it is multiplied.
+  __device__ __forceinline__ void multiply_in_groups() {
+#pragma unroll 1
+    for (int left = args_.matrix.column_tiles;;) {
+      const GroupedTile<Decoder> tile = reader_.read_groups(ring_.stage);
+      const auto finish = [&](int i) { add(i % kParts, tile.scales[i / kParts], i / kParts); };
+      constexpr int kLast = (kGroups * kParts) - 1;
+      Fragment fragments[2];
+      tile.decode(fragments[0], 0);
+#pragma unroll
+      for (int i = 0; i <= kLast; ++i) {
+        const int group = i / kParts;
+        start(i % kParts, fragments[group % 2], group);
+        if (kAlternates && i > 0) {
+          wgmma_wait<1>();
+          finish(i - 1);
+        }
+        if (i % kParts == 0 && group + 1 < kGroups)
+          tile.decode(fragments[(group + 1) % 2], group + 1);
+        if (!kAlternates && i < kLast) {
+          wgmma_wait();
+          finish(i);
+        }
+      }
+      wgmma_wait();
+      release_stage();
+      finish(kLast);
+      if (--left == 0) return;
+      ring_.wait_full();
+    }
+  }
+
   // Written out like the long ones, short steps would take the compiler minutes.
   __device__ __forceinline__ void multiply_in_short_steps() {
     constexpr int kUnrolled = kSteps == 2 ? 2 : 1;
@@ -253,7 +294,7 @@ class Item {
   float2 held_scales_[kTokens / 8];
   RowUnits units_;
   uint32_t scales_in_units_ = 0;
-  Sum sums_[kIsHalved ? 2 : 1][kSums];
+  Sum sums_[kAlternates ? 2 : 1][kSums];
   Total totals_[kProducts][kSums] = {};
 };
 

@@ -6,7 +6,8 @@
 //   values[4j + 2], values[4j + 3]    row p + 32, the same tokens
 #pragma once
 
-#include "cuda/common/swiglu.cuh"
+#include "cuda/common/hidden.cuh"
+#include "cuda/sm90/biases.cuh"
 #include "cuda/sm90/gemm_pipeline.cuh"
 
 namespace moeq::cuda::sm90 {
@@ -26,9 +27,18 @@ class ItemOutput {
  public:
   using Values = float[kTokens / 2];
 
-  // Asks for the token scales, which arrive while the item is multiplied.
-  __device__ __forceinline__ ItemOutput(const GemmArgs& args, const Work& work, int warpgroup)
+  // Asks for the biases and the token scales, which arrive while the item is multiplied. `stage` is
+  // its first, and `row_tile` the warpgroup's first.
+  __device__ __forceinline__ ItemOutput(const GemmArgs& args, const Work& work, int warpgroup,
+                                        uint32_t stage, int row_tile)
       : args_(args), work_(work), warpgroup_(warpgroup) {
+    if (args.epilogue.first_bias >= 0) {
+      const auto offset =
+          std::bit_cast<int64_t>(load_shared_floats(stage - StageLayout::kBlockOffset));
+      const int thread = thread_in_warpgroup();
+      bias_ = load_bias(args.epilogue, args.matrix.gated, args.blocks.base + offset,
+                        row_tile + (thread / 2 % 2), thread / 4, thread % 2 != 0);
+    }
     if (!kHasTokenScales || !args.scales_tokens) return;
     const float* scales = args.input.scales + work.first_row;
     if constexpr (kIsStaged) {
@@ -44,21 +54,27 @@ class ItemOutput {
     }
   }
 
-  __device__ __forceinline__ void store(Values& values, int row_tile) const {
+  // `tile` counts the warpgroup's row tiles.
+  __device__ __forceinline__ void store(Values& values, int row_tile, int tile) const {
     if constexpr (kIsStaged) {
       finish_copies_16();
       wait_for_boxes();
       sync_threads(1 + warpgroup_, 128);
     }
+    if (args_.scales_tokens) scale(values);
+    if (args_.epilogue.first_bias >= 0) add_biases(values, tile);
     if (args_.matrix.gated) {
-      scale(values);
+      activate(values);
       if constexpr (kIsStaged) {
         stage_gated(values);
       } else {
         store_gated(values, row_tile);
       }
     } else {
-      if (args_.scales_tokens) scale(values);
+      if (args_.epilogue.squares_relu) {
+#pragma unroll
+        for (float& value : values) value = squared_relu(value);
+      }
       if (!kIsStaged || !args_.output.has_map) {
         store_plain(values, row_tile);
       } else if (args_.output.dtype == DType::Float16) {
@@ -96,6 +112,29 @@ class ItemOutput {
     }
   }
 
+  __device__ __forceinline__ void add_biases(Values& values, int tile) const {
+    const float first = __shfl_sync(kAllLanes, bias_, 2 * tile, 4);
+    const float second = __shfl_sync(kAllLanes, bias_, (2 * tile) + 1, 4);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i)
+      values[i] = __fadd_rn(values[i], i % 4 < 2 ? first : second);
+  }
+
+  // Leaves the hidden values in the gate's places.
+  __device__ __forceinline__ void activate(Values& values) const {
+    const auto with = [&](const auto& function) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) {
+        if (i % 4 < 2) values[i] = function(values[i], values[i + 2]);
+      }
+    };
+    if (args_.epilogue.is_swiglu) {
+      with([](float gate, float up) { return swiglu(gate, up); });
+    } else {
+      with([&](float gate, float up) { return hidden_value(args_.epilogue.function, gate, up); });
+    }
+  }
+
   // Calls put(exists, target, index) for the first kPerEight of each four values.
   template <class Element, int kPerEight, class Put>
   __device__ __forceinline__ void for_each_target(int first_column, const Put& put) const {
@@ -120,7 +159,7 @@ class ItemOutput {
     const std::uint64_t policy = store_policy(args_.output.stays_in_cache);
     for_each_target<std::uint16_t, 2>(
         row_tile * kTilePairs, [&](bool exists, std::uint16_t* target, int i) {
-          const uint32_t bits = pack_bf16(swiglu(values[i], values[i + 2]), 0.0F);
+          const uint32_t bits = pack_bf16(values[i], 0.0F);
           store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy);
         });
   }
@@ -150,8 +189,7 @@ class ItemOutput {
     const uint32_t target =
         staging_address() + (64 * token) + (16 * ((thread_in_warpgroup() / 32) ^ (token / 2 % 4)));
     const auto matrix = [&](int eight) {
-      const float* four = values + (4 * eight);
-      return pack_bf16(swiglu(four[0], four[2]), swiglu(four[1], four[3]));
+      return pack_bf16(values[4 * eight], values[(4 * eight) + 1]);
     };
 #pragma unroll
     for (int eight = 0; eight < kEights; eight += 2) {
@@ -195,6 +233,7 @@ class ItemOutput {
   const Work& work_;
   int warpgroup_;
   float2 few_scales_[2] = {};
+  float bias_ = 0;  // The four threads of a pair hold those of its two rows in two tiles.
 };
 
 }  // namespace moeq::cuda::sm90

@@ -8,6 +8,8 @@
 // as much as the sort gains, or more. Two column tiles to a stage do not pay there either.
 #pragma once
 
+#include <bit>
+
 #include "cuda/common/choices.cuh"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/ptx.cuh"
@@ -100,6 +102,7 @@ __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ri
   const std::uint64_t policy = load_policy(tile.run_tiles == 1);
   ring.wait_empty();
   work.publish(ring.stage);
+  store_shared_8(ring.stage - StageLayout::kBlockOffset, std::bit_cast<uint2>(tile.block_offset));
 #pragma unroll 1
   for (int left = args.matrix.column_tiles;;) {
     barrier_arrive_expecting(ring.full(), row_tiles * args.matrix.tile_bytes);

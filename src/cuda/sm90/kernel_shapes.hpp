@@ -23,6 +23,14 @@ struct KernelShape {
   [[nodiscard]] constexpr int threads() const {
     return (128 * warpgroups) + (moves_registers() ? 128 : 64);
   }
+  // What the copying warpgroup keeps, if it hands the rest over.
+  [[nodiscard]] constexpr int copy_registers() const { return warpgroups == 2 ? 24 : 32; }
+  // Of each multiplying thread. They come in multiples of 8.
+  [[nodiscard]] constexpr int registers() const {
+    const int at_launch = 65536 / (ctas_per_sm * threads()) / 8 * 8;
+    if (!moves_registers()) return at_launch;
+    return ((at_launch * (warpgroups + 1)) - copy_registers()) / warpgroups / 8 * 8;
+  }
 };
 
 enum ShapeIndex : std::uint8_t {
@@ -36,6 +44,7 @@ enum ShapeIndex : std::uint8_t {
   kTwoTiles,
   kWidest,
   kAhead,
+  kThreeNarrow,
   kGeneral
 };
 
@@ -50,33 +59,35 @@ inline constexpr std::array kShapes = {
     KernelShape{2, 2, 128, 1, false, false},  // kTwoTiles: copies the fewest tokens.
     KernelShape{2, 1, 192, 1, false, true},   // kWidest: decodes least often.
     KernelShape{2, 1, 128, 1, true, true},    // kAhead: the most overlap within a warpgroup.
+    KernelShape{3, 1, 96, 1, false, false},   // kThreeNarrow
     KernelShape{2, 1, 128, 1, false, false},  // kGeneral: has registers and memory for every type.
 };
 
 // Whether the type gets tuned shapes and every width. The rare ones get few, to keep the build
 // short.
-constexpr bool is_common(Codec codec, bool has_one_group_per_tile) {
-  return codec <= Codec::Int4Half && has_one_group_per_tile;
-}
+constexpr bool is_common(Codec codec) { return codec <= Codec::Nvfp4Half; }
 
-constexpr bool has_kernel(Codec codec, bool is_common, int shape) {
+constexpr bool has_kernel(Codec codec, int shape) {
   const auto among = [&](auto... shapes) { return ((shape == shapes) || ...); };
-  if (!is_common) return among(kNarrow, kGeneral);
   switch (codec) {
     case Codec::Int4Fp8:
       return among(kNarrow, kStreaming, kFourAhead, kFourWarpgroups, kThreeAhead);
     case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
     case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);
-    case Codec::Int4Half: return among(kNarrow, kWidest);
+    case Codec::Int4Half:
+    case Codec::Nvfp4Half: return among(kNarrow, kWidest, kThreeNarrow, kAhead);
+    case Codec::Int4Half64: return among(kNarrow, kWidest);
+    case Codec::Int4Half32:
+    case Codec::Mxfp4Half: return among(kNarrow, kWidest, kThreeNarrow, kGeneral);
     case Codec::Int4Int8:
     case Codec::Fp8Fp8: return among(kNarrow, kStreaming, kThreeWarpgroups);
+    case Codec::Int4Half16:
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half:
-    case Codec::Fp4BFloat:
     case Codec::BFloat: break;
   }
-  return false;
+  return among(kNarrow, kGeneral);
 }
 
 // Each CTA costs 1 KiB more than it asks for. A little is left for the small kernels, so that
@@ -85,11 +96,6 @@ constexpr int shared_bytes_per_cta(int ctas_per_sm) { return ((226 * 1024) / cta
 
 // Up to this many tokens, outputs go straight from the registers to memory.
 inline constexpr int kMaxUnstagedTokens = 16;
-
-// For any other function than SwiGLU, a tile's gate and up rows leave the GEMM as they are.
-constexpr int gemm_outputs_per_tile(const MatrixLayout& matrix) {
-  return matrix.ends_in_swiglu ? kTilePairs : kTileRows;
-}
 
 // Shared memory of one CTA:
 //
@@ -105,6 +111,7 @@ struct StageLayout {
   static constexpr unsigned kFull = 48;
   static constexpr unsigned kEmpty = 40;
   static constexpr unsigned kAnnounced = 32;
+  static constexpr unsigned kBlockOffset = 24;
   static constexpr int kSwizzleAlignment = 1024;
 
   static constexpr unsigned group_scales_offset(const KernelShape& shape, Codec codec) {
@@ -121,7 +128,7 @@ struct StageLayout {
     layout.stage_bytes =
         layout.tokens_offset + (planes_per_tile(operand_of(codec_of(matrix))) * layout.plane_bytes);
     const int staged_tokens = tile_tokens > kMaxUnstagedTokens ? tile_tokens : 0;
-    layout.staging_bytes = staged_tokens * 2 * gemm_outputs_per_tile(matrix);
+    layout.staging_bytes = staged_tokens * 2 * matrix.outputs_per_tile();
     layout.scales_bytes = staged_tokens * 4;
     const int rest = shape.warpgroups * (layout.staging_bytes + layout.scales_bytes);
     // In a deeper ring, the first tokens would only queue behind more weights.

@@ -20,14 +20,16 @@ struct GemmOutput {
 struct ScaleFormat {
   static constexpr ScaleFormat of(DType dtype) {
     if (dtype == DType::Float32) return {8, 1, 4, 0xFFFFFFFF};
-    if (dtype != DType::BFloat16) return {2};  // FP4's decoder reads those itself.
-    return {4, 0x10000, 0, 0xFFFF0000};
+    if (dtype == DType::BFloat16) return {4, 0x10000, 0, 0xFFFF0000};
+    if (dtype == DType::Float16) return {.pair_bytes = 4, .is_fp16 = true};
+    return {2};
   }
 
   std::uint32_t pair_bytes = 0;
   std::uint32_t first_factor = 0;
   std::uint32_t second_offset = 0;
   std::uint32_t second_mask = 0;
+  bool is_fp16 = false;
 };
 
 // What the kernels need of a MatrixLayout.
@@ -45,6 +47,15 @@ struct MatrixTiles {
   int tensor_scales_offset = 0;  // 0 if there are none.
 };
 
+// What becomes of a matrix's scaled sums.
+struct Epilogue {
+  int first_bias = -1;     // Among the floats that start the block; -1 if there are none.
+  int rows = 0;            // The biases of a gated matrix's up rows lie so many after the gate's.
+  bool is_swiglu = false;  // Else a gated matrix takes `function`.
+  bool squares_relu = false;  // For a matrix that is its own gate.
+  ExpertFunction function{};
+};
+
 struct GemmArgs {
   AddressTable blocks{};
   int kind = 0;
@@ -56,7 +67,9 @@ struct GemmArgs {
   StageLayout stage;
 
   MatrixTiles matrix;
-  bool scales_tokens = false;  // Down leaves that to the combine, where it costs nothing.
+  // Down without biases leaves that to the combine, where it costs nothing.
+  bool scales_tokens = false;
+  Epilogue epilogue;
   GemmOutput output;
   CUtensorMap output_map{};
 };
@@ -70,6 +83,8 @@ struct DirectArgs {
   int pitch = 0;
   InputFormat format{};
   MatrixTiles matrix;
+  bool weighs_rows = false;  // By their choices' routing weights, before they are quantized.
+  Epilogue epilogue;
   DirectLayout layout;
   GemmOutput output;
   float* output_factors = nullptr;  // If set, the choice's scale goes here and is not applied.
@@ -88,10 +103,12 @@ struct GemmLaunch {
   cudaStream_t stream = nullptr;
 };
 
-// The GEMMs are spread over files by their operand, so that they compile side by side.
+// The GEMMs are spread over files by their codecs, so that they compile side by side.
 void launch_int4_fp8_gemm(const GemmLaunch& launch);
 void launch_fp8_gemm(const GemmLaunch& launch);
 void launch_int8_gemm(const GemmLaunch& launch);
+void launch_int4_half_gemm(const GemmLaunch& launch);
+void launch_fp4_gemm(const GemmLaunch& launch);
 void launch_16_bit_gemm(const GemmLaunch& launch);
 
 // Boxes of 8 rows by one tile's outputs, swizzled in shared memory. The output has 16-bit values.

@@ -1,9 +1,8 @@
 // The order of a call's kernels:
 //
-//   sort (and quantize x) -> gate/up GEMM with SwiGLU -> rotate and quantize -> down GEMM ->
-//   combine
+//   sort (and quantize x) -> gate/up GEMM with the expert function -> rotate and quantize ->
+//   down GEMM -> combine
 //
-// Another function than SwiGLU is a kernel of its own, after the first GEMM.
 // A mixed layer repeats the middle for each kind of expert. A dense one is quantize x -> GEMM.
 // For a few tokens it is direct gate/up -> direct down -> combine, or if dense one direct kernel.
 #include "cuda/sm90/launcher.hpp"
@@ -49,8 +48,19 @@ MatrixTiles tiles_of(const MatrixLayout& matrix) {
       .scale_format = ScaleFormat::of(matrix.stored_scale_type),
       // No total then passes 32 * 1792, which leaves fp16 room for its roundings.
       .scale_limit = 32.0F / static_cast<float>(std::bit_ceil<std::uint64_t>(matrix.column_tiles)),
-      .gated = matrix.ends_in_swiglu,
+      .gated = matrix.gated,
       .tensor_scales_offset = matrix.tensor_scales_offset};
+}
+
+Epilogue epilogue_of(const BlockLayout& block, const MatrixLayout& matrix) {
+  const auto projection =
+      &matrix == &block.last() ? kDown : static_cast<Projection>(&matrix - block.matrices.data());
+  return {
+      .first_bias = block.function.has_biases ? static_cast<int>(block.first_bias(projection)) : -1,
+      .rows = static_cast<int>(matrix.rows),
+      .is_swiglu = matrix.ends_in_swiglu,
+      .squares_relu = matrix.ends_in_function && !matrix.gated,
+      .function = block.function};
 }
 
 void launch_by_codec(const GemmLaunch& launch) {
@@ -61,10 +71,14 @@ void launch_by_codec(const GemmLaunch& launch) {
     case Codec::Int4Int8:
     case Codec::Int8Int8: return launch_int8_gemm(launch);
     case Codec::Int4Half:
+    case Codec::Int4Half64:
+    case Codec::Int4Half32:
+    case Codec::Int4Half16: return launch_int4_half_gemm(launch);
+    case Codec::Mxfp4Half:
+    case Codec::Nvfp4Half: return launch_fp4_gemm(launch);
     case Codec::Int8Half:
     case Codec::Fp8Half:
     case Codec::Half:
-    case Codec::Fp4BFloat:
     case Codec::BFloat: return launch_16_bit_gemm(launch);
   }
 }
@@ -135,11 +149,9 @@ class Launcher {
             workspace_.hidden_pitch, fits_cache()};
   }
 
-  // See ActivateArgs.
-  [[nodiscard]] GemmOutput factors_output(const MatrixLayout& matrix, std::size_t index) const {
-    const int pitch = workspace_.hidden_pitch;
-    return {scratch<std::uint16_t>(workspace_.hidden[1]) + (index * pitch), DType::BFloat16,
-            2 * pitch, matrix.gated ? 2 * pitch : pitch, fits_cache()};
+  // Where the scales of down's input go, for the combine to apply. Biases need them applied before.
+  [[nodiscard]] float* output_factors() const {
+    return call_.layout.function().has_biases ? nullptr : scratch<float>(workspace_.output_factors);
   }
 
   [[nodiscard]] GemmOutput down_output() const {
@@ -164,13 +176,14 @@ class Launcher {
     const BlockLayout& block = call_.layout.block(0);
     GemmOutput hidden = hidden_output(0);
     hidden.data = scratch(workspace_.direct_hidden);
-    multiply_directly(block.matrices.front(), {.output = hidden});
+    multiply_directly(block.matrices.front(),
+                      {.weighs_rows = block.function.weighs_input, .output = hidden});
     const auto bytes = static_cast<double>(call_.batch.choices() * block.last().offset);
     const auto delay = static_cast<std::uint32_t>(bytes / problem_.gpu.bytes_per_nanosecond);
     multiply_directly(block.last(), {.hidden = hidden.data,
                                      .pitch = hidden.pitch,
                                      .output = down_output(),
-                                     .output_factors = scratch<float>(workspace_.output_factors),
+                                     .output_factors = output_factors(),
                                      .delay_nanoseconds = delay});
     combine(nullptr);
   }
@@ -179,7 +192,6 @@ class Launcher {
     const std::vector<BlockLayout>& kinds = call_.layout.kinds();
     const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
     const ExpertFunction& function = call_.layout.function();
-    const bool is_swiglu = function.is_swiglu();
     sort(kinds.front().matrices.front(), sort_quantizes);
     is_wait_pending_ = true;
     for (int kind = 0; kind < std::ssize(kinds); ++kind) {
@@ -187,17 +199,15 @@ class Launcher {
       for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
         if (i > 0 || !sort_quantizes)
           quantize(kind, matrices[i], {.weighs_rows = function.weighs_input});
-        multiply(kind, matrices[i], is_swiglu ? hidden_output(i) : factors_output(matrices[i], i),
-                 true);
+        multiply(kind, matrices[i], hidden_output(i), true);
       }
-      if (!is_swiglu) activate(kind);
-      quantize(
-          kind, matrices.back(),
-          {.hidden = scratch(workspace_.hidden[0]),
-           .up = kinds[kind].is_fused() || !is_swiglu ? nullptr : scratch(workspace_.hidden[1]),
-           .pitch = workspace_.hidden_pitch,
-           .output_factors = scratch<float>(workspace_.output_factors)});
-      multiply(kind, matrices.back(), down_output(), false);
+      quantize(kind, matrices.back(),
+               {.hidden = scratch(workspace_.hidden[0]),
+                .up = matrices.front().ends_in_function ? nullptr : scratch(workspace_.hidden[1]),
+                .function = function,
+                .pitch = workspace_.hidden_pitch,
+                .output_factors = output_factors()});
+      multiply(kind, matrices.back(), down_output(), output_factors() == nullptr);
     }
     combine(routing_.row_of_choice);
   }
@@ -230,23 +240,6 @@ class Launcher {
     launch_quantize(args, problem_.gpu.sm_count, stream_);
   }
 
-  // It counts as a part of the GEMM's stage.
-  void activate(int kind) {
-    if (stages_ > call_.stage_limit) return;
-    const BlockLayout& block = call_.layout.kinds()[kind];
-    launch_activate({.batch = call_.batch,
-                     .blocks = call_.blocks,
-                     .kind = kind,
-                     .row_of_choice = routing_.row_of_choice,
-                     .function = block.function,
-                     .units = static_cast<int>(block.last().columns),
-                     .factors = scratch(workspace_.hidden[1]),
-                     .is_fused = block.is_fused(),
-                     .hidden = scratch(workspace_.hidden[0]),
-                     .pitch = workspace_.hidden_pitch},
-                    stream_);
-  }
-
   void multiply(int kind, const MatrixLayout& matrix, GemmOutput output, bool scales_tokens) {
     const std::size_t gemm = gemms_++;
     const int shape = plan_.shapes.at(gemm);
@@ -269,6 +262,7 @@ class Launcher {
                                           static_cast<int>(ceil_div(ctas, problem_.gpu.sm_count))),
                  .matrix = tiles_of(matrix),
                  .scales_tokens = scales_tokens,
+                 .epilogue = epilogue_of(call_.layout.kinds()[kind], matrix),
                  .output = output},
         .codec = codec_of(matrix),
         .shape = shape,
@@ -276,7 +270,7 @@ class Launcher {
         .stream = stream_};
     if (output.has_map) {
       launch.args.output_map = map_output(output, is_dense ? routing_.dense_rows : workspace_.rows,
-                                          gemm_outputs_per_tile(matrix));
+                                          matrix.outputs_per_tile());
     }
     launch_by_codec(launch);
   }
@@ -289,6 +283,7 @@ class Launcher {
     args.blocks = call_.blocks;
     args.format = input_format(matrix);
     args.matrix = tiles_of(matrix);
+    args.epilogue = epilogue_of(call_.layout.kinds().front(), matrix);
     args.layout =
         DirectLayout::of(matrix, static_cast<int>(call_.batch.choices()), problem_.gpu.sm_count);
     launch_direct(args, codec_of(matrix), stream_);
@@ -300,13 +295,11 @@ class Launcher {
         {.batch = call_.batch,
          .experts = call_.blocks.experts,
          .row_of_choice = row_of_choice,
-         .factors = scratch<float>(workspace_.output_factors),
+         .factors = output_factors(),
          .rows = scratch(workspace_.output),
          .pitch = workspace_.output_pitch,
          .columns = static_cast<int>(call_.layout.outputs()),
          .discards = fits_cache() && reinterpret_cast<std::uintptr_t>(call_.workspace) % 128 == 0,
-         .blocks = call_.layout.function().has_biases ? call_.blocks : AddressTable{},
-         .first_bias = static_cast<int>(call_.layout.block(0).first_bias(kDown)),
          .weighs_rows = !call_.layout.function().weighs_input},
         stream_);
   }

@@ -58,9 +58,13 @@ StepCost step_cost(Codec codec) {
     case Codec::Fp8Fp8: return {4, 0.5};
     case Codec::Fp8Block: return {4, 1.25};
     case Codec::Int4Half:
+    case Codec::Int4Half16:
     case Codec::Int8Half:
     case Codec::Fp8Half: return {90, 0.5};
-    case Codec::Fp4BFloat: return {200, 0};  // By its instructions, and not fitted.
+    case Codec::Int4Half64: return {100, 1};
+    case Codec::Int4Half32:
+    case Codec::Mxfp4Half: return {120, 2};
+    case Codec::Nvfp4Half: return {145, 0.5};
     case Codec::Int8Int8:
     case Codec::Half:
     case Codec::BFloat: break;
@@ -154,11 +158,10 @@ std::string Plan::describe() const {
 }
 
 bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
-  const bool common = is_common(codec_of(matrix), matrix.groups_per_tile == 1);
-  return has_kernel(codec_of(matrix), common, shape) && tile_tokens <= kShapes[shape].max_tokens &&
+  return has_kernel(codec_of(matrix), shape) && tile_tokens <= kShapes[shape].max_tokens &&
          StageLayout::of(kShapes[shape], matrix, tile_tokens, kShapes[shape].ctas_per_sm).stages >=
              2 &&
-         (is_power_of_two(tile_tokens) || common);
+         (is_power_of_two(tile_tokens) || is_common(codec_of(matrix)));
 }
 
 double active_experts(const Problem& problem) {
@@ -170,7 +173,7 @@ bool can_run_direct(const Problem& problem) {
   const BlockLayout& block = layout.kinds().front();
   const int64_t choices = problem.tokens * problem.top_k;
   if (layout.is_mixed() || block.matrices.size() > 2 || choices < 1 ||
-      choices > kMaxDirectChoices || !block.function.is_plain()) {
+      choices > kMaxDirectChoices) {
     return false;
   }
   return std::ranges::all_of(block.matrices, [&](const MatrixLayout& matrix) {
@@ -178,7 +181,7 @@ bool can_run_direct(const Problem& problem) {
     const bool reads_x = &matrix == &block.matrices.front();
     const bool rotates = !reads_x && scheme.hadamard_block >= kSmallestTensorBlock &&
                          scheme.hadamard_block <= kMaxDirectHadamardBlock;
-    return is_common(codec_of(matrix), matrix.groups_per_tile == 1) && matrix.columns % 8 == 0 &&
+    return is_common(codec_of(matrix)) && matrix.columns % 8 == 0 &&
            matrix.end - matrix.offset <= INT32_MAX && !scheme.has_own_input() &&
            (scheme.hadamard_block == 1 || rotates) &&
            DirectLayout::of(matrix, static_cast<int>(choices), problem.gpu.sm_count).stages >= 2;

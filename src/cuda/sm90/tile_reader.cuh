@@ -6,6 +6,21 @@
 
 namespace moeq::cuda::sm90 {
 
+// All of a tile whose groups are short. Read at once, it takes a third of the instructions that
+// reading group by group does.
+template <class Decoder>
+struct GroupedTile {
+  static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
+
+  __device__ __forceinline__ void decode(typename Decoder::Fragment& fragment, int group) const {
+    Decoder::widen(fragment, words + (group * 8 / kGroups), offsets[group]);
+  }
+
+  uint32_t words[8];
+  uint32_t offsets[kGroups];  // See Int4HalfDecoder.
+  float2 scales[kGroups];
+};
+
 template <class Decoder>
 class TileReader {
  public:
@@ -15,63 +30,112 @@ class TileReader {
     const auto keep = [](uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); };
     codes_ = keep(offset + (16 * thread()));
     scales_ = keep(offset + matrix.scales_offset + (thread() / 4 * matrix.scale_format.pair_bytes));
+    if constexpr (Decoder::kHasZeroPoints)
+      zero_points_ = keep(offset + matrix.zero_points_offset + (thread() / 4 * 2));
   }
 
-  // A pair of fp32 or of bf16, without a branch or a predicate.
+  // What a step's sums of the two rows are multiplied by. fp32 and bf16 take no branch or
+  // predicate.
   [[nodiscard]] __device__ __forceinline__ float2 scales(uint32_t address, int step = 0) const {
+    if constexpr (Decoder::kHasRowScales) return {1, 1};
     const ScaleFormat& format = matrix_.scale_format;
     const uint32_t first = address + (format.pair_bytes * kTilePairs * group_of(step));
-    return {__uint_as_float(load_shared_4(first + scales_) * format.first_factor),
-            __uint_as_float(load_shared_4(first + format.second_offset + scales_) &
-                            format.second_mask)};
+    const uint32_t word = load_shared_4(first + scales_);
+    const uint32_t second = load_shared_4(first + format.second_offset + scales_);
+    if (Decoder::kHasZeroPoints && format.is_fp16) return unpack_fp16(word);
+    return {__uint_as_float(word * format.first_factor),
+            __uint_as_float(second & format.second_mask)};
   }
 
   // What the whole sums of the two rows are still to be multiplied by.
   [[nodiscard]] __device__ __forceinline__ float2 row_scales(uint32_t address) const {
-    if constexpr (Decoder::kCodec == Codec::Int8Int8) return scales(address);
-    if (Decoder::kCodec != Codec::Fp4BFloat || matrix_.tensor_scales_offset == 0) return {1, 1};
-    const uint4 words =
-        load_shared_16(address + codes_ - (16 * thread()) + matrix_.tensor_scales_offset);
-    double both[2];
-    memcpy(both, &words, sizeof(both));
-    return {static_cast<float>(both[0]), static_cast<float>(both[1])};
+    if constexpr (Decoder::kCodec == Codec::Int8Int8) {
+      return pair_at(address + scales_, matrix_.scale_format.pair_bytes == 8);
+    } else if constexpr (Decoder::kCodec == Codec::Nvfp4Half) {
+      const uint4 words =
+          load_shared_16(address + codes_ - (16 * thread()) + matrix_.tensor_scales_offset);
+      double both[2];
+      memcpy(both, &words, sizeof(both));
+      return {static_cast<float>(both[0]), static_cast<float>(both[1])};
+    } else {
+      return {1, 1};
+    }
   }
 
   __device__ __forceinline__ void decode(typename Decoder::Fragment& fragment, uint32_t address,
                                          int step = 0) const {
     const uint32_t codes = address + codes_;
-    if constexpr (Decoder::kCodec == Codec::Fp4BFloat) {
-      uint32_t scales[Decoder::kRuns];
-#pragma unroll
-      for (int run = 0; run < Decoder::kRuns; ++run) {
-        const int group = ((step * Decoder::kStep) + (16 * run)) >> matrix_.group_shift;
-        scales[run] = Decoder::widen_scales(load_shared_2(address + scales_ + (kTileRows * group)),
-                                            matrix_.tensor_scales_offset != 0);
-      }
-      Decoder::decode(fragment, codes, step, scales);
+    if constexpr (Decoder::kCodec == Codec::Nvfp4Half) {
+      Decoder::decode(fragment, codes, address + scales_);
     } else if constexpr (Decoder::kHasZeroPoints) {
-      uint32_t pair = 0;
-      if (matrix_.zero_points_offset != 0) {
-        pair = load_shared_2(codes - (16 * thread()) + matrix_.zero_points_offset +
-                             (kTileRows * group_of(step)) + (2 * (thread() / 4)));
-      }
-      Decoder::decode(fragment, codes, step,
-                      {static_cast<std::int8_t>(pair), static_cast<std::int8_t>(pair >> 8)});
+      Decoder::decode(
+          fragment, codes, step,
+          matrix_.zero_points_offset == 0 ? int2{} : zero_points(address, group_of(step)));
     } else {
       Decoder::decode(fragment, codes, step);
     }
   }
 
+  [[nodiscard]] __device__ __forceinline__ GroupedTile<Decoder> read_groups(
+      uint32_t address) const {
+    GroupedTile<Decoder> tile{};
+    load_words(tile.words, address + codes_, 0);
+    const auto for_each = [&](auto& targets, const auto& read) {
+#pragma unroll
+      for (int group = 0; group < GroupedTile<Decoder>::kGroups; ++group)
+        targets[group] = read(group);
+    };
+    const uint32_t scales = address + scales_;
+    if constexpr (Decoder::kCodec == Codec::Mxfp4Half) {
+      // Each byte is a float's exponent. The lowest, for 2^-127, so counts as zero.
+      for_each(tile.scales, [&](int group) {
+        const uint32_t pair = load_shared_2(scales + (kTileRows * group));
+        return float2{fabsf(__uint_as_float(pair << 23)),
+                      __uint_as_float(__byte_perm(pair, 0, 0x4441) << 23)};
+      });
+    } else {
+      if (matrix_.zero_points_offset == 0) {
+        for_each(tile.offsets, [](int /*group*/) { return Decoder::offsets_for({}); });
+      } else {
+        for_each(tile.offsets,
+                 [&](int group) { return Decoder::offsets_for(zero_points(address, group)); });
+      }
+      if (matrix_.scale_format.pair_bytes == 8) {
+        for_each(tile.scales,
+                 [&](int group) { return load_shared_floats(scales + (4 * kTileRows * group)); });
+      } else if (matrix_.scale_format.is_fp16) {
+        for_each(tile.scales, [&](int group) {
+          return unpack_fp16(load_shared_4(scales + (2 * kTileRows * group)));
+        });
+      } else {
+        for_each(tile.scales, [&](int group) {
+          return unpack_bf16(load_shared_4(scales + (2 * kTileRows * group)));
+        });
+      }
+    }
+    return tile;
+  }
+
  private:
   static __device__ __forceinline__ uint32_t thread() { return threadIdx.x % 128; }
+
+  static __device__ __forceinline__ float2 pair_at(uint32_t address, bool is_fp32) {
+    return is_fp32 ? load_shared_floats(address) : unpack_bf16(load_shared_4(address));
+  }
 
   [[nodiscard]] __device__ __forceinline__ int group_of(int step) const {
     return Decoder::kStep == kTileColumns ? 0 : (step * Decoder::kStep) >> matrix_.group_shift;
   }
 
+  [[nodiscard]] __device__ __forceinline__ int2 zero_points(uint32_t address, int group) const {
+    const uint32_t pair = address + zero_points_ + (kTileRows * group);
+    return {load_shared_signed_byte(pair), load_shared_signed_byte(pair + 1)};
+  }
+
   const MatrixTiles& matrix_;
   uint32_t codes_;
   uint32_t scales_;
+  uint32_t zero_points_ = 0;
 };
 
 }  // namespace moeq::cuda::sm90

@@ -20,9 +20,9 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
 
   int64_t plane_count = 0;
   int64_t scales_per_row = 1;
-  bool all_fused = true;
+  bool has_lone_up = false;
   for (const BlockLayout& kind : layout.kinds()) {
-    all_fused = all_fused && kind.is_fused();
+    has_lone_up = has_lone_up || !kind.matrices.front().ends_in_function;
     for (const MatrixLayout& matrix : kind.matrices) {
       plane_count = std::max(plane_count,
                              matrix.column_tiles * planes_per_tile(operand_of(codec_of(matrix))));
@@ -52,9 +52,7 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
 
   const int64_t after_planes = bytes;
   hidden[0] = take(int64_t{2} * rows * hidden_pitch);
-  const int plain_parts = all_fused ? 0 : 1;
-  hidden[1] =
-      take(int64_t{2} * rows * hidden_pitch * (layout.function().is_swiglu() ? plain_parts : 2));
+  if (has_lone_up) hidden[1] = take(int64_t{2} * rows * hidden_pitch);
   // With one kind of expert, nothing needs the hidden rows once down starts.
   const int64_t after_hidden = bytes;
   if (!layout.is_mixed()) bytes = after_planes;

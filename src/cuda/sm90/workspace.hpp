@@ -26,8 +26,7 @@ struct Workspace {
   int64_t scales = 0;
   int64_t planes = 0;
   int64_t planes_bytes = 0;
-  // SwiGLU; or gate and up, where they are not fused. With another function, its result and then
-  // its two factors.
+  // The hidden values; or gate and up, where they are not fused.
   std::array<int64_t, 2> hidden{};
   int64_t direct_hidden = 0;  // Not under the output: the direct kernel reads it while it writes.
   int64_t output = 0;

@@ -149,6 +149,7 @@ StoredMatrix open_matrix(const TensorStore& store, Module module, const Conventi
                 .group_size = group_size_of(inputs, scales.shape[0], convention),
                 .scale_type = scales.require_dtype(kFloatTypes),
                 .zero_points = !convention.is_symmetric};
+  scheme.narrow_scales = scheme.scale_type == DType::Float16;
   in_context(codes.where(), [&] { scheme.require_runnable(inputs); });
   codes.require_shape(is_awq ? Shape{inputs, outputs / 8}
                              : Shape{ceil_div(inputs * bits, 32), outputs});

@@ -14,15 +14,16 @@ using Names = std::vector<std::pair<std::string, Value>>;
 
 // Whether scales are rounded up to powers of two is a part of the name.
 using Scaling = std::pair<ActivationScaling, bool>;
+// So is whether they are narrow.
+using Scales = std::pair<DType, bool>;
 
 const Names<WeightType> kWeightNames = {
     {"int4", WeightType::Int4},     {"int8", WeightType::Int8},    {"fp8", WeightType::Fp8},
     {"bf16", WeightType::BFloat16}, {"fp16", WeightType::Float16}, {"fp4", WeightType::Fp4}};
-const Names<DType> kScaleNames = {{"bf16", DType::BFloat16},
-                                  {"fp16", DType::Float16},
-                                  {"fp32", DType::Float32},
-                                  {"e8m0", DType::UInt8},
-                                  {"e4m3", DType::Float8}};
+const Names<Scales> kScaleNames = {
+    {"bf16", {DType::BFloat16, false}}, {"fp16", {DType::Float16, false}},
+    {"fp32", {DType::Float32, false}},  {"e8m0", {DType::UInt8, false}},
+    {"e4m3", {DType::Float8, false}},   {"fp16-narrow", {DType::Float16, true}}};
 const Names<ActivationType> kActivationNames = {{"unquantized", ActivationType::Unquantized},
                                                 {"int8", ActivationType::Int8},
                                                 {"fp8", ActivationType::Fp8}};
@@ -48,10 +49,10 @@ const Names<float ExpertFunction::*> kFunctionNumbers = {
     {"up_offset", &ExpertFunction::up_offset}};
 
 int lowest_version(const BlockLayout& layout) {
-  const bool has_fp4 = std::ranges::any_of(layout.matrices, [](const MatrixLayout& matrix) {
-    return matrix.scheme.weights == WeightType::Fp4;
+  const bool has_new_tiles = std::ranges::any_of(layout.matrices, [](const MatrixLayout& matrix) {
+    return matrix.scheme.weights == WeightType::Fp4 || matrix.scheme.narrow_scales;
   });
-  return has_fp4 || !layout.function.is_plain() ? v2::kVersion : v1::kVersion;
+  return has_new_tiles || !layout.function.is_plain() ? v2::kVersion : v1::kVersion;
 }
 
 template <class Value>
@@ -71,7 +72,7 @@ Json scheme_to_json(const Scheme& scheme) {
   return {{"weights", name(kWeightNames, scheme.weights)},
           {"group_size", scheme.group_size},
           {"group_rows", scheme.group_rows},
-          {"scale_type", name(kScaleNames, scheme.scale_type)},
+          {"scale_type", name(kScaleNames, Scales(scheme.scale_type, scheme.narrow_scales))},
           {"zero_points", scheme.zero_points},
           {"reordered", scheme.reordered},
           {"activations", name(kActivationNames, scheme.activations)},
@@ -87,17 +88,19 @@ Scheme parse_scheme(const Json& parent, const std::string& key) {
     require_known_keys(json, {"weights", "group_size", "group_rows", "scale_type", "zero_points",
                               "reordered", "activations", "activation_scaling", "hadamard_block"});
     const auto [scaling, power_of_two] = value_at(json, "activation_scaling", kScalingNames);
+    const auto [scale_type, narrow] = value_at(json, "scale_type", kScaleNames);
     return Scheme{.weights = value_at(json, "weights", kWeightNames),
                   .group_size = static_cast<int>(integer_at(json, "group_size", 0, kMaxColumns)),
                   .group_rows = static_cast<int>(integer_at(json, "group_rows", 0, kMaxRows)),
-                  .scale_type = value_at(json, "scale_type", kScaleNames),
+                  .scale_type = scale_type,
                   .zero_points = boolean_at(json, "zero_points"),
                   .reordered = boolean_at(json, "reordered"),
                   .activations = value_at(json, "activations", kActivationNames),
                   .scaling = scaling,
                   .hadamard_block =
                       static_cast<int>(integer_at(json, "hadamard_block", 1, kMaxHadamardBlock)),
-                  .power_of_two_scales = power_of_two};
+                  .power_of_two_scales = power_of_two,
+                  .narrow_scales = narrow};
   });
 }
 

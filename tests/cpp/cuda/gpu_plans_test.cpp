@@ -52,7 +52,8 @@ TEST_P(GpuPlansTest, AnotherFunctionGivesTheSameBitsInEveryPlan) {
 // Said here and not asked of the planner, so that no case can drop out unnoticed.
 std::vector<NamedScheme> schemes_of_the_direct_kernel() {
   std::vector<NamedScheme> schemes;
-  for (const char* name : {"w4afp8", "w4a8", "w8a8", "fp8_channel", "fp8_block", "w4a16"})
+  for (const char* name : {"w4afp8", "w4a8", "w8a8", "fp8_channel", "fp8_block", "w4a16",
+                           "w4a16_g32", "w4a16_g64", "awq_g32", "w4afp8_g32", "mxfp4", "nvfp4"})
     schemes.push_back({name, scheme_named(name)});
   return schemes;
 }
@@ -63,6 +64,8 @@ std::vector<Layer> layers_for_the_direct_kernel(const Scheme& scheme, Random& ra
   layers.push_back(Layer::uniform(scheme, 6, 104, 64, random));
   layers.push_back(Layer::uniform(scheme, 3, 4232, 1152, random));
   layers.push_back(Layer({{random_matrix(scheme, 1001, 672, random)}}));
+  for (const ExpertFunction& function : {kLikeGptOss, kSquaredRelu, {.weighs_input = true}})
+    layers.emplace_back(Layer::uniform(scheme, 5, 328, 192, random).sources, function);
   return layers;
 }
 
@@ -73,7 +76,8 @@ TEST_P(GpuDirectTest, GivesTheSameBitsAsTheSortedPath) {
   for (const Layer& layer : layers_for_the_direct_kernel(GetParam().scheme, random)) {
     for (const int tokens : {1, 3, 30}) {
       SCOPED_TRACE(::testing::Message()
-                   << layer.layout.inputs() << " inputs, " << tokens << " tokens");
+                   << layer.layout.inputs() << " inputs, " << layer.layout.function().describe()
+                   << ", " << tokens << " tokens");
       Inputs inputs(layer.layout, tokens, layer.layout.is_dense() ? 1 : 4, random);
       if (!layer.layout.is_dense()) inputs.ids[1] = -1;
       const cuda::Problem problem{layer.layout, tokens, inputs.top_k, cuda::describe_gpu(0)};

@@ -39,7 +39,6 @@ MatrixSource random_matrix(const Scheme& scheme, int64_t rows, int64_t columns, 
 // Limits that a good part of the values pass.
 inline constexpr ExpertFunction kLikeGptOss = {
     .alpha = 1.702F, .gate_limit = 1, .up_limit = 1, .up_offset = 1, .has_biases = true};
-inline constexpr ExpertFunction kSquaredRelu = {.activation = Activation::Relu, .has_gate = false};
 
 struct Layer {
   explicit Layer(std::vector<BlockSource> blocks, const ExpertFunction& function = {});

@@ -3,6 +3,7 @@
 import json
 
 import moeq
+import oracle
 import pytest
 import torch
 from helpers import assert_refused, cli, edited, inspect, read_config, row_distances, run_cli
@@ -59,25 +60,65 @@ def test_the_weights_are_the_tools_own(fixtures, name):
     assert errors.median() < 0.1 if name in STATIC_FP8 else errors.max() < 1e-4
 
 
+def with_bf16_hidden_values(folder, x, ids, weights):
+    """Static FP8 as the GPU declares it. Rounding to bf16 can move a value a whole step of FP8."""
+    checkpoint = moeq._core.Model(folder, None)
+    blocks = [checkpoint.expert_block(0, expert).matrices for expert in range(4)]
+
+    tensors = load_file(folder / "model.safetensors")
+
+    def quantize(row, expert, projection):
+        scale = tensors[f"model.layers.0.mlp.experts.{expert}.{projection}_proj.input_scale"]
+        return oracle.fake_fp8(row, scale=scale.item())
+
+    def values(matrix):
+        matrix.dequantize(result := torch.empty(matrix.rows, matrix.columns))
+        return result
+
+    return oracle.layer(
+        [torch.cat([values(gate), values(up)]) for gate, up, _ in blocks],
+        [values(down) for *_, down in blocks],
+        x,
+        ids,
+        weights,
+        lambda row, e: quantize(row, e, "gate"),
+        lambda row, e: quantize(row.bfloat16().float(), e, "down"),
+    )
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_the_fast_kernels_are_within_their_bounds(fixtures, name, device, request):
-    if (name, device) == ("ct-fp8-tensor", "cuda"):
-        reason = "a row is 4.3% off: gate and up are not fused, and so pass through bf16"
-        request.applymarker(pytest.mark.xfail(reason=reason))
-    (x, ids, weights), _ = expected_of(fixtures / name)
+def test_the_fast_kernels_are_within_their_bounds(fixtures, name, device):
+    (x, ids, weights), recorded = expected_of(fixtures / name)
     inputs = x.bfloat16(), ids, weights
-    expected = moeq.load_experts(fixtures / name, backend="reference")(*inputs)
     found = moeq.load_experts(fixtures / name, device=device)(*(t.to(device) for t in inputs))
+    bound = 0.1 if name in STATIC_FP8 else 0.04
+    assert row_distances(found, recorded["routed_output"]).max() < bound
+    if name in STATIC_FP8 and device == "cuda":
+        expected = with_bf16_hidden_values(fixtures / name, *inputs)
+    else:
+        expected = moeq.load_experts(fixtures / name, backend="reference")(*inputs)
     assert row_distances(found, expected).max() < 0.04
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_convert_changes_no_value_and_writes_the_lowest_version(fixtures, name, tmp_path):
     cli("convert", fixtures / name, packed := tmp_path / "packed")
-    assert inspect(packed)["format_version"] == (2 if name in FP4 else 1)
+    tensors = load_file(fixtures / name / "model.safetensors")
+    has_fp16_scales = any(k.endswith(".scales") and t.dtype == torch.half for k, t in tensors.items())
+    assert inspect(packed)["format_version"] == (2 if name in FP4 or has_fp16_scales else 1)
     report = json.loads(cli("verify", packed, "--against", fixtures / name, "--json"))
     assert {part["error"] for part in report["experts"] + report["others"]} == {0}
     assert torch.equal(moeq.load_experts(packed).blocks, moeq.load_experts(fixtures / name).blocks)
+
+
+def test_fp16_scales_stay_16_bits_wide(fixtures):
+    layout = json.loads((experts := moeq.load_experts(fixtures / "awq-gemm-g32-gptqmodel"))._layout)
+    [kind] = layout["kinds"]
+    hidden, size = kind["hidden"], kind["intermediate"]
+    tiles = [size // 32 * -(-hidden // 128), hidden // 64 * -(-size // 128)]
+    # Codes, then four groups of scales and of zero points.
+    block = sum(-(-count * (4096 + 4 * 64 * (2 + 1)) // 512) * 512 for count in tiles)
+    assert len(experts.blocks) == layout["count"] * block
 
 
 @pytest.mark.parametrize("name", FP4)
