@@ -5,9 +5,11 @@
 //   moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...
 //   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
 //
-// The scheme may also be `awq`, as in such checkpoints with groups of 32.
+// The scheme may also be `awq`, as in such checkpoints with groups of 32. It may end in +static,
+// +order, +hadamard512, +bf16 for one expert, or +gpt-oss for that model's function and biases.
 #include <algorithm>
 #include <chrono>
+#include <climits>
 #include <cstdio>
 #include <numeric>
 #include <random>
@@ -28,6 +30,8 @@ namespace moeq::cuda::sm90 {
 namespace {
 
 constexpr int kDenseCopies = 16;  // Together they do not fit into the cache.
+constexpr ExpertFunction kGptOss = {
+    .alpha = 1.702F, .gate_limit = 7, .up_limit = 7, .up_offset = 1, .has_biases = true};
 
 std::vector<std::uint16_t> normal_bf16(int64_t count, float deviation) {
   std::mt19937 random(1);
@@ -159,7 +163,9 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
     check(cudaMemsetAsync(y.get(), 0xFF, result.size(), cudaStreamPerThread), "clearing");
     double before = 0;
     const int kernels = layout.is_dense() ? 2 : 5;
-    for (call.stage_limit = 1; call.stage_limit <= kernels; ++call.stage_limit) {
+    for (int stage = 1; stage <= kernels; ++stage) {
+      // Some layers have more stages, which then count as the last.
+      call.stage_limit = stage < kernels ? stage : INT_MAX;
       const double time = time_calls(call, plan, calls);
       std::printf(" %7.1f", time - before);
       before = time;
@@ -180,6 +186,18 @@ Recipe recipe_named(const std::string& name) {
   return recipe;
 }
 
+void give_own_input(MatrixSource& matrix, const std::string& variant) {
+  if (variant == "+static") {
+    matrix.scheme.scaling = ActivationScaling::Static;
+    matrix.input_scale = 0.02;
+  } else if (variant == "+order") {
+    matrix.scheme.reordered = true;
+    for (int k = 0; k < matrix.columns; ++k)
+      matrix.group_of_input.push_back(k / matrix.scheme.group_size);
+    std::ranges::shuffle(matrix.group_of_input, std::mt19937(3));
+  }
+}
+
 void tune(const std::vector<std::string>& args) {
   if (args.size() < 6) fail("usage: moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...");
   const int64_t hidden = std::stol(args[1]);
@@ -191,23 +209,36 @@ void tune(const std::vector<std::string>& args) {
   const auto matrix = [&](int64_t rows, int64_t columns) {
     return float_matrix("weights", rows, columns, {DType::BFloat16, read});
   };
-  const Recipe recipe = recipe_named(args[0]);
+  const std::size_t plus = std::min(args[0].find('+'), args[0].size());
+  const std::string variant = args[0].substr(plus);
+  Recipe recipe = recipe_named(args[0].substr(0, plus));
+  if (variant == "+hadamard512") recipe.hadamard_block = 512;
   const bool is_dense = args[3] == "dense";
   BlockSource source = {recipe.apply(matrix(intermediate, hidden), false)};
   if (!is_dense) {
     source.push_back(source.front());
     source.push_back(recipe.apply(matrix(hidden, intermediate), true));
   }
+  for (MatrixSource& each : source) give_own_input(each, variant);
   const int copies = is_dense ? kDenseCopies : std::stoi(args[3]);
-  const LayerLayout layout(std::vector<BlockLayout>(is_dense ? 1 : copies, layout_of(source)));
-  const int64_t bytes = layout.block(0).bytes;
-  const Buffer block = host_buffer(bytes);
-  pack_block(source, layout.block(0), block.get());
-  const Buffer blocks = allocate(0, copies * bytes);
+  const BlockLayout usual = layout_of(source, variant == "+gpt-oss" ? kGptOss : ExpertFunction());
+  std::vector<BlockLayout> layouts(is_dense ? 1 : copies, usual);
+  const BlockSource floats = {matrix(intermediate, hidden), matrix(intermediate, hidden),
+                              matrix(hidden, intermediate)};
+  if (variant == "+bf16") layouts.back() = layout_of(floats);
+  const LayerLayout layout(layouts);
+  const int64_t bytes = usual.bytes;
+  const Buffer block = host_buffer(layout.largest_block_bytes());
+  pack_block(source, usual, block.get(), std::vector<float>(usual.biases(), 0.1F));
+  const Buffer blocks = allocate(0, ((copies - 1) * bytes) + layouts.back().bytes);
   for (int i = 0; i < copies; ++i) {
     std::byte* target = blocks.get() + (i * bytes);
     copy(0, target, i == 0 ? block.get() : blocks.get(), bytes);
     if (i > 0) roll_rows(layout.block(0), blocks.get(), target, i);
+  }
+  if (layout.is_mixed()) {
+    pack_block(floats, layouts.back(), block.get());
+    copy(0, blocks.get() + layout.offset(copies - 1), block.get(), layouts.back().bytes);
   }
 
   std::printf("%s %s %s %s %s: %s\n", args[0].c_str(), args[1].c_str(), args[2].c_str(),

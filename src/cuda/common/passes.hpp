@@ -12,6 +12,15 @@ namespace moeq::cuda {
 
 // How a row becomes the input of one matrix.
 struct InputFormat {
+  // Every kernel does so where it can, so that a row has the same bits in each.
+  [[nodiscard]] constexpr bool rotates_on_tensor_cores(DType of_row) const {
+    return of_row == DType::BFloat16 && hadamard_block >= kSmallestTensorBlock;
+  }
+  // The kernels for usual rows have no other rotation.
+  [[nodiscard]] constexpr bool has_usual_rotation(DType of_row) const {
+    return hadamard_block == 1 || rotates_on_tensor_cores(of_row);
+  }
+
   Operand operand{};
   ActivationType type{};
   ActivationScaling scaling{};

@@ -75,11 +75,6 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     load(reads_x ? args.batch.x : args.hidden);
     widen_pairs(raw.pairs, values, reads_x ? args.batch.dtype : DType::BFloat16);
   }
-  if (args.weighs_rows && row >= 0) {
-    const float weight = early_weight_of(args.batch, choice);
-#pragma unroll
-    for (float& value : values) value *= weight;
-  }
   if (args.up != nullptr) {
     load(args.up);
 #pragma unroll
@@ -88,11 +83,16 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       values[i] = hidden_value(args.function, values[i], i % 2 == 0 ? up.x : up.y);
     }
   }
-  // As for plain rows, so that an expert gives the same bits in a mixed layer.
-  if (!reads_x && args.up == nullptr && format.hadamard_block >= kSmallestTensorBlock) {
+  if (args.up == nullptr &&
+      format.rotates_on_tensor_cores(reads_x ? args.batch.dtype : DType::BFloat16)) {
     rotate(TensorRotation(), raw, values, format.hadamard_block);
   } else {
     rotate(values, format.hadamard_block);
+  }
+  if (args.weighs_rows && row >= 0) {
+    const float weight = early_weight_of(args.batch, choice);
+#pragma unroll
+    for (float& value : values) value *= weight;
   }
   quantize_row<kWide>(args, team, RowTarget<kWide>(team, format, args.output), values, row,
                       static_scale, 0);
@@ -106,10 +106,8 @@ bool has_plain_rows(const QuantizeArgs& args) {
       team_threads(format.columns) > kMaxPlainThreads) {
     return false;
   }
-  if (args.hidden != nullptr) {
-    return format.hadamard_block == 1 || format.hadamard_block >= kSmallestTensorBlock;
-  }
-  return args.row_of_choice == nullptr && format.hadamard_block == 1 &&
+  if (args.hidden != nullptr) return format.has_usual_rotation(DType::BFloat16);
+  return args.row_of_choice == nullptr && format.has_usual_rotation(args.batch.dtype) &&
          args.batch.dtype != DType::Float32 &&
          reinterpret_cast<std::uintptr_t>(args.batch.x) % 16 == 0;
 }

@@ -170,7 +170,7 @@ __device__ __forceinline__ void sort_choices(const SortArgs& args, Tables& table
   __syncthreads();
 }
 
-template <bool kWide>
+template <bool kWide, bool kRotates>
 __global__ void __launch_bounds__(kMaxSortThreads, 1)
     sort_kernel(const __grid_constant__ SortArgs args) {
   __shared__ Tables tables;
@@ -207,7 +207,11 @@ __global__ void __launch_bounds__(kMaxSortThreads, 1)
 #pragma unroll 1
   for (int token = begin + team.index, round = 0; token < end; token += team.count, ++round) {
     float values[kValuesPerThread];
-    widen_pairs(raw.pairs, values, batch.dtype);
+    if constexpr (kRotates) {
+      rotate(TensorRotation(), raw, values, args.format.hadamard_block);
+    } else {
+      widen_pairs(raw.pairs, values, batch.dtype);
+    }
     load(token + team.count);
     const float largest = largest_magnitude(
         values, team, args.format.scaling == ActivationScaling::PerGroup, 1 + team.index, round);
@@ -239,8 +243,10 @@ void launch_sort(const SortArgs& args, int sm_count, cudaStream_t stream) {
   // the neighbouring kernels would find no room beside this one.
   const int64_t wanted = std::max({per_cta * team, args.batch.choices() / 8, int64_t{128}});
   const int64_t teams = std::min<int64_t>(ceil_div(wanted, team), kMaxSortThreads / team);
-  const auto kernel =
-      planes_per_tile(args.format.operand) == 2 ? sort_kernel<true> : sort_kernel<false>;
+  const bool is_wide = planes_per_tile(args.format.operand) == 2;
+  auto* kernel = is_wide ? sort_kernel<true, false> : sort_kernel<false, false>;
+  if (args.format.hadamard_block > 1)
+    kernel = is_wide ? sort_kernel<true, true> : sort_kernel<false, true>;
   launch_dependent(reinterpret_cast<const void*>(kernel), &args,
                    ceil_div(args.batch.tokens, per_cta) + 1, static_cast<int>(teams * team), 0,
                    stream);

@@ -82,9 +82,9 @@ constexpr bool is_integer_in_fp16(Codec codec) {
          codec == Codec::Int4Half16 || codec == Codec::Int8Half;
 }
 
-// How many sums of a tile's row are scaled one by one, in a codec that has a direct kernel.
+// How many sums of a tile's row are scaled one by one, in the direct kernel.
 constexpr int sums_per_tile(Codec codec) {
-  if (codec == Codec::Int4Half64) return 2;
+  if (codec == Codec::Int4Half64 || codec == Codec::Int8Half || codec == Codec::Fp8Half) return 2;
   return codec == Codec::Int4Half32 || codec == Codec::Mxfp4Half ? 4 : 1;
 }
 

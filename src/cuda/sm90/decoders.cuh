@@ -35,8 +35,11 @@ struct DecoderTraits {
   static constexpr int kStep = kStepValue;
   static constexpr bool kScaledPerStep = kScaled;
   static constexpr bool kHasZeroPoints = is_integer_in_fp16(kCodec);
-  // Whether a row's whole sum is scaled once, and no step's.
-  static constexpr bool kHasRowScales = kCodec == Codec::Int8Int8 || kCodec == Codec::Nvfp4Half;
+  // Whether a row's whole sum is scaled once, or not at all, and no step's.
+  static constexpr bool kHasRowScales = kCodec == Codec::Int8Int8 || kCodec == Codec::Nvfp4Half ||
+                                        kCodec == Codec::Half || kCodec == Codec::BFloat;
+  // Whether it decodes from a GroupedTile.
+  static constexpr bool kIsGrouped = is_common(kCodec) && kStep < kTileColumns;
   static constexpr int kWgmmas = kStep * planes_per_tile(kOperand) / 32;
   static constexpr int kRegisters = 4 * kWgmmas;
   using Fragment = uint32_t[kRegisters];
@@ -94,6 +97,10 @@ using Int8Decoder = CopyDecoder<Codec::Int8Int8, 128, false>;
 // keep only about 14 bits of an FP8 sum.
 template <Codec kCodec>
 using Fp8Decoder = CopyDecoder<kCodec, 128, true>;
+
+// Likewise, but so that the direct kernel can share a row among its warpgroups.
+template <Codec kCodec>
+using FloatDecoder = CopyDecoder<kCodec, 128, true>;
 
 // A nibble u in the mantissa of the fp16 number 1024 makes 1024 + u, and one four bits higher in
 // that of 64 makes 64 + u. One subtraction then removes that base, the 8 and the zero point.

@@ -7,19 +7,27 @@
 
 namespace moeq::cuda::sm90 {
 
-inline constexpr int kMaxDirectHadamardBlock = 256;  // What one warp holds.
+inline constexpr int kMaxDirectKinds = 4;
+inline constexpr int kWarpColumns = 256;  // What one warp rotates by itself.
+inline constexpr int kGeneralWarpgroups = 3;
+
+// The adding warp has no registers for the sums of shorter groups.
+inline bool has_direct_kernel(const MatrixLayout& matrix) {
+  return codec_of(matrix) == Codec::Nvfp4Half ||
+         matrix.groups_per_tile <= sums_per_tile(codec_of(matrix));
+}
 
 // The warpgroups that quantize: as many as leave registers for two CTAs on an SM.
-constexpr int direct_warpgroups(Codec codec) {
-  return planes_per_tile(operand_of(codec)) == 1 ? 4 : 3;
+constexpr int direct_warpgroups(Codec codec, bool is_general) {
+  return is_general || planes_per_tile(operand_of(codec)) == 2 ? kGeneralWarpgroups : 4;
 }
 
 // Those of them that multiply. Where there is nothing to decode two keep up, and make for more and
 // smaller stages.
-constexpr int direct_multipliers(Codec codec) {
-  const bool copies =
-      codec == Codec::Int8Int8 || codec == Codec::Fp8Fp8 || codec == Codec::Fp8Block;
-  return copies ? 2 : direct_warpgroups(codec);
+constexpr int direct_multipliers(Codec codec, bool is_general) {
+  const bool copies = codec == Codec::Int8Int8 || codec == Codec::Fp8Fp8 ||
+                      codec == Codec::Fp8Block || codec == Codec::Half || codec == Codec::BFloat;
+  return copies ? 2 : direct_warpgroups(codec, is_general);
 }
 
 // Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
@@ -37,11 +45,12 @@ struct DirectLayout {
   static constexpr int kSums = 128;
   static constexpr int kSumBytes = 16 * kTilePairs;
 
-  static constexpr int tiles_offset(Codec codec) {
-    return kSums + (direct_multipliers(codec) * sums_per_tile(codec) * kSumBytes);
+  static constexpr int tiles_offset(Codec codec, bool is_general) {
+    return kSums + (direct_multipliers(codec, is_general) * sums_per_tile(codec) * kSumBytes);
   }
 
-  static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count) {
+  static DirectLayout of(const MatrixLayout& matrix, bool is_general, int choices, int sm_count) {
+    const Codec codec = codec_of(matrix);
     DirectLayout layout;
     // The fewest CTAs with the least share. CTAs with less would only slow the others down.
     const int64_t share = ceil_div(matrix.row_tiles, std::max(sm_count / choices, 1));
@@ -57,11 +66,11 @@ struct DirectLayout {
       layout.ctas = std::max(busy, sm_count);
       layout.total_bytes = shared_bytes_per_cta(2) + (matrix.ends_in_function ? 2048 : -2048);
     }
-    const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(codec_of(matrix)));
+    const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(codec));
     layout.row_offset = static_cast<int>(round_up(kGroupScales + (4 * matrix.column_tiles), 128));
     layout.ring_offset = layout.row_offset + static_cast<int>((planes + 1) * kPlaneRowBytes);
-    layout.stage_bytes =
-        tiles_offset(codec_of(matrix)) + (direct_multipliers(codec_of(matrix)) * matrix.tile_bytes);
+    layout.stage_bytes = tiles_offset(codec, is_general) +
+                         (direct_multipliers(codec, is_general) * matrix.tile_bytes);
     layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;
     return layout;
   }

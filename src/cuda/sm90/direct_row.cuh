@@ -16,28 +16,39 @@
 
 namespace moeq::cuda::sm90 {
 
-template <Codec kCodec, int kThreads>
+template <Codec kCodec, bool kIsGeneral>
 class DirectRow {
+  static constexpr int kThreads = 128 * direct_warpgroups(kCodec, kIsGeneral);
   static constexpr bool kIsWide = planes_per_tile(operand_of(kCodec)) == 2;
   static constexpr bool kPerGroup = kCodec == Codec::Fp8Block;
   static constexpr int kValues = 8;
   static constexpr int kStride = kValues * kThreads;
 
  public:
-  __device__ __forceinline__ DirectRow(const DirectArgs& args, int choice)
-      : args_(args), choice_(choice) {
+  // It reads nothing that the previous kernel writes. Only a general one needs the expert's block.
+  __device__ __forceinline__ DirectRow(const DirectArgs& args, int choice, const std::byte* block)
+      : args_(args) {
     const auto thread = static_cast<int>(threadIdx.x);
-    const bool reads_x = args.hidden == nullptr;
+    const bool reads_x = args.reads_x();
     source_ = static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden) +
               (reads_x ? int64_t{choice / args.batch.top_k} * args.format.columns
                        : int64_t{choice} * args.pitch);
     column_ = (thread / 8 * 64) + (thread % 4 * 16) + (thread / 4 % 2 * 8);
+    if constexpr (kIsGeneral) {
+      const InputFormat& format = args.format;
+      if (format.scaling == ActivationScaling::Static)
+        static_scale_ = __ldcg(reinterpret_cast<const float*>(block + format.scale_offset));
+      if (args.weighs_rows) weight_ = early_weight_of(args.batch, choice);
+      if (format.order_offset < 0) return;
+      order_ = reinterpret_cast<const int*>(block + format.order_offset);
+      prefetch_line(order_ + min(32 * thread, format.columns - 1));
+    }
   }
 
   __device__ __forceinline__ void quantize() const {
     const int end = args_.matrix.column_tiles * kTileColumns;
     // Whole warps take part, since they shuffle.
-    const int warp_column = column_ & -256;
+    const int warp_column = column_ & -kWarpColumns;
     float values[kValues];
     uint32_t largest = 0;
     if constexpr (!kPerGroup) {
@@ -54,8 +65,8 @@ class DirectRow {
       // A short row is still in the registers.
       if (kPerGroup || end > kStride) load(values, first);
       if constexpr (kPerGroup) largest = largest_in_group(values);
-      const Quantizer quantizer(__uint_as_float(largest), args_.format, 0.0F);
-      quantizer.divide(values, args_.format, args_.hidden == nullptr);
+      const Quantizer quantizer(__uint_as_float(largest), args_.format, static_scale_);
+      quantizer.divide(values, args_.format, args_.reads_x());
       if (first + column_ < end) store(values, first + column_, quantizer.scale);
     }
     fence_async_proxy();
@@ -64,22 +75,59 @@ class DirectRow {
 
  private:
   __device__ __forceinline__ void load(float (&values)[kValues], int first) const {
-    uint4 eight{};
-    if (first + column_ < args_.format.columns) {
-      eight = *reinterpret_cast<const uint4*>(source_ + first + column_);
+    if (kIsGeneral && args_.format.hadamard_block > kWarpColumns) {
+      load_long_block(values, first + column_);
+    } else {
+      load_in_warp(values, first + column_);
     }
-    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
-    if (args_.format.hadamard_block == 1) {
-      widen_pairs(pairs, values, args_.hidden == nullptr ? args_.batch.dtype : DType::BFloat16);
-      if (!args_.weighs_rows) return;
-      const float weight = early_weight_of(args_.batch, choice_);
+    if constexpr (kIsGeneral) {
 #pragma unroll
-      for (float& value : values) value *= weight;
-      return;
+      for (float& value : values) value *= weight_;
     }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 read(int column) const {
+    if (column >= args_.format.columns) return {};
+    if (!kIsGeneral || order_ == nullptr) return *reinterpret_cast<const uint4*>(source_ + column);
+    const int4 low = __ldcg(reinterpret_cast<const int4*>(order_ + column));
+    const int4 high = __ldcg(reinterpret_cast<const int4*>(order_ + column + 4));
+    const auto pair = [&](int a, int b) { return source_[a] | (uint32_t{source_[b]} << 16); };
+    return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
+  }
+
+  __device__ __forceinline__ void rotate_in_warp(float (&values)[kValues], uint4 eight,
+                                                 int block) const {
+    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
     rotation_.start(pairs, values);
     butterfly_in_thread<2>(values);
-    butterflies_across_lanes(values, 4, args_.format.hadamard_block / kValues);
+    butterflies_across_lanes(values, 4, block / kValues);
+  }
+
+  __device__ __forceinline__ void load_in_warp(float (&values)[kValues], int column) const {
+    const uint4 eight = read(column);
+    if (args_.format.hadamard_block > 1)
+      return rotate_in_warp(values, eight, args_.format.hadamard_block);
+    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
+    widen_pairs(pairs, values, args_.reads_x() ? args_.batch.dtype : DType::BFloat16);
+  }
+
+  // Each warp rotates all two or four parts of its block, and so needs nothing from the others.
+  __device__ __forceinline__ void load_long_block(float (&values)[kValues], int column) const {
+    const int block = args_.format.hadamard_block;
+    const auto sign = [&](int bit) { return (column & bit) != 0 ? -1.0F : 1.0F; };
+#pragma unroll 1
+    for (int half = 0; half < block; half += 2 * kWarpColumns) {
+      const int first = (column & -block) + half + (column % kWarpColumns);
+      const uint4 raw[] = {read(first), read(first + kWarpColumns)};
+      float parts[2][kValues];
+      rotate_in_warp(parts[0], raw[0], kWarpColumns);
+      rotate_in_warp(parts[1], raw[1], kWarpColumns);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const float both = fmaf(sign(kWarpColumns), parts[1][i], parts[0][i]);
+        values[i] = half == 0 ? both : fmaf(sign(2 * kWarpColumns), both, values[i]);
+      }
+    }
   }
 
   static __device__ __forceinline__ uint32_t largest_in_cta(uint32_t in_thread) {
@@ -119,10 +167,12 @@ class DirectRow {
   }
 
   const DirectArgs& args_;
-  int choice_;
   const std::uint16_t* source_;
   int column_;
   TensorRotation rotation_;
+  float static_scale_ = 0;
+  float weight_ = 1;
+  const int* order_ = nullptr;
 };
 
 }  // namespace moeq::cuda::sm90

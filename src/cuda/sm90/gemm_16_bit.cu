@@ -12,8 +12,8 @@ void launch_16_bit_gemm(const GemmLaunch& launch) {
     case Codec::Fp8Half:
       if (group >= 64) return launch_gemm<ByteHalfDecoder<Codec::Fp8Half, 64>>(launch);
       return launch_gemm<ByteHalfDecoder<Codec::Fp8Half, 16>>(launch);
-    case Codec::Half: return launch_gemm<CopyDecoder<Codec::Half, 64, false>>(launch);
-    case Codec::BFloat: return launch_gemm<CopyDecoder<Codec::BFloat, 64, false>>(launch);
+    case Codec::Half: return launch_gemm<FloatDecoder<Codec::Half>>(launch);
+    case Codec::BFloat: return launch_gemm<FloatDecoder<Codec::BFloat>>(launch);
     case Codec::Int4Half:
     case Codec::Int4Half64:
     case Codec::Int4Half32:

@@ -20,7 +20,7 @@ class Item {
   static constexpr int kParts = kIsHalved ? 2 : 1;
   static constexpr int kProducts = kTiles * kParts;
   static constexpr int kWidth = kTokens / kParts;
-  static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
+  static constexpr int kGroups = Decoder::kIsGrouped ? kSteps : 1;
   // With two sets of sums, one is scaled while the other is made.
   static constexpr bool kAlternates =
       kIsHalved || (kGroups > 1 && (3 * kTokens / 2) + 56 <= kShapes[kShape].registers());

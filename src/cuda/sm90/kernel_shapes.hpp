@@ -59,7 +59,7 @@ inline constexpr std::array kShapes = {
     KernelShape{2, 2, 128, 1, false, false},  // kTwoTiles: copies the fewest tokens.
     KernelShape{2, 1, 192, 1, false, true},   // kWidest: decodes least often.
     KernelShape{2, 1, 128, 1, true, true},    // kAhead: the most overlap within a warpgroup.
-    KernelShape{3, 1, 96, 1, false, false},   // kThreeNarrow
+    KernelShape{3, 1, 96, 1, false, false},   // kThreeNarrow: has registers for 16-bit weights.
     KernelShape{2, 1, 128, 1, false, false},  // kGeneral: has registers and memory for every type.
 };
 
@@ -75,10 +75,10 @@ constexpr bool has_kernel(Codec codec, int shape) {
     case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
     case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);
     case Codec::Int4Half:
-    case Codec::Nvfp4Half: return among(kNarrow, kWidest, kThreeNarrow, kAhead);
-    case Codec::Int4Half64: return among(kNarrow, kWidest);
+    case Codec::Int4Half64:
     case Codec::Int4Half32:
-    case Codec::Mxfp4Half: return among(kNarrow, kWidest, kThreeNarrow, kGeneral);
+    case Codec::Mxfp4Half:
+    case Codec::Nvfp4Half: return among(kNarrow, kThreeNarrow, kWidest);
     case Codec::Int4Int8:
     case Codec::Fp8Fp8: return among(kNarrow, kStreaming, kThreeWarpgroups);
     case Codec::Int4Half16:

@@ -76,11 +76,14 @@ struct GemmArgs {
 
 // Quantizes each choice's input and multiplies it, with no sort: row i is choice i.
 struct DirectArgs {
+  [[nodiscard]] constexpr bool reads_x() const { return hidden == nullptr; }
+
   Batch batch;
   AddressTable blocks{};
   // bf16 [choices][pitch]. If null, x is read, and the kernel waits first.
   const void* hidden = nullptr;
   int pitch = 0;
+  Codec codec{};
   InputFormat format{};
   MatrixTiles matrix;
   bool weighs_rows = false;  // By their choices' routing weights, before they are quantized.
@@ -93,7 +96,10 @@ struct DirectArgs {
   std::uint32_t delay_nanoseconds = 0;
 };
 
-void launch_direct(const DirectArgs& args, Codec codec, cudaStream_t stream);
+using DirectKinds = std::array<DirectArgs, kMaxDirectKinds>;
+
+void launch_plain_direct(const DirectArgs& args, cudaStream_t stream);
+void launch_general_direct(const DirectKinds& kinds, cudaStream_t stream);
 
 struct GemmLaunch {
   GemmArgs args;

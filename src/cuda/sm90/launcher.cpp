@@ -7,6 +7,7 @@
 // For a few tokens it is direct gate/up -> direct down -> combine, or if dense one direct kernel.
 #include "cuda/sm90/launcher.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <utility>
@@ -86,10 +87,18 @@ void launch_by_codec(const GemmLaunch& launch) {
 bool is_aligned(const void* memory) { return reinterpret_cast<std::uintptr_t>(memory) % 16 == 0; }
 
 // Whether every expert takes x in the same form, which the sort can then make once per token.
-bool shares_input(const LayerLayout& layout) {
-  const Scheme& scheme = layout.kinds().front().matrices.front().scheme;
-  return !layout.is_mixed() && !layout.function().weighs_input && !scheme.has_own_input() &&
-         scheme.hadamard_block == 1 && layout.inputs() <= kMaxSortColumns;
+bool shares_input(const LayerLayout& layout, DType dtype) {
+  const MatrixLayout& first = layout.kinds().front().matrices.front();
+  return !layout.is_mixed() && !layout.function().weighs_input && !first.scheme.has_own_input() &&
+         dtype != DType::Float32 && input_format(first).has_usual_rotation(dtype) &&
+         layout.inputs() <= kMaxSortColumns;
+}
+
+bool direct_kernel_reads(const LayerLayout& layout, const Batch& batch) {
+  return batch.dtype != DType::Float32 && is_aligned(batch.x) &&
+         std::ranges::all_of(layout.kinds(), [&](const BlockLayout& kind) {
+           return input_format(kind.matrices.front()).has_usual_rotation(batch.dtype);
+         });
 }
 
 class Launcher {
@@ -108,7 +117,7 @@ class Launcher {
                                        4 * workspace_.planes_bytes <= problem_.gpu.cache_bytes} {}
 
   void run() {
-    const bool is_direct = plan_.is_direct && !is_fp32() && is_aligned(call_.batch.x);
+    const bool is_direct = plan_.is_direct && direct_kernel_reads(call_.layout, call_.batch);
     if (call_.layout.is_dense()) {
       run_dense(is_direct);
     } else if (is_direct) {
@@ -164,7 +173,7 @@ class Launcher {
     const auto columns = static_cast<int>(matrix.rows);
     const GemmOutput output{call_.batch.y, call_.batch.dtype, columns, columns};
     if (is_direct) {
-      multiply_directly(matrix, {.output = output});
+      multiply_directly(0, {.output = output});
     } else {
       quantize(0, matrix, {});
       is_wait_pending_ = true;
@@ -173,24 +182,20 @@ class Launcher {
   }
 
   void run_experts_directly() {
-    const BlockLayout& block = call_.layout.block(0);
     GemmOutput hidden = hidden_output(0);
     hidden.data = scratch(workspace_.direct_hidden);
-    multiply_directly(block.matrices.front(),
-                      {.weighs_rows = block.function.weighs_input, .output = hidden});
-    const auto bytes = static_cast<double>(call_.batch.choices() * block.last().offset);
-    const auto delay = static_cast<std::uint32_t>(bytes / problem_.gpu.bytes_per_nanosecond);
-    multiply_directly(block.last(), {.hidden = hidden.data,
-                                     .pitch = hidden.pitch,
-                                     .output = down_output(),
-                                     .output_factors = output_factors(),
-                                     .delay_nanoseconds = delay});
+    multiply_directly(0, {.weighs_rows = call_.layout.function().weighs_input, .output = hidden});
+    multiply_directly(1, {.hidden = hidden.data,
+                          .pitch = hidden.pitch,
+                          .output = down_output(),
+                          .output_factors = output_factors(),
+                          .delay_nanoseconds = plan_.direct_delay_nanoseconds});
     combine(nullptr);
   }
 
   void run_experts() {
     const std::vector<BlockLayout>& kinds = call_.layout.kinds();
-    const bool sort_quantizes = shares_input(call_.layout) && !is_fp32();
+    const bool sort_quantizes = shares_input(call_.layout, call_.batch.dtype);
     const ExpertFunction& function = call_.layout.function();
     sort(kinds.front().matrices.front(), sort_quantizes);
     is_wait_pending_ = true;
@@ -275,18 +280,28 @@ class Launcher {
     launch_by_codec(launch);
   }
 
-  // `args` names the input, unless it is x, and the output. It stands for two stages.
-  void multiply_directly(const MatrixLayout& matrix, DirectArgs args) {
+  // With this matrix of every kind. `args` names the input, unless it is x, and the output. It
+  // stands for two stages.
+  void multiply_directly(std::size_t index, DirectArgs args) {
     ++stages_;
     if (!is_within_limit()) return;
     args.batch = call_.batch;
     args.blocks = call_.blocks;
-    args.format = input_format(matrix);
-    args.matrix = tiles_of(matrix);
-    args.epilogue = epilogue_of(call_.layout.kinds().front(), matrix);
-    args.layout =
-        DirectLayout::of(matrix, static_cast<int>(call_.batch.choices()), problem_.gpu.sm_count);
-    launch_direct(args, codec_of(matrix), stream_);
+    const bool is_general = needs_general_kernel(call_.layout, index);
+    const auto for_kind = [&](const BlockLayout& kind) {
+      const MatrixLayout& matrix = kind.matrices[index];
+      args.codec = codec_of(matrix);
+      args.format = input_format(matrix);
+      args.matrix = tiles_of(matrix);
+      args.epilogue = epilogue_of(kind, matrix);
+      args.layout = DirectLayout::of(matrix, is_general, static_cast<int>(call_.batch.choices()),
+                                     problem_.gpu.sm_count);
+      return args;
+    };
+    if (!is_general) return launch_plain_direct(for_kind(call_.layout.kinds().front()), stream_);
+    DirectKinds kinds;
+    std::ranges::transform(call_.layout.kinds(), kinds.begin(), for_kind);
+    launch_general_direct(kinds, stream_);
   }
 
   void combine(const int* row_of_choice) {

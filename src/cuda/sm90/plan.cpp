@@ -123,21 +123,29 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   return soft_maximum(6, {compute / kCyclesPerNanosecond, memory}) + (tail / kCyclesPerNanosecond);
 }
 
+const BlockLayout& commonest_kind(const LayerLayout& layout) {
+  std::vector<int> counts(layout.kinds().size());
+  for (const ExpertAddress& address : layout.addresses()) ++counts[address.kind];
+  return layout.kinds()[std::ranges::max_element(counts) - counts.begin()];
+}
+
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its
 // choices, and their fixed shares of the work end further apart.
 bool is_direct_faster(const Problem& problem) {
-  const double saved_nanoseconds = problem.layout.is_dense() ? 1600 : 6500;
-  constexpr double kNanosecondsPerTile = 85;
+  const double saved_nanoseconds =
+      problem.layout.is_dense() ? 1600 : 6500 * static_cast<double>(problem.layout.kinds().size());
   const auto choices = static_cast<int>(problem.tokens * problem.top_k);
   const double own = static_cast<double>(problem.tokens) * own_choices(problem);
   double lost = 0;
-  for (const MatrixLayout& matrix : problem.layout.block(0).matrices) {
+  for (const MatrixLayout& matrix : commonest_kind(problem.layout).matrices) {
+    const double nanoseconds_per_tile = step_cost(codec_of(matrix)).to_decode > 90 ? 165 : 85;
     const double read =
         static_cast<double>(matrix.end - matrix.offset) / problem.gpu.bytes_per_nanosecond;
-    const int ctas = DirectLayout::of(matrix, choices, problem.gpu.sm_count).ctas_per_choice;
+    const int ctas = DirectLayout::of(matrix, false, choices, problem.gpu.sm_count).ctas_per_choice;
     const auto tiles = static_cast<double>(ceil_div(matrix.row_tiles, ctas) * matrix.column_tiles);
-    lost += std::max(own * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * kNanosecondsPerTile) -
-            (active_experts(problem) * read);
+    lost +=
+        std::max(own * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * nanoseconds_per_tile) -
+        (active_experts(problem) * read);
   }
   return lost < saved_nanoseconds;
 }
@@ -169,23 +177,30 @@ double active_experts(const Problem& problem) {
 }
 
 bool can_run_direct(const Problem& problem) {
-  const LayerLayout& layout = problem.layout;
-  const BlockLayout& block = layout.kinds().front();
+  const std::vector<BlockLayout>& kinds = problem.layout.kinds();
   const int64_t choices = problem.tokens * problem.top_k;
-  if (layout.is_mixed() || block.matrices.size() > 2 || choices < 1 ||
-      choices > kMaxDirectChoices) {
-    return false;
-  }
-  return std::ranges::all_of(block.matrices, [&](const MatrixLayout& matrix) {
-    const Scheme& scheme = matrix.scheme;
-    const bool reads_x = &matrix == &block.matrices.front();
-    const bool rotates = !reads_x && scheme.hadamard_block >= kSmallestTensorBlock &&
-                         scheme.hadamard_block <= kMaxDirectHadamardBlock;
-    return is_common(codec_of(matrix)) && matrix.columns % 8 == 0 &&
-           matrix.end - matrix.offset <= INT32_MAX && !scheme.has_own_input() &&
-           (scheme.hadamard_block == 1 || rotates) &&
-           DirectLayout::of(matrix, static_cast<int>(choices), problem.gpu.sm_count).stages >= 2;
+  if (kinds.size() > kMaxDirectKinds || choices < 1 || choices > kMaxDirectChoices) return false;
+  const auto takes = [&](const MatrixLayout& matrix, std::size_t index) {
+    const int block = matrix.scheme.hadamard_block;
+    return has_direct_kernel(matrix) && matrix.columns % 8 == 0 &&
+           matrix.end - matrix.offset <= INT32_MAX &&
+           (block == 1 || block >= kSmallestTensorBlock) &&
+           DirectLayout::of(matrix, needs_general_kernel(problem.layout, index),
+                            static_cast<int>(choices), problem.gpu.sm_count)
+                   .stages >= 2;
+  };
+  return std::ranges::all_of(kinds, [&](const BlockLayout& kind) {
+    return takes(kind.matrices[0], 0) &&
+           (kind.is_dense() || (kind.matrices.size() == 2 && takes(kind.matrices[1], 1)));
   });
+}
+
+bool needs_general_kernel(const LayerLayout& layout, std::size_t index) {
+  const MatrixLayout& matrix = layout.kinds().front().matrices[index];
+  const ExpertFunction& function = layout.function();
+  return layout.is_mixed() || !is_common(codec_of(matrix)) || matrix.scheme.has_own_input() ||
+         matrix.scheme.hadamard_block > kWarpColumns ||
+         (index == 0 ? !function.is_plain() : function.has_biases);
 }
 
 int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens) {
@@ -242,6 +257,11 @@ Plan choose_plan(const Problem& problem) {
     }
   }
   best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
+  const auto bytes_before_down =
+      static_cast<double>(std::min(problem.tokens * problem.top_k, kMaxDirectChoices) *
+                          commonest_kind(problem.layout).last().offset);
+  best.direct_delay_nanoseconds =
+      static_cast<std::uint32_t>(bytes_before_down / problem.gpu.bytes_per_nanosecond);
   return best;
 }
 

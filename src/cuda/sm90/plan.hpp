@@ -21,8 +21,10 @@ struct Plan {
   int tile_tokens = 0;
   std::vector<int> shapes;  // Into kShapes: one for each matrix of each kind of block.
 
-  // Takes the direct kernel in their place, unless x is fp32 or not aligned to 16 bytes.
+  // Takes the direct kernel in their place, unless x is fp32, fp16 and rotated, or not aligned to
+  // 16 bytes.
   bool is_direct = false;
+  std::uint32_t direct_delay_nanoseconds = 0;  // See DirectArgs.
 
   [[nodiscard]] std::string describe() const;
 };
@@ -34,6 +36,9 @@ bool fits(const MatrixLayout& matrix, int shape, int tile_tokens);
 double active_experts(const Problem& problem);
 
 bool can_run_direct(const Problem& problem);
+
+// Whether this matrix of the layer's kinds is more than a plain direct kernel takes.
+bool needs_general_kernel(const LayerLayout& layout, std::size_t index);
 
 // No routing makes more token tiles.
 int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens);

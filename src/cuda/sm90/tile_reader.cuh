@@ -10,7 +10,7 @@ namespace moeq::cuda::sm90 {
 // reading group by group does.
 template <class Decoder>
 struct GroupedTile {
-  static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
+  static constexpr int kGroups = kTileColumns / Decoder::kStep;
 
   __device__ __forceinline__ void decode(typename Decoder::Fragment& fragment, int group) const {
     Decoder::widen(fragment, words + (group * 8 / kGroups), offsets[group]);
@@ -87,11 +87,13 @@ class TileReader {
     };
     const uint32_t scales = address + scales_;
     if constexpr (Decoder::kCodec == Codec::Mxfp4Half) {
-      // Each byte is a float's exponent. The lowest, for 2^-127, so counts as zero.
+      // Each byte is a float's exponent. The lowest stands for a subnormal number.
       for_each(tile.scales, [&](int group) {
         const uint32_t pair = load_shared_2(scales + (kTileRows * group));
-        return float2{fabsf(__uint_as_float(pair << 23)),
-                      __uint_as_float(__byte_perm(pair, 0, 0x4441) << 23)};
+        const auto power = [](uint32_t byte) {
+          return fmaxf(fabsf(__uint_as_float(byte << 23)), 0x1p-127F);
+        };
+        return float2{power(pair), power(__byte_perm(pair, 0, 0x4441))};
       });
     } else {
       if (matrix_.zero_points_offset == 0) {

@@ -261,6 +261,8 @@ std::vector<NamedScheme> schemes_with_terms() {
     if (multiplies_integers(named.scheme, Kernels::Avx2) &&
         named.scheme.activations != ActivationType::Int8) {
       schemes.push_back(named);
+      // The tests make scales beyond fp16's range.
+      schemes.back().scheme.narrow_scales = false;
     }
   }
   return schemes;

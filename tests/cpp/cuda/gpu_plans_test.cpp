@@ -51,10 +51,11 @@ TEST_P(GpuPlansTest, AnotherFunctionGivesTheSameBitsInEveryPlan) {
 
 // Said here and not asked of the planner, so that no case can drop out unnoticed.
 std::vector<NamedScheme> schemes_of_the_direct_kernel() {
-  std::vector<NamedScheme> schemes;
-  for (const char* name : {"w4afp8", "w4a8", "w8a8", "fp8_channel", "fp8_block", "w4a16",
-                           "w4a16_g32", "w4a16_g64", "awq_g32", "w4afp8_g32", "mxfp4", "nvfp4"})
-    schemes.push_back({name, scheme_named(name)});
+  std::vector<NamedScheme> schemes = all_schemes();
+  std::erase_if(schemes, [](const NamedScheme& named) {
+    return named.name == "w4a16_g16" || named.name == "w8a16_g32_zero_points" ||
+           named.name == "wfp8a16_g32";
+  });
   return schemes;
 }
 
@@ -66,6 +67,19 @@ std::vector<Layer> layers_for_the_direct_kernel(const Scheme& scheme, Random& ra
   layers.push_back(Layer({{random_matrix(scheme, 1001, 672, random)}}));
   for (const ExpertFunction& function : {kLikeGptOss, kSquaredRelu, {.weighs_input = true}})
     layers.emplace_back(Layer::uniform(scheme, 5, 328, 192, random).sources, function);
+  for (const auto& [of_x, of_hidden] : {std::pair(128, 512), {1024, 1024}}) {
+    if (!scheme.is_quantized() || scheme.reordered) break;
+    std::vector<BlockSource> experts = Layer::uniform(scheme, 2, 1024, 1024, random).sources;
+    for (BlockSource& expert : experts) {
+      expert[kGate].scheme.hadamard_block = expert[kUp].scheme.hadamard_block = of_x;
+      expert[kDown].scheme.hadamard_block = of_hidden;
+    }
+    layers.emplace_back(experts);
+  }
+  std::vector<BlockSource> mixed;
+  for (const Scheme& each : {scheme_named("bf16"), scheme, scheme_named("w8a8"), scheme})
+    mixed.push_back(Layer::expert(each, 328, 192, random));
+  layers.emplace_back(mixed);
   return layers;
 }
 
@@ -85,6 +99,10 @@ TEST_P(GpuDirectTest, GivesTheSameBitsAsTheSortedPath) {
       cuda::sm90::Plan plan = cuda::sm90::choose_plan(problem);
       plan.is_direct = false;
       const Output sorted = run_on_gpu(layer, inputs, plan);
+      const bool quantized =
+          layer.layout.is_mixed() || GetParam().scheme.activations != ActivationType::Unquantized;
+      EXPECT_TRUE(rows_match(sorted, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
+                             quantized ? 0.04 : 0.008));
       plan.is_direct = true;
       EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == sorted);
     }

@@ -104,8 +104,8 @@ def test_the_fast_kernels_are_within_their_bounds(fixtures, name, device):
 def test_convert_changes_no_value_and_writes_the_lowest_version(fixtures, name, tmp_path):
     cli("convert", fixtures / name, packed := tmp_path / "packed")
     tensors = load_file(fixtures / name / "model.safetensors")
-    has_fp16_scales = any(k.endswith(".scales") and t.dtype == torch.half for k, t in tensors.items())
-    assert inspect(packed)["format_version"] == (2 if name in FP4 or has_fp16_scales else 1)
+    has_fp16 = any(k.endswith(".scales") and t.dtype == torch.half for k, t in tensors.items())
+    assert inspect(packed)["format_version"] == (2 if name in FP4 or has_fp16 else 1)
     report = json.loads(cli("verify", packed, "--against", fixtures / name, "--json"))
     assert {part["error"] for part in report["experts"] + report["others"]} == {0}
     assert torch.equal(moeq.load_experts(packed).blocks, moeq.load_experts(fixtures / name).blocks)

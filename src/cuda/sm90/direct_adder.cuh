@@ -1,0 +1,153 @@
+// The warp of the direct kernel that copies the tiles, and adds up their sums in the order of the
+// GEMM. So a token gives the same bits here as in a large batch.
+#pragma once
+
+#include <bit>
+
+#include "cuda/common/hidden.cuh"
+#include "cuda/sm90/biases.cuh"
+#include "cuda/sm90/decoders.cuh"
+#include "cuda/sm90/direct_ring.cuh"
+#include "cuda/sm90/row_units.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace moeq::cuda::sm90 {
+
+// One pair of rows, summed over the tiles of a row tile.
+template <class Decoder>
+struct PairTotal {
+  using Sum = typename Product<Decoder, 8>::Sum;
+  using Total = typename Product<Decoder, 8>::Total;
+
+  // Returns the scaled totals so far.
+  __device__ __forceinline__ float2 add(uint4 result, const MatrixTiles& /*matrix*/) {
+    const float2 scales = {__uint_as_float(result.y), __uint_as_float(result.w)};
+    if constexpr (!Decoder::kHasRowScales) {
+      low = fmaf(static_cast<float>(std::bit_cast<Sum>(result.x)), scales.x, low);
+      high = fmaf(static_cast<float>(std::bit_cast<Sum>(result.z)), scales.y, high);
+      return {low, high};
+    } else {
+      low += std::bit_cast<Sum>(result.x);
+      high += std::bit_cast<Sum>(result.z);
+      return {static_cast<float>(low) * scales.x, static_cast<float>(high) * scales.y};
+    }
+  }
+
+  Total low = 0;
+  Total high = 0;
+};
+
+template <>
+struct PairTotal<Int4Fp8Decoder> {
+  __device__ __forceinline__ float2 add(uint4 result, const MatrixTiles& matrix) {
+    const uint32_t scales =
+        units.express({__uint_as_float(result.y), __uint_as_float(result.w)}, matrix.scale_limit,
+                      [&](uint32_t ratios) { both = multiply_fp16(both, ratios); });
+    both = fma_fp16(__byte_perm(result.x, result.z, 0x5410), scales, both);
+    const float2 totals = unpack_fp16(both);
+    return {totals.x * units.units().x, totals.y * units.units().y};
+  }
+
+  RowUnits units;
+  uint32_t both = 0;
+};
+
+// `column` is the output of the lane's first row.
+template <bool kIsGeneral>
+__device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t* row, int column,
+                                           float2 pair, float2 biases) {
+  const Epilogue& epilogue = args.epilogue;
+  if (args.output_factors == nullptr) {
+    const float scale = __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
+    pair = {pair.x * scale, pair.y * scale};
+  }
+  if (kIsGeneral && epilogue.first_bias >= 0)
+    pair = {__fadd_rn(pair.x, biases.x), __fadd_rn(pair.y, biases.y)};
+  if (epilogue.is_swiglu) {
+    pair.x = swiglu(pair.x, pair.y);
+  } else if (kIsGeneral && args.matrix.gated) {
+    pair.x = hidden_value(epilogue.function, pair.x, pair.y);
+  } else if (kIsGeneral && epilogue.squares_relu) {
+    pair = {squared_relu(pair.x), squared_relu(pair.y)};
+  }
+  const uint32_t bits =
+      args.output.dtype == DType::Float16 ? pack_fp16(pair.x, pair.y) : pack_bf16(pair.x, pair.y);
+  const std::uint64_t policy = store_policy(args.output.stays_in_cache);
+  store_global_if(column < args.output.columns, row + column, static_cast<std::uint16_t>(bits),
+                  policy);
+  store_global_if(!args.matrix.gated && column + kTilePairs < args.output.columns,
+                  row + column + kTilePairs, static_cast<std::uint16_t>(bits >> 16), policy);
+}
+
+template <class Decoder, bool kIsGeneral>
+__device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share& share,
+                                             const std::byte* block) {
+  constexpr int kTiles = direct_multipliers(Decoder::kCodec, kIsGeneral);
+  constexpr int kGroups = sums_per_tile(Decoder::kCodec);
+  const MatrixTiles& matrix = args.matrix;
+  const std::byte* source =
+      block + matrix.offset +
+      (int64_t{share.first_row_tile} * matrix.column_tiles * matrix.tile_bytes);
+  const std::uint64_t policy = load_policy(args.batch.tokens == 1);
+  int uncopied = share.tiles * matrix.tile_bytes;
+  DirectRing ring(args.layout);
+  const auto refill = [&] {
+    const int bytes = min(uncopied, kTiles * matrix.tile_bytes);
+    if (bytes > 0 && is_elected()) {
+      barrier_arrive_expecting(ring.full(), bytes);
+      bulk_copy(ring.sums(kTiles * kGroups), source, bytes, ring.full(), policy);
+    }
+    source += bytes;
+    uncopied -= bytes;
+    ring.advance(args.layout);
+  };
+#pragma unroll 1
+  while (ring.parity == 0) refill();
+  ring.parity = 0;
+
+  const auto lane = static_cast<int>(threadIdx.x % 32);
+  const int outputs = matrix.gated ? kTilePairs : kTileRows;
+  auto* row =
+      static_cast<std::uint16_t*>(args.output.data) + (int64_t{share.choice} * args.output.pitch);
+  int row_tile = share.first_row_tile;
+  const auto load_biases = [&]() -> float2 {
+    if (!kIsGeneral || args.epilogue.first_bias < 0) return {};
+    return {load_bias(args.epilogue, matrix.gated, block, row_tile, lane, false),
+            load_bias(args.epilogue, matrix.gated, block, row_tile, lane, true)};
+  };
+  float2 biases = load_biases();
+  int left_in_row = matrix.column_tiles;
+  PairTotal<Decoder> total;
+#pragma unroll 1
+  for (int left = share.tiles; left > 0; left -= kTiles) {
+    barrier_wait(ring.empty(), ring.parity);
+    uint4 results[kTiles * kGroups];
+#pragma unroll
+    for (int i = 0; i < kTiles * kGroups; ++i)
+      results[i] = load_shared_16(ring.sums(i) + (16 * lane));
+    __syncwarp();
+    refill();
+    if (left_in_row > kTiles) {
+#pragma unroll
+      for (const uint4& result : results) total.add(result, matrix);
+      left_in_row -= kTiles;
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < kTiles * kGroups; ++i) {
+      const float2 pair = total.add(results[i], matrix);
+      if ((i + 1) % kGroups != 0 || i / kGroups >= left || --left_in_row > 0) continue;
+      store_pair<kIsGeneral>(args, row, (row_tile * outputs) + lane, pair, biases);
+      ++row_tile;
+      biases = load_biases();
+      left_in_row = matrix.column_tiles;
+      total = {};
+    }
+  }
+  if (args.output_factors != nullptr && share.first_row_tile == 0 && lane == 0) {
+    args.output_factors[share.choice] =
+        __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
+  }
+}
+
+}  // namespace moeq::cuda::sm90
