@@ -10,6 +10,7 @@ import json
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +20,9 @@ from typing import Any
 
 import torch
 import transformers
-from moeq._bench.timing import release_cached_memory, time_calls
+from moeq._bench.timing import release_cached_memory
 from moeq._experts import quantize_experts
+from moeq._hf.decoding import DECODINGS, decode_in_graphs
 from moeq._torch.devices import check_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -45,7 +47,7 @@ _TINY = _QWEN3_30B | {
     "moe_intermediate_size": 128,
 }
 
-_DECODED_TOKENS = 20
+_DECODED_TOKENS = 24
 _PREFILL_REPEATS = 3
 # Not cuDNN, which makes a new plan for each length of the cache.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -88,10 +90,10 @@ def _last_logits(model: Any, tokens: torch.Tensor, cache: Any = None) -> torch.T
     return logits[:, 0]
 
 
-# Each gives tokens per second. `experts` is "moeq" or one of transformers' implementations.
+# Each gives tokens per second, and may add other figures to `run`.
 
 
-def _prefill(model: Any, prompts: torch.Tensor, experts: str) -> float:
+def _prefill(model: Any, prompts: torch.Tensor, run: dict[str, Any]) -> float:
     marks = []
     for _ in range(1 + _PREFILL_REPEATS):
         _last_logits(model, prompts).argmax().item()
@@ -104,70 +106,51 @@ class _Stopwatch:
 
     def __init__(self) -> None:
         self.marks: list[float] = []
-        self.after_prefill: Callable[[], object] = lambda: None
 
     def put(self, tokens: torch.Tensor) -> None:
-        if len(self.marks) == 1:
-            self.after_prefill()
         self.marks.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
 
-def _generate(model: Any, prompts: torch.Tensor, experts: str) -> float:
+def _generate(decoding: str, model: Any, prompts: torch.Tensor, run: dict[str, Any]) -> float:
+    """As `moeq generate` does. To decode, transformers takes the faster of its own experts."""
+    if decoding != "eager":
+        model = copy.copy(model)
+        model.generation_config = copy.copy(model.generation_config)
+        decode_in_graphs(model, compiles=decoding == "compile")
     stopwatch = _Stopwatch()
-    if experts == "batched_mm":
-        stopwatch.after_prefill = partial(model.set_experts_implementation, experts)
-    model.generate(
-        prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=_DECODED_TOKENS,
-        do_sample=False,
-        streamer=stopwatch,
-    )
-    if experts == "batched_mm":
-        model.set_experts_implementation("grouped_mm")
-    return len(prompts) / statistics.median(b - a for a, b in pairwise(stopwatch.marks[1:]))
-
-
-def _decode_in_graph(model: Any, prompts: torch.Tensor, experts: str) -> float:
-    # time_calls takes fewer steps than this has room for.
-    cache = transformers.StaticCache(model.config, max_cache_len=prompts.shape[1] + 32)
-    tokens = _last_logits(model, prompts, cache).argmax(dim=1, keepdim=True)
-
-    def step() -> torch.Tensor:
-        logits = _last_logits(model, tokens, cache)
-        tokens.copy_(logits.argmax(dim=1, keepdim=True))
-        return logits
-
-    try:
-        if experts == "batched_mm":
-            model.set_experts_implementation(experts)
-        timing = time_calls([step], model.device)
-    finally:
-        model.set_experts_implementation("grouped_mm")
-    # The one call before the capture is the only step that needs no replay.
-    if int(cache.get_seq_length()) <= prompts.shape[1] + 1 or not timing.output.isfinite().all():
-        raise RuntimeError("found replays that did not decode, or logits that are not finite")
-    return 1e6 * len(prompts) / timing.microseconds
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "decoding without")
+        model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=_DECODED_TOKENS,
+            do_sample=False,
+            streamer=stopwatch,
+        )
+    steps = [b - a for a, b in pairwise(stopwatch.marks[1:])]
+    run["seconds_to_start"] = sum(steps) - len(steps) * statistics.median(steps)
+    return len(prompts) / statistics.median(steps)
 
 
 @dataclass(frozen=True)
 class _Task:
     name: str
-    tokens_per_second: Callable[[Any, torch.Tensor, str], float]
+    tokens_per_second: Callable[[Any, torch.Tensor, dict[str, Any]], float]
     prompts: torch.Tensor
-    # Of transformers' experts. batched_mm copies an expert for each choice, so it only decodes.
-    implementations: tuple[str, ...] = ("grouped_mm", "batched_mm")
+    has_peer: bool = True
 
 
 def _tasks(model: Any, prompt: int, context: int, batch_sizes: list[int]) -> list[_Task]:
     prompts = partial(torch.randint, model.config.vocab_size, device=model.device)
-    tasks = [_Task(f"Prefill of {prompt} tokens", _prefill, prompts((1, prompt)), ("grouped_mm",))]
-    for name, function in (("eager generate", _generate), ("CUDA graph", _decode_in_graph)):
-        for size in batch_sizes:
-            tasks.append(_Task(f"Decode, {name}, batch {size}", function, prompts((size, context))))
+    tasks = [_Task(f"Prefill of {prompt} tokens", _prefill, prompts((1, prompt)))]
+    for decoding in DECODINGS:
+        compiles = decoding == "compile"
+        for size in batch_sizes[:1] if compiles else batch_sizes:
+            name, function = f"Decode, {decoding}, batch {size}", partial(_generate, decoding)
+            tasks.append(_Task(name, function, prompts((size, context)), not compiles))
     return tasks
 
 
@@ -179,7 +162,7 @@ def _measure(model: Any, task: _Task, experts: str) -> dict[str, Any]:
         release_cached_memory()
         torch.cuda.reset_peak_memory_stats()
     try:
-        run["tokens_per_second"] = task.tokens_per_second(model, task.prompts, experts)
+        run["tokens_per_second"] = task.tokens_per_second(model, task.prompts, run)
         run["peak_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else None
     except RuntimeError as error:
         run["failure"] = " ".join(str(error).split())[:400]
@@ -201,18 +184,18 @@ def report(results: dict[str, Any]) -> str:
         f"{results['machine']}. Weights: {plain_size:.1f} GiB in bf16, {size:.1f} GiB with moeq. "
         f"Distance between their logits: {results['logit_distance']:.1%}.",
         "",
-        "| Task | Best in bf16 | Tokens/s | Peak GiB | moeq, tokens/s | Peak GiB | Ratio |",
-        "|---|---|--:|--:|--:|--:|--:|",
+        "| Task | bf16, tokens/s | Peak GiB | moeq, tokens/s | Peak GiB | Ratio |",
+        "|---|--:|--:|--:|--:|--:|",
     ]
     timed = [run for run in results["runs"] if "failure" not in run]
     for ours in (run for run in timed if run["experts"] == "moeq"):
         theirs = [run for run in timed if run["task"] == ours["task"] and run is not ours]
         if not theirs:
-            lines.append(f"| {ours['task']} | - | - | - | {describe(ours)} | - |")
+            lines.append(f"| {ours['task']} | - | - | {describe(ours)} | - |")
             continue
-        best = max(theirs, key=lambda run: run["tokens_per_second"])
-        ratio = ours["tokens_per_second"] / best["tokens_per_second"]
-        cells = [ours["task"], best["experts"], describe(best), describe(ours), f"{ratio:.2f}x"]
+        [plain] = theirs
+        ratio = ours["tokens_per_second"] / plain["tokens_per_second"]
+        cells = [ours["task"], describe(plain), describe(ours), f"{ratio:.2f}x"]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join([*lines, *(f"Failed: {failure}" for failure in _failures(results))])
 
@@ -234,7 +217,7 @@ def compare(device: torch.device, tiny: bool, batch_sizes: list[int]) -> dict[st
     tasks = _tasks(model, *((32, 8) if tiny else (4096, 512)), batch_sizes)
 
     plain_bytes, plain_logits = _weight_bytes(model), _last_logits(model, tasks[0].prompts).float()
-    runs = [_measure(model, task, name) for task in tasks for name in task.implementations]
+    runs = [_measure(model, task, "bf16") for task in tasks if task.has_peer]
     quantize(model)
     logits = _last_logits(model, tasks[0].prompts)
     distance = float((logits - plain_logits).norm() / plain_logits.norm())

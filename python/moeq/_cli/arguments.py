@@ -197,6 +197,14 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--raw", action="store_true", help="continue the prompt, without the chat template"
     )
+    decoding = generate.add_mutually_exclusive_group()
+    for name, purpose in (
+        ("compile", "on a GPU, add torch.compile to the CUDA graph; needs a C compiler"),
+        ("eager", "on a GPU, decode without a CUDA graph, and with a cache that grows"),
+    ):
+        decoding.add_argument(
+            f"--{name}", dest="decoding", action="store_const", const=name, help=purpose
+        )
 
     bench = command("bench", commands.run_bench, "time the expert layer beside PyTorch in bf16")
     bench.add_argument("--scheme", nargs="+", action="extend", help=f"{_SCHEMES} (default: w4afp8)")

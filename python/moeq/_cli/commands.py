@@ -44,6 +44,7 @@ def run_generate(options: argparse.Namespace) -> None:
         quantization=options.quantization,
         max_new_tokens=options.max_new_tokens,
         raw=options.raw,
+        decoding=options.decoding,
     )
 
 

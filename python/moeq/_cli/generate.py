@@ -65,11 +65,13 @@ def generate(
     quantization: str | None,
     max_new_tokens: int,
     raw: bool,
+    decoding: str | None,
 ) -> None:
     """Prints the greedy continuation as it is made."""
     folder = find_checkpoint(source)
     with _join_ranks(device) as (target, parallel):
-        model = load_model(folder, target, quantization, parallel=parallel)
+        decoding = decoding or ("graph" if target.type == "cuda" and parallel is None else "eager")
+        model = load_model(folder, target, quantization, parallel=parallel, decoding=decoding)
         tokenizer = load_tokenizer(folder)
         vocabulary = model.config.get_text_config().vocab_size
         inputs = _encode(folder, tokenizer, prompt, raw, vocabulary).to(model.device)

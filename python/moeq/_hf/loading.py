@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from moeq import _core
+from moeq._hf.decoding import check_decoding, decode_in_graphs
 from moeq._hf.pretrained import (
     blaming,
     build_config,
@@ -64,6 +65,8 @@ _REFUSED = {
 # Attributes of a config that from_pretrained takes as arguments of its own.
 _NO_SETTINGS = ("dtype", "torch_dtype", "distributed_config", "fusion_config")
 
+_EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "embedding.weight")
+
 
 @dataclass
 class _Unread:
@@ -82,17 +85,24 @@ def load_model(
     quantization: QuantizationRequest = None,
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
+    *,
+    decoding: str = "eager",
     **kwargs: Any,
 ) -> Any:
     """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
 
-    `quantization`, `backend` and `parallel` are as in `load_experts`. Other arguments, such as
-    `dtype` or a setting of the config, are those of `from_pretrained`.
+    `quantization`, `backend` and `parallel` are as in `load_experts`. With `decoding="graph"`,
+    `generate` replays a CUDA graph for each token, and "compile" adds torch.compile. Other
+    arguments, such as `dtype` or a setting of the config, are those of `from_pretrained`.
     """
     target = check_device(device)
+    check_decoding(decoding, target, parallel is not None, backend)
     load = partial(_load, path, target, quantization, backend, kwargs)
     if parallel is None:
-        return load(None)
+        model = load(None)
+        if decoding != "eager":
+            decode_in_graphs(model, compiles=decoding == "compile")
+        return model
     ranks = Ranks(parallel)
     if ranks.exchange == "none":
         raise _core.Error("exchange: found 'none', expected all_reduce or all_to_all for a model")
@@ -160,7 +170,7 @@ def _build(
     config = build_config(checkpoint, asked.to_dict())
     settings = _take_settings(folder, config, kwargs)
     if config.dtype is None:
-        embeddings = (name for name in used if name.endswith("embed_tokens.weight"))
+        embeddings = (name for name in used if name.endswith(_EMBEDDINGS))
         config.dtype = read_tensor(checkpoint, next(embeddings, "model.embed_tokens.weight")).dtype
     if kwargs.get("generation_config") is None:
         kwargs["generation_config"] = read_generation_config(folder, checkpoint)

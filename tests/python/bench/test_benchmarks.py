@@ -144,8 +144,8 @@ def test_a_job_that_hangs_is_given_up():
 def test_the_whole_model_runs_every_task_on_both_sides(device):
     results = whole_model.compare(torch.device(device), tiny=True, batch_sizes=[2])
     assert [run["experts"] for run in results["runs"] if "failure" not in run] == [
-        *["grouped_mm", "grouped_mm", "batched_mm", "grouped_mm", "batched_mm"],
-        *["moeq"] * 3,
+        *["bf16"] * 3,
+        *["moeq"] * 4,
     ]
     assert results["weight_bytes"]["moeq"] < results["weight_bytes"]["bf16"] / 2
     assert "Failed" not in whole_model.report(results)
