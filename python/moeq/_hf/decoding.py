@@ -1,7 +1,8 @@
 """Makes `generate` replay one CUDA graph for each token, over transformers' static cache."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -52,13 +53,25 @@ def _signature(leaves: list[Any]) -> list[Any]:
     return [(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
 
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A wait that reached CUDA would break the capture, and PyTorch's random numbers with it."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the setting is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """Gives what does the step, which this does not."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    # The outer stream is restored even where a capture fails.
     with (
-        torch.cuda.stream(torch.cuda.current_stream(device)),
+        torch.cuda.device(device),
         torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+        _refusing_to_wait(),
     ):
         output = step()
 
@@ -134,6 +147,10 @@ def _static_cache(prepare: Callable[..., Any], *arguments: Any, **settings: Any)
 
 
 def decode_in_graphs(model: Any, compiles: bool) -> None:
+    if not model._supports_default_dynamic_cache():
+        return _warn("the model has a cache of its own")
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        return _warn("transformers has no static form of attention in chunks")
     try:
         kinds = {type(layer).__name__ for layer in cache_utils.StaticCache(model.config, 1).layers}
     except KeyError as error:

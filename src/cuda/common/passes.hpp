@@ -12,6 +12,9 @@ namespace moeq::cuda {
 
 // How a row becomes the input of one matrix.
 struct InputFormat {
+  [[nodiscard]] constexpr bool needs_block() const {
+    return scaling == ActivationScaling::Static || order_offset >= 0;
+  }
   // Every kernel does so where it can, so that a row has the same bits in each.
   [[nodiscard]] constexpr bool rotates_on_tensor_cores(DType of_row) const {
     return of_row == DType::BFloat16 && hadamard_block >= kSmallestTensorBlock;

@@ -46,8 +46,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
   float static_scale = 0.0F;
   const int* order = nullptr;
-  if (row >= 0 &&
-      (args.is_mixed || format.scaling == ActivationScaling::Static || format.order_offset >= 0)) {
+  if (row >= 0 && (args.is_mixed || format.needs_block())) {
     const int expert = early_expert_of(args.batch, choice, args.blocks.experts);
     const ExpertAddress address = early_address_of(args.blocks, expert);
     const std::byte* block = args.blocks.base + address.offset;
@@ -101,9 +100,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 // Whether the rows are aligned 16-bit values that need nothing from their experts.
 bool has_plain_rows(const QuantizeArgs& args) {
   const InputFormat& format = args.format;
-  if (args.is_mixed || format.scaling == ActivationScaling::Static || format.order_offset >= 0 ||
-      args.up != nullptr || args.weighs_rows || format.columns % 8 != 0 ||
-      team_threads(format.columns) > kMaxPlainThreads) {
+  if (args.is_mixed || format.needs_block() || args.up != nullptr || args.weighs_rows ||
+      format.columns % 8 != 0 || team_threads(format.columns) > kMaxPlainThreads) {
     return false;
   }
   if (args.hidden != nullptr) return format.has_usual_rotation(DType::BFloat16);

@@ -88,6 +88,14 @@ constexpr int sums_per_tile(Codec codec) {
   return codec == Codec::Int4Half32 || codec == Codec::Mxfp4Half ? 4 : 1;
 }
 
+// See widen_fp4. They come with a kernel's arguments: known to the compiler, they would become
+// shifts, and queue in the same pipe as the masks.
+struct Fp4Factors {
+  std::uint32_t even_low = 1 << 9;
+  std::uint32_t even_high = 1 << 5;
+  std::uint32_t odd_low = 1 << 1;
+};
+
 // Some 4-bit decoders yield a multiple of the code. This factor, folded into the token's scale,
 // undoes it.
 constexpr float decoder_correction(Codec codec) {

@@ -132,44 +132,42 @@ struct Int4HalfDecoder : DecoderTraits<kCodec, kStep> {
   }
 };
 
-// Known to the compiler, they would become shifts, and queue in the same pipe as the masks.
-static __constant__ uint32_t fp4_factors[] = {1 << 9, 1 << 5, 1 << 1};
-
 // One run of FP4 codes as fp16, at 2^-14 of their values. A nibble "s e e m" goes to bit 9, where
 // an addition carries its sign to the top. The nibbles that come along land where the mask drops
 // them:
 //
 //   . . . s e e m . . .   +   0 1 1 1 0 0 0 0 0 0   =   s ? ? ? e e m . . .
-__device__ __forceinline__ void widen_fp4(uint32_t* fragment, uint32_t word) {
+__device__ __forceinline__ void widen_fp4(uint32_t* fragment, uint32_t word,
+                                          const Fp4Factors& factors) {
   constexpr uint32_t kCarry = 0x70007000;
   const uint32_t low = word & 0x0F0F0F0F;
   const uint32_t high = mask_and_flip(word, 0xF0F0F0F0, 0);  // Not to be moved behind the shift.
-  const uint32_t placed[] = {(low * fp4_factors[0]) + kCarry, (high * fp4_factors[1]) + kCarry,
-                             (low * fp4_factors[2]) + kCarry, (high >> 3) + kCarry};
+  const uint32_t placed[] = {(low * factors.even_low) + kCarry, (high * factors.even_high) + kCarry,
+                             (low * factors.odd_low) + kCarry, (high >> 3) + kCarry};
 #pragma unroll
   for (int i = 0; i < 4; ++i) fragment[i] = placed[i] & 0x8E008E00;
 }
 
 struct Mxfp4Decoder : DecoderTraits<Codec::Mxfp4Half, 32> {
   static __device__ __forceinline__ void widen(Fragment& fragment, const uint32_t* words,
-                                               uint32_t /*offsets*/) {
-    widen_fp4(fragment, words[0]);
-    widen_fp4(fragment + 4, words[1]);
+                                               const Fp4Factors& factors) {
+    widen_fp4(fragment, words[0], factors);
+    widen_fp4(fragment + 4, words[1], factors);
   }
 };
 
 // Each run's FP8 scale goes into its weights. That is exact: the product has six bits, and is a
 // multiple of 2^-15 * 2^-9, which is the smallest fp16 number.
 struct Nvfp4Decoder : DecoderTraits<Codec::Nvfp4Half, 128> {
-  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes,
-                                                uint32_t scales) {
+  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes, uint32_t scales,
+                                                const Fp4Factors& factors) {
     uint32_t words[8];
     load_words(words, codes, 0);
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
       const uint32_t pair = widen_fp8_pair(load_shared_2(scales + (kTileRows * run)));
       uint32_t* four = fragment + (4 * run);
-      widen_fp4(four, words[run]);
+      widen_fp4(four, words[run], factors);
 #pragma unroll
       for (int i = 0; i < 4; ++i) four[i] = multiply_fp16(four[i], both_fp16(pair, i % 2 != 0));
     }

@@ -3,9 +3,9 @@
 // weights, and while those are on their way it quantizes the choice's input by itself. Its
 // warpgroups take the tiles in turn, and one more warp copies them and adds up their sums.
 //
-// Each common codec has a plain kernel, whose threads quantize before they know the expert. The
-// general kernel looks the expert up first, and then takes any codec, input and function. Code
-// that the plain kernels only jump over would cost them a tenth of their time.
+// Each codec has a general kernel, for any input and function, and a common one also a plain kernel
+// without that code. A mixed kernel looks the expert up first, and has the general code of several
+// codecs. One kernel for all would read its arguments by an index, which takes 2 microseconds more.
 #include "core/error.hpp"
 #include "cuda/sm90/direct_adder.cuh"
 #include "cuda/sm90/direct_multiplier.cuh"
@@ -14,9 +14,8 @@
 namespace moeq::cuda::sm90 {
 namespace {
 
-#pragma nv_exec_check_disable
 template <class Work>
-__host__ __device__ __forceinline__ void with_decoder(Codec codec, const Work& work) {
+void with_decoder(Codec codec, const Work& work) {
   switch (codec) {
     case Codec::Int4Fp8: return work(Int4Fp8Decoder());
     case Codec::Int4Int8: return work(Int4Int8Decoder());
@@ -32,7 +31,7 @@ __host__ __device__ __forceinline__ void with_decoder(Codec codec, const Work& w
     case Codec::Fp8Half: return work(ByteHalfDecoder<Codec::Fp8Half, 64>());
     case Codec::Half: return work(FloatDecoder<Codec::Half>());
     case Codec::BFloat: return work(FloatDecoder<Codec::BFloat>());
-    case Codec::Int4Half16: break;  // See has_direct_kernel.
+    case Codec::Int4Half16: fail("no direct kernel was built for this weight type");
   }
 }
 
@@ -100,10 +99,10 @@ __device__ __forceinline__ int own_warpgroup() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 128), 0);
 }
 
-template <class Decoder, int kWarpgroups = direct_warpgroups(Decoder::kCodec, false)>
+template <class Decoder, bool kIsGeneral, int kWarpgroups = direct_warpgroups(Decoder::kCodec)>
 __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
-    plain_kernel(const __grid_constant__ DirectArgs args) {
-  constexpr int kMultipliers = direct_multipliers(Decoder::kCodec, false);
+    direct_kernel(const __grid_constant__ DirectArgs args) {
+  constexpr int kMultipliers = direct_multipliers(Decoder::kCodec);
   const uint32_t start = nanoseconds();
   const Share share(args);
   if (share.choice >= args.batch.choices()) return hold_sm(args);
@@ -123,13 +122,19 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
     }
     delay_copies(args, start);
     if (__any_sync(kAllLanes, expert >= 0))
-      copy_and_add<Decoder, false>(args, share, args.blocks.base + address.offset);
+      copy_and_add<Decoder, kIsGeneral>(args, share, args.blocks.base + address.offset);
     return;
   }
 
-  Multiplier<Decoder, false> multiplier(args, warpgroup);
-  const DirectRow<Decoder::kCodec, false> row(args, share.choice, nullptr);
-  start_kernel(args.reads_x());
+  Multiplier<Decoder> multiplier(args, warpgroup);
+  const std::byte* block = args.blocks.base;
+  if constexpr (kIsGeneral) {
+    start_kernel(args.reads_x());
+    // For a skipped choice this is some other expert's, which does no harm.
+    if (args.format.needs_block()) block += find_expert(args, share.choice).address.offset;
+  }
+  const DirectRow<Decoder::kCodec, 128 * kWarpgroups, kIsGeneral> row(args, share.choice, block);
+  if constexpr (!kIsGeneral) start_kernel(args.reads_x());
   wait_for_previous_kernel();
   if (threadIdx.x == (128 * kWarpgroups) - 1) barrier_arrive(input_ready());
   row.quantize();
@@ -139,60 +144,77 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   if (__any_sync(kAllLanes, expert >= 0)) multiplier.run(share.tiles);
 }
 
-template <class Decoder>
+template <class Decoder, int kWarpgroups>
 __device__ __forceinline__ void run_kind(const DirectArgs& args, const Share& share,
                                          const std::byte* block, uint32_t start) {
-  constexpr int kMultipliers = direct_multipliers(Decoder::kCodec, true);
+  constexpr int kMultipliers = direct_multipliers(Decoder::kCodec);
   init_barriers(args.layout, kMultipliers);
   const int warpgroup = own_warpgroup();
-  if (warpgroup == kGeneralWarpgroups) {
+  if (warpgroup == kWarpgroups) {
     delay_copies(args, start);
     copy_and_add<Decoder, true>(args, share, block);
     return;
   }
-  Multiplier<Decoder, true> multiplier(args, warpgroup);
-  const DirectRow<Decoder::kCodec, true> row(args, share.choice, block);
+  Multiplier<Decoder> multiplier(args, warpgroup);
+  const DirectRow<Decoder::kCodec, 128 * kWarpgroups, true> row(args, share.choice, block);
   wait_for_previous_kernel();
   if (threadIdx.x == 0) barrier_arrive(input_ready());
   row.quantize();
   if (warpgroup < kMultipliers) multiplier.run(share.tiles);
 }
 
-__global__ void __launch_bounds__((128 * kGeneralWarpgroups) + 32, 2)
-    general_kernel(const __grid_constant__ DirectKinds kinds) {
+template <class Usual, int kWarpgroups = direct_warpgroups(Usual::kCodec)>
+__global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
+    mixed_kernel(const __grid_constant__ MixedArgs mixed) {
   const uint32_t start = nanoseconds();
-  // They differ only in how their tiles and inputs are stored.
-  const DirectArgs& any = kinds.front();
-  const Share share(any);
-  if (share.choice >= any.batch.choices()) return hold_sm(any);
-  prefetch_addresses(any.blocks, static_cast<int>(threadIdx.x % 32));
-  start_kernel(any.reads_x());
-  const Found found = find_expert(any, share.choice);
+  // The kinds differ only in how their tiles and inputs are stored.
+  const DirectArgs& usual = mixed.usual;
+  const Share share(usual);
+  if (share.choice >= usual.batch.choices()) return hold_sm(usual);
+  prefetch_addresses(usual.blocks, static_cast<int>(threadIdx.x % 32));
+  start_kernel(usual.reads_x());
+  const Found found = find_expert(usual, share.choice);
   if (__any_sync(kAllLanes, found.expert < 0)) return wait_for_previous_kernel();
-  const DirectArgs& args = kinds[found.address.kind];
-  with_decoder(args.codec, [&]<class Decoder>(Decoder /*type*/) {
-    run_kind<Decoder>(args, share, any.blocks.base + found.address.offset, start);
-  });
+  const std::byte* block = usual.blocks.base + found.address.offset;
+  // By a vote, ptxas sees that the warp agrees, and keeps its uniform registers.
+  const auto is = [&](int kind) { return __any_sync(kAllLanes, found.address.kind == kind); };
+  static_assert(kWideCodecs == std::array{Codec::Int8Int8, Codec::BFloat, Codec::Half});
+  if (is(mixed.kinds.usual)) [[likely]] {
+    run_kind<Usual, kWarpgroups>(usual, share, block, start);
+  } else if (is(mixed.kinds.wide[0])) {
+    run_kind<Int8Decoder, kWarpgroups>(mixed.wide[0], share, block, start);
+  } else if (is(mixed.kinds.wide[1])) {
+    run_kind<FloatDecoder<Codec::BFloat>, kWarpgroups>(mixed.wide[1], share, block, start);
+  } else {
+    run_kind<FloatDecoder<Codec::Half>, kWarpgroups>(mixed.wide[2], share, block, start);
+  }
+}
+
+template <class Args>
+void launch(void (*kernel)(Args), const Args& all, const DirectArgs& args, cudaStream_t stream) {
+  launch_dependent(reinterpret_cast<const void*>(kernel), &all, args.layout.ctas,
+                   (128 * direct_warpgroups(args.codec)) + 32, args.layout.total_bytes, stream);
 }
 
 }  // namespace
 
-void launch_plain_direct(const DirectArgs& args, cudaStream_t stream) {
+void launch_direct(const DirectArgs& args, bool is_plain, cudaStream_t stream) {
   with_decoder(args.codec, [&]<class Decoder>(Decoder /*type*/) {
     if constexpr (is_common(Decoder::kCodec)) {
-      launch_dependent(reinterpret_cast<const void*>(plain_kernel<Decoder>), &args,
-                       args.layout.ctas, (128 * direct_warpgroups(Decoder::kCodec, false)) + 32,
-                       args.layout.total_bytes, stream);
-    } else {
-      fail("no plain direct kernel was built for this weight type");
+      if (is_plain) return launch(direct_kernel<Decoder, false>, args, args, stream);
     }
+    launch(direct_kernel<Decoder, true>, args, args, stream);
   });
 }
 
-void launch_general_direct(const DirectKinds& kinds, cudaStream_t stream) {
-  const DirectLayout& layout = kinds.front().layout;
-  launch_dependent(reinterpret_cast<const void*>(general_kernel), &kinds, layout.ctas,
-                   (128 * kGeneralWarpgroups) + 32, layout.total_bytes, stream);
+void launch_mixed_direct(const MixedArgs& args, cudaStream_t stream) {
+  with_decoder(args.usual.codec, [&]<class Decoder>(Decoder /*type*/) {
+    if constexpr (std::ranges::count(kUsualCodecs, Decoder::kCodec) > 0) {
+      launch(mixed_kernel<Decoder>, args, args.usual, stream);
+    } else {
+      fail("no mixed direct kernel was built for this weight type");
+    }
+  });
 }
 
 }  // namespace moeq::cuda::sm90

@@ -52,17 +52,19 @@ struct PairTotal<Int4Fp8Decoder> {
   uint32_t both = 0;
 };
 
-// `column` is the output of the lane's first row.
+// `column` is the output of the lane's first row, and `biases` the address of its pair's.
 template <bool kIsGeneral>
 __device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t* row, int column,
-                                           float2 pair, float2 biases) {
+                                           float2 pair, uint32_t biases) {
   const Epilogue& epilogue = args.epilogue;
   if (args.output_factors == nullptr) {
     const float scale = __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
     pair = {pair.x * scale, pair.y * scale};
   }
-  if (kIsGeneral && epilogue.first_bias >= 0)
-    pair = {__fadd_rn(pair.x, biases.x), __fadd_rn(pair.y, biases.y)};
+  if (kIsGeneral && epilogue.first_bias >= 0) {
+    const float2 both = load_shared_floats(biases);
+    pair = {__fadd_rn(pair.x, both.x), __fadd_rn(pair.y, both.y)};
+  }
   if (epilogue.is_swiglu) {
     pair.x = swiglu(pair.x, pair.y);
   } else if (kIsGeneral && args.matrix.gated) {
@@ -79,10 +81,33 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t
                   row + column + kTilePairs, static_cast<std::uint16_t>(bits >> 16), policy);
 }
 
+// While the first weights are on their way. Fetched with each row, they would hold up the copies.
+__device__ __forceinline__ void copy_biases(const DirectArgs& args, const Share& share,
+                                            const std::byte* block, uint32_t target) {
+  constexpr int kAtOnce = 4;
+  const int row_tiles = share.tiles / args.matrix.column_tiles;
+#pragma unroll 1
+  for (int first = 0; first < row_tiles; first += kAtOnce) {
+    float found[2 * kAtOnce];
+#pragma unroll
+    for (int i = 0; i < 2 * kAtOnce; ++i) {
+      found[i] =
+          load_bias(args.epilogue, args.matrix.gated, block, share.first_row_tile + first + (i / 2),
+                    static_cast<int>(threadIdx.x % 32), i % 2 != 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < row_tiles)
+        store_shared_8(target + (4 * kTileRows * (first + i)),
+                       {__float_as_uint(found[2 * i]), __float_as_uint(found[(2 * i) + 1])});
+    }
+  }
+}
+
 template <class Decoder, bool kIsGeneral>
 __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share& share,
                                              const std::byte* block) {
-  constexpr int kTiles = direct_multipliers(Decoder::kCodec, kIsGeneral);
+  constexpr int kTiles = direct_multipliers(Decoder::kCodec);
   constexpr int kGroups = sums_per_tile(Decoder::kCodec);
   const MatrixTiles& matrix = args.matrix;
   const std::byte* source =
@@ -109,13 +134,9 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
   const int outputs = matrix.gated ? kTilePairs : kTileRows;
   auto* row =
       static_cast<std::uint16_t*>(args.output.data) + (int64_t{share.choice} * args.output.pitch);
-  int row_tile = share.first_row_tile;
-  const auto load_biases = [&]() -> float2 {
-    if (!kIsGeneral || args.epilogue.first_bias < 0) return {};
-    return {load_bias(args.epilogue, matrix.gated, block, row_tile, lane, false),
-            load_bias(args.epilogue, matrix.gated, block, row_tile, lane, true)};
-  };
-  float2 biases = load_biases();
+  uint32_t biases = shared_start() + args.layout.biases_offset + (8 * lane);
+  if (kIsGeneral && args.epilogue.first_bias >= 0) copy_biases(args, share, block, biases);
+  int column = (share.first_row_tile * outputs) + lane;
   int left_in_row = matrix.column_tiles;
   PairTotal<Decoder> total;
 #pragma unroll 1
@@ -137,9 +158,9 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
     for (int i = 0; i < kTiles * kGroups; ++i) {
       const float2 pair = total.add(results[i], matrix);
       if ((i + 1) % kGroups != 0 || i / kGroups >= left || --left_in_row > 0) continue;
-      store_pair<kIsGeneral>(args, row, (row_tile * outputs) + lane, pair, biases);
-      ++row_tile;
-      biases = load_biases();
+      store_pair<kIsGeneral>(args, row, column, pair, biases);
+      column += outputs;
+      biases += 4 * kTileRows;
       left_in_row = matrix.column_tiles;
       total = {};
     }

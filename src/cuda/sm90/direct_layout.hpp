@@ -7,9 +7,18 @@
 
 namespace moeq::cuda::sm90 {
 
-inline constexpr int kMaxDirectKinds = 4;
 inline constexpr int kWarpColumns = 256;  // What one warp rotates by itself.
-inline constexpr int kGeneralWarpgroups = 3;
+
+// A mixed kernel is built for each of the first, as the codec of a layer's smallest experts. It
+// also takes one kind of each of the others, which is what a budget or an ignored expert adds.
+inline constexpr std::array kUsualCodecs = {Codec::Int4Fp8, Codec::Int4Int8, Codec::Int4Half,
+                                            Codec::Int8Int8, Codec::Fp8Block};
+inline constexpr std::array kWideCodecs = {Codec::Int8Int8, Codec::BFloat, Codec::Half};
+
+struct MixedKinds {
+  int usual = 0;
+  std::array<int, kWideCodecs.size()> wide{};  // -1 for a codec that no kind has.
+};
 
 // The adding warp has no registers for the sums of shorter groups.
 inline bool has_direct_kernel(const MatrixLayout& matrix) {
@@ -18,23 +27,23 @@ inline bool has_direct_kernel(const MatrixLayout& matrix) {
 }
 
 // The warpgroups that quantize: as many as leave registers for two CTAs on an SM.
-constexpr int direct_warpgroups(Codec codec, bool is_general) {
-  return is_general || planes_per_tile(operand_of(codec)) == 2 ? kGeneralWarpgroups : 4;
+constexpr int direct_warpgroups(Codec codec) {
+  return planes_per_tile(operand_of(codec)) == 1 ? 4 : 3;
 }
 
 // Those of them that multiply. Where there is nothing to decode two keep up, and make for more and
 // smaller stages.
-constexpr int direct_multipliers(Codec codec, bool is_general) {
+constexpr int direct_multipliers(Codec codec) {
   const bool copies = codec == Codec::Int8Int8 || codec == Codec::Fp8Fp8 ||
                       codec == Codec::Fp8Block || codec == Codec::Half || codec == Codec::BFloat;
-  return copies ? 2 : direct_warpgroups(codec, is_general);
+  return copies ? 2 : direct_warpgroups(codec);
 }
 
 // Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
 // and a stage holds the next one for each multiplying warpgroup, with room for their sums.
 //
 //   | "input ready" | the expert | each warp's maximum | the row's scale | its groups' scales |
-//   | row | stages |
+//   | row | x as it is stored, if it is reordered | biases, if any | stages |
 //
 //   stage: | full, empty | sums of each tile | tiles |
 struct DirectLayout {
@@ -45,11 +54,11 @@ struct DirectLayout {
   static constexpr int kSums = 128;
   static constexpr int kSumBytes = 16 * kTilePairs;
 
-  static constexpr int tiles_offset(Codec codec, bool is_general) {
-    return kSums + (direct_multipliers(codec, is_general) * sums_per_tile(codec) * kSumBytes);
+  static constexpr int tiles_offset(Codec codec) {
+    return kSums + (direct_multipliers(codec) * sums_per_tile(codec) * kSumBytes);
   }
 
-  static DirectLayout of(const MatrixLayout& matrix, bool is_general, int choices, int sm_count) {
+  static DirectLayout of(const MatrixLayout& matrix, bool has_biases, int choices, int sm_count) {
     const Codec codec = codec_of(matrix);
     DirectLayout layout;
     // The fewest CTAs with the least share. CTAs with less would only slow the others down.
@@ -68,9 +77,13 @@ struct DirectLayout {
     }
     const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(codec));
     layout.row_offset = static_cast<int>(round_up(kGroupScales + (4 * matrix.column_tiles), 128));
-    layout.ring_offset = layout.row_offset + static_cast<int>((planes + 1) * kPlaneRowBytes);
-    layout.stage_bytes = tiles_offset(codec, is_general) +
-                         (direct_multipliers(codec, is_general) * matrix.tile_bytes);
+    layout.raw_offset = layout.row_offset + static_cast<int>((planes + 1) * kPlaneRowBytes);
+    layout.biases_offset =
+        layout.raw_offset +
+        static_cast<int>(matrix.scheme.reordered ? 2 * kTileColumns * matrix.column_tiles : 0);
+    layout.ring_offset =
+        layout.biases_offset + static_cast<int>(has_biases ? 4 * kTileRows * share : 0);
+    layout.stage_bytes = tiles_offset(codec) + (direct_multipliers(codec) * matrix.tile_bytes);
     layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;
     return layout;
   }
@@ -78,6 +91,8 @@ struct DirectLayout {
   int ctas = 0;  // With spare ones, which have no choice.
   int ctas_per_choice = 0;
   int row_offset = 0;
+  int raw_offset = 0;
+  int biases_offset = 0;
   int ring_offset = 0;
   int stage_bytes = 0;
   int stages = 0;

@@ -11,9 +11,9 @@ namespace moeq::cuda::sm90 {
 
 // Leaves each pair of rows' sums and scales in the stage. Past the CTA's last tile it multiplies
 // whatever the stage holds, which is cheaper than asking.
-template <class Decoder, bool kIsGeneral>
+template <class Decoder>
 class Multiplier {
-  static constexpr int kCount = direct_multipliers(Decoder::kCodec, kIsGeneral);
+  static constexpr int kCount = direct_multipliers(Decoder::kCodec);
   static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
   static constexpr int kChunksPerTile = 2 * kGroups * Decoder::kWgmmas;
   static_assert(kGroups * Decoder::kStep == kTileColumns);
@@ -22,8 +22,8 @@ class Multiplier {
  public:
   __device__ __forceinline__ Multiplier(const DirectArgs& args, int warpgroup)
       : args_(args),
-        reader_(args.matrix, DirectLayout::tiles_offset(Decoder::kCodec, kIsGeneral) +
-                                 (warpgroup * args.matrix.tile_bytes)),
+        reader_(args.matrix,
+                DirectLayout::tiles_offset(Decoder::kCodec) + (warpgroup * args.matrix.tile_bytes)),
         result_((warpgroup * kGroups * DirectLayout::kSumBytes) + (threadIdx.x % 128 / 4 * 16)),
         column_tile_(__shfl_sync(kAllLanes, warpgroup % args.matrix.column_tiles, 0)),
         stride_(__shfl_sync(kAllLanes, kCount % args.matrix.column_tiles, 0)) {}
@@ -47,7 +47,16 @@ class Multiplier {
     typename Decoder::Fragment fragments[2];
     typename Types::Sum sums[kGroups][Types::kRegisters];
     float2 scales[kGroups];
-    if constexpr (!Decoder::kIsGrouped) {
+    if constexpr (Decoder::kCodec == Codec::Half || Decoder::kCodec == Codec::BFloat) {
+      // A mixed kernel has registers for half a tile of these.
+      uint32_t half[Decoder::kRegisters / 2];
+      reader_.decode(half, ring.stage, 0);
+      start(sums[0], half, 0);
+      wgmma_wait();
+      reader_.decode(half, ring.stage, 1);
+      start<true>(sums[0], half, 1);
+      scales[0] = {1, 1};
+    } else if constexpr (!Decoder::kIsGrouped) {
 #pragma unroll
       for (int step = 0; step < kGroups; ++step) {
         reader_.decode(fragments[step], ring.stage, step);
@@ -78,18 +87,20 @@ class Multiplier {
     }
   }
 
+  template <bool kKeep = false, int kRegisters>
   __device__ __forceinline__ void start(typename Types::Sum (&sums)[Types::kRegisters],
-                                        typename Decoder::Fragment& fragment, int group) const {
+                                        uint32_t (&fragment)[kRegisters], int step) const {
+    constexpr int kWgmmas = kRegisters / 4;
     pin(fragment);
     wgmma_fence();
     const uint32_t row = (shared_start() + args_.layout.row_offset) / 16;
     const auto token = [&](int i) {
       return single_token_descriptor(row + (column_tile_ * kChunksPerTile) +
-                                     (2 * ((group * Decoder::kWgmmas) + i)));
+                                     (2 * ((step * kWgmmas) + i)));
     };
-    Types::Instruction::template run<Decoder::kOperand, false>(sums, fragment, token(0));
+    Types::Instruction::template run<Decoder::kOperand, kKeep>(sums, fragment, token(0));
 #pragma unroll
-    for (int i = 1; i < Decoder::kWgmmas; ++i) {
+    for (int i = 1; i < kWgmmas; ++i) {
       Types::Instruction::template run<Decoder::kOperand, true>(sums, fragment + (4 * i), token(i));
     }
     wgmma_commit();

@@ -16,9 +16,8 @@
 
 namespace moeq::cuda::sm90 {
 
-template <Codec kCodec, bool kIsGeneral>
+template <Codec kCodec, int kThreads, bool kIsGeneral>
 class DirectRow {
-  static constexpr int kThreads = 128 * direct_warpgroups(kCodec, kIsGeneral);
   static constexpr bool kIsWide = planes_per_tile(operand_of(kCodec)) == 2;
   static constexpr bool kPerGroup = kCodec == Codec::Fp8Block;
   static constexpr int kValues = 8;
@@ -54,7 +53,7 @@ class DirectRow {
     if constexpr (!kPerGroup) {
 #pragma unroll 1
       for (int first = 0; first + warp_column < end; first += kStride) {
-        load(values, first);
+        load(values, first, false);
         largest = max(largest, __float_as_uint(largest_in_thread(values)));
       }
       largest = largest_in_cta(largest);
@@ -63,7 +62,7 @@ class DirectRow {
 #pragma unroll 1
     for (int first = 0; first + warp_column < end; first += kStride) {
       // A short row is still in the registers.
-      if (kPerGroup || end > kStride) load(values, first);
+      if (kPerGroup || end > kStride || is_reordered()) load(values, first, is_reordered());
       if constexpr (kPerGroup) largest = largest_in_group(values);
       const Quantizer quantizer(__uint_as_float(largest), args_.format, static_scale_);
       quantizer.divide(values, args_.format, args_.reads_x());
@@ -74,11 +73,19 @@ class DirectRow {
   }
 
  private:
-  __device__ __forceinline__ void load(float (&values)[kValues], int first) const {
+  [[nodiscard]] __device__ __forceinline__ bool is_reordered() const {
+    return kIsGeneral && order_ != nullptr;
+  }
+
+  __device__ __forceinline__ void load(float (&values)[kValues], int first, bool gathers) const {
+    const int column = first + column_;
     if (kIsGeneral && args_.format.hadamard_block > kWarpColumns) {
-      load_long_block(values, first + column_);
+      load_long_block(values, column);
     } else {
-      load_in_warp(values, first + column_);
+      const uint4 eight = gathers ? gather(column) : read(column);
+      if (is_reordered() && !gathers && column < args_.format.columns)
+        store_shared_16(raw_row() + (2 * column), eight);
+      widen(values, eight);
     }
     if constexpr (kIsGeneral) {
 #pragma unroll
@@ -86,12 +93,23 @@ class DirectRow {
     }
   }
 
+  [[nodiscard]] __device__ __forceinline__ uint32_t raw_row() const {
+    return shared_start() + args_.layout.raw_offset;
+  }
+
   [[nodiscard]] __device__ __forceinline__ uint4 read(int column) const {
+    return column < args_.format.columns ? *reinterpret_cast<const uint4*>(source_ + column)
+                                         : uint4{};
+  }
+
+  // From where the search for the largest has left them. From the cache it takes microseconds.
+  [[nodiscard]] __device__ __forceinline__ uint4 gather(int column) const {
     if (column >= args_.format.columns) return {};
-    if (!kIsGeneral || order_ == nullptr) return *reinterpret_cast<const uint4*>(source_ + column);
     const int4 low = __ldcg(reinterpret_cast<const int4*>(order_ + column));
     const int4 high = __ldcg(reinterpret_cast<const int4*>(order_ + column + 4));
-    const auto pair = [&](int a, int b) { return source_[a] | (uint32_t{source_[b]} << 16); };
+    const auto pair = [&](int a, int b) {
+      return load_shared_2(raw_row() + (2 * a)) | (load_shared_2(raw_row() + (2 * b)) << 16);
+    };
     return {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
   }
 
@@ -103,8 +121,7 @@ class DirectRow {
     butterflies_across_lanes(values, 4, block / kValues);
   }
 
-  __device__ __forceinline__ void load_in_warp(float (&values)[kValues], int column) const {
-    const uint4 eight = read(column);
+  __device__ __forceinline__ void widen(float (&values)[kValues], uint4 eight) const {
     if (args_.format.hadamard_block > 1)
       return rotate_in_warp(values, eight, args_.format.hadamard_block);
     const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};

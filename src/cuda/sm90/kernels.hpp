@@ -45,6 +45,7 @@ struct MatrixTiles {
   float scale_limit = 0;  // See RowUnits.
   bool gated = false;
   int tensor_scales_offset = 0;  // 0 if there are none.
+  Fp4Factors fp4_factors;
 };
 
 // What becomes of a matrix's scaled sums.
@@ -96,10 +97,15 @@ struct DirectArgs {
   std::uint32_t delay_nanoseconds = 0;
 };
 
-using DirectKinds = std::array<DirectArgs, kMaxDirectKinds>;
+struct MixedArgs {
+  MixedKinds kinds;
+  DirectArgs usual;
+  std::array<DirectArgs, kWideCodecs.size()> wide;
+};
 
-void launch_plain_direct(const DirectArgs& args, cudaStream_t stream);
-void launch_general_direct(const DirectKinds& kinds, cudaStream_t stream);
+// A plain one has no own input, no Hadamard block past a warp's, no biases and no other function.
+void launch_direct(const DirectArgs& args, bool is_plain, cudaStream_t stream);
+void launch_mixed_direct(const MixedArgs& args, cudaStream_t stream);
 
 struct GemmLaunch {
   GemmArgs args;

@@ -287,21 +287,33 @@ class Launcher {
     if (!is_within_limit()) return;
     args.batch = call_.batch;
     args.blocks = call_.blocks;
-    const bool is_general = needs_general_kernel(call_.layout, index);
-    const auto for_kind = [&](const BlockLayout& kind) {
+    const ExpertFunction& function = call_.layout.function();
+    const auto for_kind = [&](int number) {
+      const BlockLayout& kind = call_.layout.kinds()[number];
       const MatrixLayout& matrix = kind.matrices[index];
       args.codec = codec_of(matrix);
       args.format = input_format(matrix);
       args.matrix = tiles_of(matrix);
       args.epilogue = epilogue_of(kind, matrix);
-      args.layout = DirectLayout::of(matrix, is_general, static_cast<int>(call_.batch.choices()),
-                                     problem_.gpu.sm_count);
+      args.layout =
+          DirectLayout::of(matrix, function.has_biases, static_cast<int>(call_.batch.choices()),
+                           problem_.gpu.sm_count);
       return args;
     };
-    if (!is_general) return launch_plain_direct(for_kind(call_.layout.kinds().front()), stream_);
-    DirectKinds kinds;
-    std::ranges::transform(call_.layout.kinds(), kinds.begin(), for_kind);
-    launch_general_direct(kinds, stream_);
+    if (call_.layout.is_mixed()) {
+      const std::optional<MixedKinds> kinds = mixed_kinds(call_.layout, index);
+      if (!kinds) fail("no direct kernel was built for these kinds");
+      MixedArgs mixed{*kinds, for_kind(kinds->usual)};
+      for (std::size_t i = 0; i < mixed.wide.size(); ++i) {
+        if (kinds->wide[i] >= 0) mixed.wide[i] = for_kind(kinds->wide[i]);
+      }
+      return launch_mixed_direct(mixed, stream_);
+    }
+    const DirectArgs only = for_kind(0);
+    const bool is_plain = !only.format.needs_block() &&
+                          only.format.hadamard_block <= kWarpColumns &&
+                          (only.reads_x() ? function.is_plain() : !function.has_biases);
+    launch_direct(only, is_plain, stream_);
   }
 
   void combine(const int* row_of_choice) {

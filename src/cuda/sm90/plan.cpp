@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "core/error.hpp"
 #include "cuda/common/token_tiles.hpp"
-#include "cuda/sm90/direct_layout.hpp"
 
 namespace moeq::cuda::sm90 {
 namespace {
@@ -179,14 +179,15 @@ double active_experts(const Problem& problem) {
 bool can_run_direct(const Problem& problem) {
   const std::vector<BlockLayout>& kinds = problem.layout.kinds();
   const int64_t choices = problem.tokens * problem.top_k;
-  if (kinds.size() > kMaxDirectKinds || choices < 1 || choices > kMaxDirectChoices) return false;
+  if (choices < 1 || choices > kMaxDirectChoices) return false;
   const auto takes = [&](const MatrixLayout& matrix, std::size_t index) {
     const int block = matrix.scheme.hadamard_block;
-    return has_direct_kernel(matrix) && matrix.columns % 8 == 0 &&
-           matrix.end - matrix.offset <= INT32_MAX &&
+    return has_direct_kernel(matrix) &&
+           (!problem.layout.is_mixed() || mixed_kinds(problem.layout, index)) &&
+           matrix.columns % 8 == 0 && matrix.end - matrix.offset <= INT32_MAX &&
            (block == 1 || block >= kSmallestTensorBlock) &&
-           DirectLayout::of(matrix, needs_general_kernel(problem.layout, index),
-                            static_cast<int>(choices), problem.gpu.sm_count)
+           DirectLayout::of(matrix, problem.layout.function().has_biases, static_cast<int>(choices),
+                            problem.gpu.sm_count)
                    .stages >= 2;
   };
   return std::ranges::all_of(kinds, [&](const BlockLayout& kind) {
@@ -195,12 +196,22 @@ bool can_run_direct(const Problem& problem) {
   });
 }
 
-bool needs_general_kernel(const LayerLayout& layout, std::size_t index) {
-  const MatrixLayout& matrix = layout.kinds().front().matrices[index];
-  const ExpertFunction& function = layout.function();
-  return layout.is_mixed() || !is_common(codec_of(matrix)) || matrix.scheme.has_own_input() ||
-         matrix.scheme.hadamard_block > kWarpColumns ||
-         (index == 0 ? !function.is_plain() : function.has_biases);
+std::optional<MixedKinds> mixed_kinds(const LayerLayout& layout, std::size_t index) {
+  const std::vector<BlockLayout>& kinds = layout.kinds();
+  MixedKinds found{.usual = static_cast<int>(
+                       std::ranges::min_element(kinds, {}, &BlockLayout::bytes) - kinds.begin())};
+  found.wide.fill(-1);
+  for (int kind = 0; kind < std::ssize(kinds); ++kind) {
+    const Codec codec = codec_of(kinds[kind].matrices[index]);
+    if (kind == found.usual) {
+      if (std::ranges::count(kUsualCodecs, codec) == 0) return std::nullopt;
+      continue;
+    }
+    const auto place = std::ranges::find(kWideCodecs, codec) - kWideCodecs.begin();
+    if (place == std::ssize(kWideCodecs) || std::exchange(found.wide[place], kind) >= 0)
+      return std::nullopt;
+  }
+  return found;
 }
 
 int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens) {

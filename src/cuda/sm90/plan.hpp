@@ -2,12 +2,13 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "cuda/common/kernel_family.hpp"
 #include "cuda/common/token_tiles.hpp"
-#include "cuda/sm90/kernel_shapes.hpp"
+#include "cuda/sm90/direct_layout.hpp"
 
 namespace moeq::cuda::sm90 {
 
@@ -37,8 +38,8 @@ double active_experts(const Problem& problem);
 
 bool can_run_direct(const Problem& problem);
 
-// Whether this matrix of the layer's kinds is more than a plain direct kernel takes.
-bool needs_general_kernel(const LayerLayout& layout, std::size_t index);
+// If a mixed direct kernel takes this matrix of every kind.
+std::optional<MixedKinds> mixed_kinds(const LayerLayout& layout, std::size_t index);
 
 // No routing makes more token tiles.
 int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens);

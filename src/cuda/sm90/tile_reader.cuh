@@ -13,9 +13,15 @@ struct GroupedTile {
   static constexpr int kGroups = kTileColumns / Decoder::kStep;
 
   __device__ __forceinline__ void decode(typename Decoder::Fragment& fragment, int group) const {
-    Decoder::widen(fragment, words + (group * 8 / kGroups), offsets[group]);
+    const uint32_t* own = words + (group * 8 / kGroups);
+    if constexpr (Decoder::kHasZeroPoints) {
+      Decoder::widen(fragment, own, offsets[group]);
+    } else {
+      Decoder::widen(fragment, own, factors);
+    }
   }
 
+  Fp4Factors factors;
   uint32_t words[8];
   uint32_t offsets[kGroups];  // See Int4HalfDecoder.
   float2 scales[kGroups];
@@ -62,11 +68,11 @@ class TileReader {
     }
   }
 
-  __device__ __forceinline__ void decode(typename Decoder::Fragment& fragment, uint32_t address,
-                                         int step = 0) const {
+  template <class Fragment>
+  __device__ __forceinline__ void decode(Fragment& fragment, uint32_t address, int step = 0) const {
     const uint32_t codes = address + codes_;
     if constexpr (Decoder::kCodec == Codec::Nvfp4Half) {
-      Decoder::decode(fragment, codes, address + scales_);
+      Decoder::decode(fragment, codes, address + scales_, matrix_.fp4_factors);
     } else if constexpr (Decoder::kHasZeroPoints) {
       Decoder::decode(
           fragment, codes, step,
@@ -78,7 +84,7 @@ class TileReader {
 
   [[nodiscard]] __device__ __forceinline__ GroupedTile<Decoder> read_groups(
       uint32_t address) const {
-    GroupedTile<Decoder> tile{};
+    GroupedTile<Decoder> tile{matrix_.fp4_factors};
     load_words(tile.words, address + codes_, 0);
     const auto for_each = [&](auto& targets, const auto& read) {
 #pragma unroll

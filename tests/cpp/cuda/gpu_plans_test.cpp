@@ -76,10 +76,15 @@ std::vector<Layer> layers_for_the_direct_kernel(const Scheme& scheme, Random& ra
     }
     layers.emplace_back(experts);
   }
-  std::vector<BlockSource> mixed;
-  for (const Scheme& each : {scheme_named("bf16"), scheme, scheme_named("w8a8"), scheme})
-    mixed.push_back(Layer::expert(each, 328, 192, random));
-  layers.emplace_back(mixed);
+  for (const char* usual : {"w4afp8", "w4afp8_static", "w4a8", "w4a16", "w4a16_zero_points",
+                            "fp8_block", "w8a8_static"}) {
+    if (scheme != scheme_named(usual)) continue;
+    std::vector<BlockSource> mixed;
+    for (const char* name :
+         {"bf16", usual, scheme.weight_bits() == 4 ? "w8a8" : usual, "fp16", usual})
+      mixed.push_back(Layer::expert(scheme_named(name), 328, 192, random));
+    layers.emplace_back(mixed);
+  }
   return layers;
 }
 

@@ -82,6 +82,20 @@ TEST(Plan, OnlyLayersThatTheDirectKernelComputesGetIt) {
   EXPECT_FALSE(is_direct(rotates_x, 512));
 }
 
+TEST(Plan, AMixedLayerIsDirectIfItsOtherKindsAreWide) {
+  const auto is_direct = [](const std::vector<const char*>& names) {
+    std::vector<BlockLayout> blocks;
+    for (const char* name : names)
+      blocks.push_back(layout_for(scheme_named(name), 512, 256, 1).block(0));
+    return cuda::sm90::can_run_direct({LayerLayout(blocks), 1, 2, {}});
+  };
+  EXPECT_TRUE(is_direct({"bf16", "w4afp8", "w8a8", "fp16"}));
+  EXPECT_TRUE(is_direct({"w8a8", "bf16"}));
+  EXPECT_FALSE(is_direct({"w4afp8", "w4a16"}));
+  EXPECT_FALSE(is_direct({"w4afp8", "w8a8", "w8a8_static"}));
+  EXPECT_FALSE(is_direct({"mxfp4", "bf16"}));
+}
+
 TEST(Plan, NoRoutingMakesMoreTilesThanTheListHolds) {
   Random random(4);
   for (int round = 0; round < 500; ++round) {

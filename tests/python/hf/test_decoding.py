@@ -90,6 +90,8 @@ def logits_of(model, **settings):
 def saved(family, folder):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
+    if family in ("aria_text", "longcat_flash") and transformers.__version__.startswith("5.17"):
+        pytest.skip(f"transformers 5.17 has other experts for {family}")
     if family in FAMILIES:
         save_tiny_model(folder, family)
     else:
@@ -123,7 +125,7 @@ def test_a_step_is_replayed(family, load, tmp_path):
 def test_a_cache_that_no_graph_can_follow_is_told_of(family, load, tmp_path):
     calls, [reason] = outcome(load, saved(family, tmp_path), "graph")
     assert calls == STEPS
-    assert "the cache" in reason
+    assert "cache" in reason.partition(":")[2]
 
 
 @pytest.mark.gpu
@@ -131,7 +133,6 @@ def test_a_cache_that_no_graph_can_follow_is_told_of(family, load, tmp_path):
 @pytest.mark.parametrize("family", [name for name in _core.families() if name not in POPULAR])
 def test_every_other_family_is_replayed_or_says_why_not(family, load, tmp_path):
     calls, reasons = outcome(load, saved(family, tmp_path), "graph")
-    print("RESULT", family, calls, reasons)
     assert (calls, reasons) == REPLAYED or len(reasons) == 1
 
 
