@@ -89,7 +89,8 @@ constexpr int sums_per_tile(Codec codec) {
 }
 
 // See widen_fp4. They come with a kernel's arguments: known to the compiler, they would become
-// shifts, and queue in the same pipe as the masks.
+// shifts, and queue in the same pipe as the masks. A __constant__ would add a microsecond to a
+// call.
 struct Fp4Factors {
   std::uint32_t even_low = 1 << 9;
   std::uint32_t even_high = 1 << 5;

@@ -5,7 +5,9 @@
 //
 // Each codec has a general kernel, for any input and function, and a common one also a plain kernel
 // without that code. A mixed kernel looks the expert up first, and has the general code of several
-// codecs. One kernel for all would read its arguments by an index, which takes 2 microseconds more.
+// codecs.
+#include <bit>
+
 #include "core/error.hpp"
 #include "cuda/sm90/direct_adder.cuh"
 #include "cuda/sm90/direct_multiplier.cuh"
@@ -65,6 +67,20 @@ __device__ __forceinline__ Found find_expert(const DirectArgs& args, int choice)
            __shfl_sync(kAllLanes, static_cast<int>(found.kind), expert & 31)}};
 }
 
+// The other warps take it from here. If each read the table, they would queue for its few lines
+// for microseconds.
+__device__ __forceinline__ void publish(const Found& found) {
+  const auto offset = std::bit_cast<uint2>(found.address.offset);
+  store_shared_16(shared_start() + DirectLayout::kFound,
+                  {static_cast<uint32_t>(found.expert), static_cast<uint32_t>(found.address.kind),
+                   offset.x, offset.y});
+}
+
+__device__ __forceinline__ Found published() {
+  const uint4 words = load_shared_16(shared_start() + DirectLayout::kFound);
+  return {static_cast<int>(words.x), {std::bit_cast<int64_t>(uint2{words.z, words.w}), words.y}};
+}
+
 // A spare CTA only holds its SM until the next kernel's CTAs have been placed, which would
 // otherwise get two to that SM.
 __device__ __forceinline__ void hold_sm(const DirectArgs& args) {
@@ -109,20 +125,21 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   init_barriers(args.layout, kMultipliers);
 
   const int warpgroup = own_warpgroup();
-  const uint32_t shared_expert = shared_start() + DirectLayout::kExpert;
+  const bool needs_block = kIsGeneral && args.format.needs_block();
   const uint32_t first_stage = DirectRing(args.layout).full();
   if (warpgroup == kWarpgroups) {
     prefetch_addresses(args.blocks, static_cast<int>(threadIdx.x % 32));
     start_kernel(args.reads_x());
-    // The others learn it with the first stage. They would wait for a load of their own.
-    const auto [expert, address] = find_expert(args, share.choice);
+    const Found found = find_expert(args, share.choice);
     if (is_elected()) {
-      store_shared_4(shared_expert, expert);
-      if (expert < 0) barrier_arrive(first_stage);
+      publish(found);
+      if (found.expert < 0) barrier_arrive(first_stage);
     }
+    // Otherwise the others learn it with the first stage.
+    if (needs_block) sync_threads(2, (128 * kWarpgroups) + 32);
     delay_copies(args, start);
-    if (__any_sync(kAllLanes, expert >= 0))
-      copy_and_add<Decoder, kIsGeneral>(args, share, args.blocks.base + address.offset);
+    if (__any_sync(kAllLanes, found.expert >= 0))
+      copy_and_add<Decoder, kIsGeneral>(args, share, args.blocks.base + found.address.offset);
     return;
   }
 
@@ -131,7 +148,10 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   if constexpr (kIsGeneral) {
     start_kernel(args.reads_x());
     // For a skipped choice this is some other expert's, which does no harm.
-    if (args.format.needs_block()) block += find_expert(args, share.choice).address.offset;
+    if (needs_block) {
+      sync_threads(2, (128 * kWarpgroups) + 32);
+      block += published().address.offset;
+    }
   }
   const DirectRow<Decoder::kCodec, 128 * kWarpgroups, kIsGeneral> row(args, share.choice, block);
   if constexpr (!kIsGeneral) start_kernel(args.reads_x());
@@ -140,8 +160,7 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   row.quantize();
   if (warpgroup >= kMultipliers) return;
   barrier_wait(first_stage, 0);
-  const auto expert = static_cast<int>(load_shared_4(shared_expert));
-  if (__any_sync(kAllLanes, expert >= 0)) multiplier.run(share.tiles);
+  if (__any_sync(kAllLanes, published().expert >= 0)) multiplier.run(share.tiles);
 }
 
 template <class Decoder, int kWarpgroups>
@@ -171,9 +190,15 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   const DirectArgs& usual = mixed.usual;
   const Share share(usual);
   if (share.choice >= usual.batch.choices()) return hold_sm(usual);
-  prefetch_addresses(usual.blocks, static_cast<int>(threadIdx.x % 32));
+  const bool finds = __any_sync(kAllLanes, threadIdx.x == 0);
+  if (finds) prefetch_addresses(usual.blocks, static_cast<int>(threadIdx.x));
   start_kernel(usual.reads_x());
-  const Found found = find_expert(usual, share.choice);
+  if (finds) {
+    const Found own = find_expert(usual, share.choice);
+    if (is_elected()) publish(own);
+  }
+  __syncthreads();
+  const Found found = published();
   if (__any_sync(kAllLanes, found.expert < 0)) return wait_for_previous_kernel();
   const std::byte* block = usual.blocks.base + found.address.offset;
   // By a vote, ptxas sees that the warp agrees, and keeps its uniform registers.

@@ -65,10 +65,9 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t
     const float2 both = load_shared_floats(biases);
     pair = {__fadd_rn(pair.x, both.x), __fadd_rn(pair.y, both.y)};
   }
-  if (epilogue.is_swiglu) {
-    pair.x = swiglu(pair.x, pair.y);
-  } else if (kIsGeneral && args.matrix.gated) {
-    pair.x = hidden_value(epilogue.function, pair.x, pair.y);
+  if (args.matrix.gated) {
+    pair.x = !kIsGeneral || epilogue.is_plain ? swiglu(pair.x, pair.y)
+                                              : hidden_value(epilogue.function, pair.x, pair.y);
   } else if (kIsGeneral && epilogue.squares_relu) {
     pair = {squared_relu(pair.x), squared_relu(pair.y)};
   }

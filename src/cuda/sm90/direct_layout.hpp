@@ -47,8 +47,8 @@ constexpr int direct_multipliers(Codec codec) {
 //
 //   stage: | full, empty | sums of each tile | tiles |
 struct DirectLayout {
-  static constexpr int kExpert = 8;
-  static constexpr int kMaxima = 16;
+  static constexpr int kFound = 16;
+  static constexpr int kMaxima = 32;
   static constexpr int kRowScale = kMaxima + 64;
   static constexpr int kGroupScales = kRowScale + 16;
   static constexpr int kSums = 128;

@@ -32,6 +32,7 @@ class ItemOutput {
   __device__ __forceinline__ ItemOutput(const GemmArgs& args, const Work& work, int warpgroup,
                                         uint32_t stage, int row_tile)
       : args_(args), work_(work), warpgroup_(warpgroup) {
+    if (!args.scales_tokens) return;
     if (args.epilogue.first_bias >= 0) {
       const auto offset =
           std::bit_cast<int64_t>(load_shared_floats(stage - StageLayout::kBlockOffset));
@@ -39,7 +40,7 @@ class ItemOutput {
       bias_ = load_bias(args.epilogue, args.matrix.gated, args.blocks.base + offset,
                         row_tile + (thread / 2 % 2), thread / 4, thread % 2 != 0);
     }
-    if (!kHasTokenScales || !args.scales_tokens) return;
+    if constexpr (!kHasTokenScales) return;
     const float* scales = args.input.scales + work.first_row;
     if constexpr (kIsStaged) {
       const int token = 4 * thread_in_warpgroup();
@@ -61,27 +62,27 @@ class ItemOutput {
       wait_for_boxes();
       sync_threads(1 + warpgroup_, 128);
     }
-    if (args_.scales_tokens) scale(values);
-    if (args_.epilogue.first_bias >= 0) add_biases(values, tile);
-    if (args_.matrix.gated) {
-      activate(values);
-      if constexpr (kIsStaged) {
-        stage_gated(values);
-      } else {
-        store_gated(values, row_tile);
+    // Each jump is a miss of the instruction cache, and a few more cost up to 4%. Nested like this,
+    // the code of plain layers has one.
+    if (args_.scales_tokens) {
+      scale(values);
+      if (!args_.epilogue.is_plain) prepare(values, tile);
+      if (args_.matrix.gated) {
+        if constexpr (kIsStaged) {
+          stage_gated(values);
+          send_staged(row_tile);
+        } else {
+          store_gated(values, row_tile);
+        }
+        return;
       }
+    }
+    if (!kIsStaged || !args_.output.has_map) {
+      store_plain(values, row_tile);
+    } else if (args_.output.dtype == DType::Float16) {
+      stage_plain(values, [](float low, float high) { return pack_fp16(low, high); });
     } else {
-      if (args_.epilogue.squares_relu) {
-#pragma unroll
-        for (float& value : values) value = squared_relu(value);
-      }
-      if (!kIsStaged || !args_.output.has_map) {
-        store_plain(values, row_tile);
-      } else if (args_.output.dtype == DType::Float16) {
-        stage_plain(values, [](float low, float high) { return pack_fp16(low, high); });
-      } else {
-        stage_plain(values, [](float low, float high) { return pack_bf16(low, high); });
-      }
+      stage_plain(values, [](float low, float high) { return pack_bf16(low, high); });
     }
     if constexpr (kIsStaged) send_staged(row_tile);
   }
@@ -112,26 +113,25 @@ class ItemOutput {
     }
   }
 
-  __device__ __forceinline__ void add_biases(Values& values, int tile) const {
+  // Applies biases and any function, and leaves what the plain code turns into those outputs.
+  __device__ __forceinline__ void prepare(Values& values, int tile) const {
     const float first = __shfl_sync(kAllLanes, bias_, 2 * tile, 4);
     const float second = __shfl_sync(kAllLanes, bias_, (2 * tile) + 1, 4);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i)
       values[i] = __fadd_rn(values[i], i % 4 < 2 ? first : second);
-  }
-
-  // Leaves the hidden values in the gate's places.
-  __device__ __forceinline__ void activate(Values& values) const {
-    const auto with = [&](const auto& function) {
+    if (args_.epilogue.squares_relu) {
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) {
-        if (i % 4 < 2) values[i] = function(values[i], values[i + 2]);
-      }
-    };
-    if (args_.epilogue.is_swiglu) {
-      with([](float gate, float up) { return swiglu(gate, up); });
-    } else {
-      with([&](float gate, float up) { return hidden_value(args_.epilogue.function, gate, up); });
+      for (float& value : values) value = squared_relu(value);
+    }
+    if (!args_.matrix.gated) return;
+    constexpr float kOpenGate = 64;  // Its sigmoid is exactly 1.
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) {
+      if (i % 4 >= 2) continue;
+      values[i + 2] =
+          hidden_value(args_.epilogue.function, values[i], values[i + 2]) * (1 / kOpenGate);
+      values[i] = kOpenGate;
     }
   }
 
@@ -159,7 +159,7 @@ class ItemOutput {
     const std::uint64_t policy = store_policy(args_.output.stays_in_cache);
     for_each_target<std::uint16_t, 2>(
         row_tile * kTilePairs, [&](bool exists, std::uint16_t* target, int i) {
-          const uint32_t bits = pack_bf16(values[i], 0.0F);
+          const uint32_t bits = pack_bf16(swiglu(values[i], values[i + 2]), 0.0F);
           store_global_if(exists, target, static_cast<std::uint16_t>(bits), policy);
         });
   }
@@ -189,7 +189,8 @@ class ItemOutput {
     const uint32_t target =
         staging_address() + (64 * token) + (16 * ((thread_in_warpgroup() / 32) ^ (token / 2 % 4)));
     const auto matrix = [&](int eight) {
-      return pack_bf16(values[4 * eight], values[(4 * eight) + 1]);
+      const float* four = values + (4 * eight);
+      return pack_bf16(swiglu(four[0], four[2]), swiglu(four[1], four[3]));
     };
 #pragma unroll
     for (int eight = 0; eight < kEights; eight += 2) {

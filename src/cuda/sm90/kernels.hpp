@@ -50,9 +50,9 @@ struct MatrixTiles {
 
 // What becomes of a matrix's scaled sums.
 struct Epilogue {
-  int first_bias = -1;     // Among the floats that start the block; -1 if there are none.
-  int rows = 0;            // The biases of a gated matrix's up rows lie so many after the gate's.
-  bool is_swiglu = false;  // Else a gated matrix takes `function`.
+  int first_bias = -1;   // Among the floats that start the block; -1 if there are none.
+  int rows = 0;          // The biases of a gated matrix's up rows lie so many after the gate's.
+  bool is_plain = true;  // No biases, and no function but a gated matrix's SwiGLU.
   bool squares_relu = false;  // For a matrix that is its own gate.
   ExpertFunction function{};
 };
@@ -68,7 +68,7 @@ struct GemmArgs {
   StageLayout stage;
 
   MatrixTiles matrix;
-  // Down without biases leaves that to the combine, where it costs nothing.
+  // Down without biases leaves that to the combine, where it costs nothing, and has no epilogue.
   bool scales_tokens = false;
   Epilogue epilogue;
   GemmOutput output;

@@ -59,7 +59,7 @@ Epilogue epilogue_of(const BlockLayout& block, const MatrixLayout& matrix) {
   return {
       .first_bias = block.function.has_biases ? static_cast<int>(block.first_bias(projection)) : -1,
       .rows = static_cast<int>(matrix.rows),
-      .is_swiglu = matrix.ends_in_swiglu,
+      .is_plain = matrix.ends_in_function ? matrix.ends_in_swiglu : !block.function.has_biases,
       .squares_relu = matrix.ends_in_function && !matrix.gated,
       .function = block.function};
 }
@@ -311,8 +311,8 @@ class Launcher {
     }
     const DirectArgs only = for_kind(0);
     const bool is_plain = !only.format.needs_block() &&
-                          only.format.hadamard_block <= kWarpColumns &&
-                          (only.reads_x() ? function.is_plain() : !function.has_biases);
+                          only.format.hadamard_block <= kWarpColumns && only.epilogue.is_plain &&
+                          !only.weighs_rows;
     launch_direct(only, is_plain, stream_);
   }
 
