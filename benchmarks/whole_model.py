@@ -23,6 +23,7 @@ import transformers
 from moeq._bench.timing import release_cached_memory
 from moeq._experts import quantize_experts
 from moeq._hf.decoding import DECODINGS, decode_in_graphs
+from moeq._hf.routers import adapt_routers
 from moeq._torch.devices import check_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -83,6 +84,7 @@ def quantize(model: Any) -> None:
     experts = quantize_experts(plain.gate_up_proj.cpu(), plain.down_proj.cpu()).to(model.device)
     for layer in model.model.layers:
         layer.mlp.experts = copy.deepcopy(experts)
+    adapt_routers(model)
 
 
 def _last_logits(model: Any, tokens: torch.Tensor, cache: Any = None) -> torch.Tensor:

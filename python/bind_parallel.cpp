@@ -2,6 +2,7 @@
 #include "bind_parallel.hpp"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -9,6 +10,7 @@
 #include "formats/packed/layer_text.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
+#include "moe/router.hpp"
 #include "parallel/digest.hpp"
 #include "parallel/exchange.hpp"
 #include "parallel/placement.hpp"
@@ -77,6 +79,15 @@ void bind_exchange(nb::module_& module) {
                find_own_slots(state_of(slot_map, loads), rank, borrow("topk_ids", topk_ids),
                               borrow("slot_ids", slot_ids));
              });
+  module.def("choose_experts", [](Tensor logits, std::optional<Tensor> biases, Tensor topk_ids,
+                                  Tensor topk_weights, bool is_sigmoid, int groups, int kept_groups,
+                                  bool normalizes, float least_sum, float factor) {
+    const TensorView view = borrow("logits", logits);
+    choose_experts({is_sigmoid, groups, kept_groups, normalizes, least_sum, factor}, view,
+                   biases ? std::optional(borrow("biases", *biases)) : std::nullopt,
+                   borrow("topk_ids", topk_ids), borrow("topk_weights", topk_weights),
+                   view.device.is_cuda() ? current_stream(logits, view.device) : nullptr);
+  });
   module.def("find_places", [](Tensor expert_map, Tensor topk_ids, Tensor local_ids) {
     const TensorView map = borrow("expert_map", expert_map);
     find_places(map, borrow("topk_ids", topk_ids), borrow("local_ids", local_ids),

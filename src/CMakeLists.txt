@@ -98,6 +98,7 @@ set(sources
   moe/inspection.cpp
   moe/layer.cpp
   moe/loading.cpp
+  moe/router.cpp
 )
 if(with_cuda)
   # The slowest to compile come first.

@@ -13,6 +13,7 @@ struct Thread {
   static constexpr int kLanes = 1;
 
   [[nodiscard]] int64_t largest(int64_t value) const { return value; }
+  [[nodiscard]] float sum(float value) const { return value; }
   void sync() const {}
   int64_t count(int64_t* counter) const {
     return std::atomic_ref(*counter).fetch_add(1, std::memory_order_relaxed);

@@ -10,17 +10,8 @@
 namespace moeq {
 namespace {
 
-void run(const exchange::Step& step, Device device, void* stream) {
-  if (device.is_cuda()) {
-    cuda::family_for(device.cuda_index);
-    cuda::run_step(step, device.cuda_index, stream);
-  } else {
-    cpu::run_step(step);
-  }
-}
-
 void run(const exchange::Step& step, const SlotState& state) {
-  run(step, state.slot_map.device, state.stream);
+  run_step(step, state.slot_map.device, state.stream);
 }
 
 exchange::FindSlots finding(const SlotState& state, const Batch& batch, void* output) {
@@ -58,6 +49,15 @@ exchange::MessageFormat format_for(const LayerLayout& layout, const Batch& batch
 
 }  // namespace
 
+void run_step(const exchange::Step& step, Device device, void* stream) {
+  if (device.is_cuda()) {
+    cuda::family_for(device.cuda_index);
+    cuda::run_step(step, device.cuda_index, stream);
+  } else {
+    cpu::run_step(step);
+  }
+}
+
 void find_places(const TensorView& expert_map, const TensorView& topk_ids,
                  const TensorView& local_ids, void* stream) {
   const Device device = expert_map.device;
@@ -68,11 +68,11 @@ void find_places(const TensorView& expert_map, const TensorView& topk_ids,
   Batch batch;
   take_ids(batch, topk_ids, device, kAnySize);
   require("local_ids", local_ids, device, {DType::Int32}, {batch.tokens, batch.top_k});
-  run(exchange::MapIds{.batch = batch,
-                       .experts = static_cast<int>(expert_map.shape[0]),
-                       .places = static_cast<const std::int32_t*>(expert_map.data),
-                       .output = static_cast<std::int32_t*>(local_ids.data)},
-      device, stream);
+  run_step(exchange::MapIds{.batch = batch,
+                            .experts = static_cast<int>(expert_map.shape[0]),
+                            .places = static_cast<const std::int32_t*>(expert_map.data),
+                            .output = static_cast<std::int32_t*>(local_ids.data)},
+           device, stream);
 }
 
 void find_own_slots(const SlotState& state, int rank, const TensorView& topk_ids,

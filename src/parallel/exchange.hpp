@@ -15,6 +15,9 @@ struct SlotState {
   void* stream = nullptr;
 };
 
+// Its arguments are checked already.
+void run_step(const exchange::Step& step, Device device, void* stream);
+
 // Each id's entry of the int32 `expert_map`, and -1 for an id that has none.
 void find_places(const TensorView& expert_map, const TensorView& topk_ids,
                  const TensorView& local_ids, void* stream);

@@ -3,6 +3,7 @@
 //
 //   lane, kLanes        this thread's number, and how many there are
 //   largest(value)      over all lanes
+//   sum(value)          likewise
 //   sync()              makes each lane's writes visible to the others
 //   count(counter)      adds one atomically, and returns the old value
 #pragma once
@@ -12,6 +13,7 @@
 #include "core/any_processor.hpp"
 #include "core/batch.hpp"
 #include "layout/layout.hpp"
+#include "routing/choose_experts.hpp"
 #include "routing/message.hpp"
 
 namespace moeq::exchange {
@@ -21,21 +23,6 @@ constexpr int destination_of(int rank, int id) { return (rank * kMaxExperts) + i
 constexpr int rank_of(int destination) { return destination < 0 ? -1 : destination / kMaxExperts; }
 constexpr int id_on(int rank, int destination) {
   return rank_of(destination) == rank ? destination % kMaxExperts : -1;
-}
-
-constexpr float load_float(const void* values, DType dtype, int64_t index) {
-  if (dtype == DType::Float32) return static_cast<const float*>(values)[index];
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(values)[index];
-  return dtype == DType::BFloat16 ? bf16_to_float(bits) : fp16_to_float(bits);
-}
-
-constexpr void store_float(void* values, DType dtype, int64_t index, float value) {
-  if (dtype == DType::Float32) {
-    static_cast<float*>(values)[index] = value;
-  } else {
-    static_cast<std::uint16_t*>(values)[index] =
-        dtype == DType::BFloat16 ? float_to_bf16(value) : float_to_fp16(value);
-  }
 }
 
 // Gives each choice one copy of its expert, and counts it.
@@ -276,7 +263,7 @@ struct SumReplies {
   void* y = nullptr;
 };
 
-using Step =
-    std::variant<FindSlots, MapIds, ClaimMessages, WriteMessages, ReadMessages, SumReplies>;
+using Step = std::variant<ChooseExperts, FindSlots, MapIds, ClaimMessages, WriteMessages,
+                          ReadMessages, SumReplies>;
 
 }  // namespace moeq::exchange

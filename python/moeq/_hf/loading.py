@@ -21,6 +21,7 @@ from moeq._hf.pretrained import (
     wrong_shape,
 )
 from moeq._hf.quantizer import Loading, MoeqConfig, current_loading, require_stored_experts
+from moeq._hf.routers import adapt_routers
 from moeq._parallel.model import describe_model, keep_in_step
 from moeq._parallel.ranks import ExpertParallel, Ranks
 from moeq._sources import (
@@ -140,12 +141,15 @@ def _load(
     checkpoint = _core.Model(folder, parse_quantization(quantization))
     inventory = checkpoint.inventory()
     warn_of_second_rounding(checkpoint, checkpoint.sparse_layers)
-    return _build(
+    model = _build(
         Loading(folder, checkpoint, inventory, ranks),
         target,
         kwargs,
         MoeqConfig(quantization, backend),
     )
+    if not is_reference(backend):
+        adapt_routers(model)
+    return model
 
 
 def build_quietly(loading: Loading, target: torch.device, **kwargs: Any) -> Any:

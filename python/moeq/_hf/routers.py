@@ -1,0 +1,109 @@
+"""Gives the routers whose rule is known moeq's top k, in place of up to twenty kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import linear
+
+from moeq import _core
+from moeq._torch.derivatives import may_need_derivatives
+from moeq._torch.routing import Rule, choose_experts
+
+
+class _Scores(NamedTuple):
+    logits: torch.Tensor
+    weight_type: torch.dtype
+    rule: Rule = Rule()
+    biases: torch.Tensor | None = None
+
+
+def _qwen(router: Any, x: torch.Tensor) -> _Scores:
+    logits = linear(x, router.weight)
+    normalizes = bool(getattr(router, "norm_topk_prob", True))
+    return _Scores(logits, logits.dtype, Rule(normalizes=normalizes))
+
+
+def _mixtral(router: Any, x: torch.Tensor) -> _Scores:
+    return _Scores(linear(x, router.weight), torch.float32)
+
+
+def _gpt_oss(router: Any, x: torch.Tensor) -> _Scores:
+    logits = linear(x, router.weight, router.bias)
+    return _Scores(logits, logits.dtype)
+
+
+def _granite(router: Any, x: torch.Tensor) -> _Scores:
+    return _Scores(linear(x, router.weight).float(), x.dtype)
+
+
+def _deepseek(router: Any, x: torch.Tensor) -> _Scores:
+    normalizes, factor = bool(router.norm_topk_prob), float(router.routed_scaling_factor)
+    rule = Rule(True, router.num_group, router.topk_group, normalizes, 1e-20, factor)
+    logits = linear(x.float(), router.weight.float())
+    return _Scores(logits, torch.float32, rule, router.e_score_correction_bias)
+
+
+def _ernie(router: Any, x: torch.Tensor) -> _Scores:
+    biases = router.moe_statics.e_score_correction_bias.flatten()
+    logits = linear(x.float(), router.weight.float())
+    return _Scores(logits, x.dtype, Rule(least_sum=router.norm_min), biases)
+
+
+_Score = Callable[[Any, torch.Tensor], _Scores]
+
+# By the start of the class's name, which ends in TopKRouter or TopkRouter.
+_FAMILIES: dict[_Score, str] = {
+    _qwen: (
+        "FlexOlmo Mellum Olmoe Qwen2Moe Qwen3_5Moe Qwen3Moe Qwen3Next Qwen3VLMoeText Qwen4MoeText"
+    ),
+    _mixtral: "MiniMax Mixtral",
+    _gpt_oss: "GptOss",
+    _granite: "GraniteMoe GraniteMoeHybrid GraniteMoeShared GraniteMoeSWA",
+    _deepseek: (
+        "AXK1 BailingHybrid DeepseekV3 DeepseekV32 Dots1 ExaoneMoe Glm4Moe Glm4MoeLite "
+        "Glm4vMoeText Glm5NextText GlmMoeDsa HYV4 KimiLinear MiMoV2Flash NemotronH SolarOpen"
+    ),
+    _ernie: "Ernie4_5_Moe",
+}
+_SCORES = {
+    f"{name}TopKRouter".lower(): score
+    for score, names in _FAMILIES.items()
+    for name in names.split()
+}
+
+
+def _forward(router: Any, score: _Score, hidden_states: torch.Tensor) -> Any:
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    # So a derivative reaches the experts, which refuse it.
+    if may_need_derivatives((x, *router.parameters())) or torch.is_autocast_enabled(x.device.type):
+        return type(router).forward(router, hidden_states)
+    logits, weight_type, rule, biases = score(router, x)
+    return logits, *choose_experts(logits, biases, router.top_k, weight_type, rule)
+
+
+def _agrees(router: Any, score: _Score) -> bool:
+    """Another version of transformers may have another rule, or return things in another order."""
+    x = torch.randn(
+        64, router.weight.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    x = x.to(router.weight.device, router.weight.dtype)
+    theirs = router(x)
+    try:
+        own = _forward(router, score, x)
+    except (AttributeError, _core.Error):
+        return False
+    if [(t.shape, t.dtype) for t in own] != [(t.shape, t.dtype) for t in theirs]:
+        return False
+    # Experts that tie have equal weights.
+    weights = (each[1].float().sort().values for each in (own, theirs))
+    return torch.equal(own[0], theirs[0]) and torch.allclose(*weights, rtol=2**-6)
+
+
+@torch.no_grad()
+def adapt_routers(model: Any) -> None:
+    for module in model.modules():
+        score = _SCORES.get(type(module).__name__.lower())
+        if score is not None and _agrees(module, score):
+            module.forward = partial(_forward, module, score)

@@ -1,0 +1,53 @@
+#include "moe/router.hpp"
+
+#include "core/error.hpp"
+#include "parallel/exchange.hpp"
+#include "routing/arguments.hpp"
+
+namespace moeq {
+namespace {
+
+void require_fit(const RoutingRule& rule, int64_t experts, int64_t top_k) {
+  if (experts < 1 || experts > kMaxExperts)
+    fail("logits: found ", experts, " experts, expected 1 to ", kMaxExperts);
+  if (rule.kept_groups < 1 || rule.kept_groups > rule.groups || rule.groups > kMaxExpertGroups ||
+      experts % rule.groups != 0 ||
+      (rule.kept_groups < rule.groups && experts < int64_t{2} * rule.groups)) {
+    fail("found ", rule.kept_groups, " of ", rule.groups, " groups for ", experts,
+         " experts, expected up to ", kMaxExpertGroups, " equal groups of at least two");
+  }
+  if (const int64_t most = experts / rule.groups * rule.kept_groups; top_k < 1 || top_k > most) {
+    fail("found a top k of ", top_k, ", expected 1 to ", most);
+  }
+}
+
+}  // namespace
+
+void choose_experts(const RoutingRule& rule, const TensorView& logits,
+                    const std::optional<TensorView>& biases, const TensorView& topk_ids,
+                    const TensorView& topk_weights, void* stream) {
+  const Device device = logits.device;
+  const auto floats = {DType::BFloat16, DType::Float16, DType::Float32};
+  require("logits", logits, device, floats, {kAnySize, kAnySize});
+  const int64_t tokens = logits.shape[0];
+  const int64_t experts = logits.shape[1];
+  if (biases) require("biases", *biases, device, floats, {experts});
+  require("topk_ids", topk_ids, device, {DType::Int64}, {tokens, kAnySize});
+  const int64_t top_k = topk_ids.shape[1];
+  require("topk_weights", topk_weights, device, floats, {tokens, top_k});
+  require_fit(rule, experts, top_k);
+  run_step(exchange::ChooseExperts{.rule = rule,
+                                   .tokens = tokens,
+                                   .experts = static_cast<int>(experts),
+                                   .top_k = static_cast<int>(top_k),
+                                   .logits = logits.data,
+                                   .logit_type = logits.dtype,
+                                   .biases = biases ? biases->data : nullptr,
+                                   .bias_type = biases ? biases->dtype : DType::Float32,
+                                   .ids = static_cast<int64_t*>(topk_ids.data),
+                                   .weights = topk_weights.data,
+                                   .weight_type = topk_weights.dtype},
+           device, stream);
+}
+
+}  // namespace moeq
