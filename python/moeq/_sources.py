@@ -44,6 +44,15 @@ _HUB_ESSENTIALS = [
 _HUB_DUPLICATES = ["consolidated*", "original/*", "onnx/*"]
 
 
+def could_be_hub_name(text: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(text)) and not local_path(text).exists()
+
+
+def is_likely_mistyped(path: Path) -> bool:
+    """Such a name is no business of the Hub's."""
+    return path.parent.is_dir() or path.parent.is_symlink()
+
+
 def local_path(path: Source) -> Path:
     # For an unknown user, Path.expanduser raises an error that does not name the path.
     return Path(os.path.expanduser(path))  # noqa: PTH111
@@ -72,15 +81,14 @@ def find_checkpoint(
     and `cache_dir`.
     """
     path = local_path(source)
-    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or path.exists():
+    if not isinstance(source, str) or not could_be_hub_name(source):
         return path
 
     from huggingface_hub import snapshot_download
 
     hub: dict[str, Any] = {key: value for key, value in place.items() if value}
     cause = None
-    if path.parent.is_dir() or path.parent.is_symlink():
-        # Most likely a mistyped path, whose name is no business of the Hub's.
+    if is_likely_mistyped(path):
         reason = (
             f"did not ask the Hub, since {path.parent} is a folder here; for the Hub's model, "
             "run from another folder"

@@ -13,21 +13,15 @@ Inventory inventory_to_write(const Model& model) {
   return inventory;
 }
 
-// A wrong format is named before the source is opened.
-const Path& source_of(const WriteRequest& request) {
-  target_named(request.format);
-  return request.source;
-}
-
 }  // namespace
 
 WritePlan::WritePlan(const WriteRequest& request)
-    : model(source_of(request), request.quantization, request.calibration) {
+    : target(target_named(request.format)),
+      model(request.source, request.quantization, request.calibration) {
   if (!request.quantization && model.has_only_new_codes()) {
     fail(request.source.string(),
          ": found a float checkpoint, expected a quantized one; use `moeq quantize`");
   }
-  const Target& target = target_named(request.format);
   const Request asked{request.quantization, request.calibration.has_value()};
   planned.config = model.folder().config;
   for (const std::string& key : of_all_formats(&Format::config_keys)) planned.config.erase(key);

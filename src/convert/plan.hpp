@@ -4,6 +4,7 @@
 #include <string>
 
 #include "convert/model.hpp"
+#include "formats/common/format.hpp"
 #include "io/shard_writer.hpp"
 
 namespace moeq {
@@ -27,6 +28,7 @@ struct WritePlan {
   [[nodiscard]] int64_t expert_bytes() const;
   [[nodiscard]] double bits_per_weight() const;
 
+  const Target& target;  // First, so that a wrong format is named before the source is opened.
   Model model;
   Export planned;
 };

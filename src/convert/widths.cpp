@@ -50,7 +50,7 @@ WidthPlanner::WidthPlanner(const WriteRequest& request, const Budget& budget)
   all_wide.quantization = widening({"re:.*"});
   const WritePlan wide(all_wide);
   const ModelShape& shape = narrow.model.shape();
-  const bool mixes = target_named(request.format).mixes_schemes_in_a_layer;
+  const bool mixes = narrow.target.mixes_schemes_in_a_layer;
   for (std::size_t place = 0; place < shape.sparse_layers.size(); ++place) {
     const int layer = shape.sparse_layers[place];
     for (int expert = 0; expert < shape.experts; ++expert) {

@@ -139,7 +139,7 @@ std::vector<Family> all_families() {
       {"gpt_oss", as_gpt_oss<true>, Fusion::Interleaved},
       {"gemma4", geglu},
       {"gemma4_text", geglu},
-      {"nemotron_h", squared_relu},
+      {.model_type = "nemotron_h", .function = squared_relu, .lists_layers = true},
       {"llama4", weighted_input, Fusion::Transposed},
       {"llama4_text", weighted_input, Fusion::Transposed},
   };

@@ -42,6 +42,7 @@ struct Family {
   ExpertFunction (*function)(const Json& config, int layer);
   Fusion fusion = Fusion::Plain;
   std::optional<Architecture> architecture{};  // Without it, the tensors tell where experts are.
+  bool lists_layers = false;  // Its config does, and transformers then ignores their number.
 };
 
 const std::vector<Family>& families();

@@ -40,12 +40,11 @@ std::string first_key(const Json& config, const std::vector<std::string>& keys) 
   return present == keys.end() ? keys[0] : *present;
 }
 
-int layer_count(const Json& config) {
+int layer_count(const Json& config, const Family& family) {
   const std::string key = first_key(config, {"num_hidden_layers", "num_layers"});
-  // Nemotron-H lists its layers, and transformers then ignores their number.
   for (const char* list : {"layers_block_type", "layer_types"}) {
     const Json& types = member(config, list);
-    if (member(config, "model_type") == "nemotron_h" && types.is_array()) {
+    if (family.lists_layers && types.is_array()) {
       return static_cast<int>(integer_at({{list, types.size()}}, list, 1, kMaxLayers));
     }
   }
@@ -79,7 +78,7 @@ bool holds_experts(const std::string& tensor, const std::string& moe) {
 ModelShape::ModelShape(const Json& config) : family(&family_of(config)) {
   const Json& text = text_config(config, *family);
   const std::optional<Architecture>& known = family->architecture;
-  layers = layer_count(text);
+  layers = layer_count(text, *family);
   experts = expert_count(text, *family);
   hidden = integer_at(text,
                       member(text, "moe_latent_size").is_null() ? "hidden_size" : "moe_latent_size",

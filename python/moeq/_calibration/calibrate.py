@@ -8,15 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
-from pathlib import Path
 
 import torch
 
 from moeq import _core
 from moeq._calibration.expert_inputs import MIN_TOKENS, ExpertInputs
 from moeq._calibration.float_expert import dequantize, host_copy
-from moeq._calibration.streamed import StreamedModel
-from moeq._calibration.text import Sample
 from moeq._terminal import ranges_text
 
 WINDOW = 512
@@ -69,13 +66,6 @@ def _round_matrix(
         values = host_copy(columns[first:end] + change)
         matrix.round_panel(panel, values, host_copy(feedback), host_copy(factors.cost[first:end]))
         columns[first:end] -= values.to(columns.device)
-
-
-def read_inputs(
-    folder: Path, text: Path | Sample, tokens: int, device: torch.device
-) -> ExpertInputs:
-    model = StreamedModel(folder, device, as_stored=True)
-    return ExpertInputs(model, model.windows(text, WINDOW, tokens))
 
 
 class Calibrator:

@@ -1,29 +1,26 @@
 """Takes calibration text from a data set, on the Hub or in a folder."""
 
-import re
 from pathlib import Path
 
 from moeq import _core
 from moeq._calibration.records import Passage, passage_of
 from moeq._calibration.text import Sample, character_limit
 from moeq._lazy import require_extra
-from moeq._sources import local_path
+from moeq._sources import could_be_hub_name, is_likely_mistyped, local_path
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".ndjson")
 _MOST_RECORDS = 2**20  # So that a set of empty ones ends.
 
 
 def names_data_set(text: str) -> bool:
-    """A name that may be a mistyped path is no business of the Hub's."""
     name = text.partition(":")[0]
     path = local_path(name)
     if local_path(text).exists():
         return local_path(text).is_dir()
     if path.exists():
         return path.is_dir()
-    may_be_path = path.parent.exists() or path.suffix.lower() in _FILE_SUFFIXES
-    return bool(_HUB_NAME.fullmatch(name)) and not may_be_path
+    may_be_path = is_likely_mistyped(path) or path.suffix.lower() in _FILE_SUFFIXES
+    return could_be_hub_name(name) and not may_be_path
 
 
 def read_data_set(text: str, max_tokens: int) -> Sample:

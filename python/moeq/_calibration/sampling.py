@@ -10,7 +10,7 @@ from moeq import _core
 from moeq._calibration.text import start_tokens
 from moeq._hf.chat import opening_tokens
 from moeq._hf.loading import build_quietly
-from moeq._hf.pretrained import load_tokenizer
+from moeq._hf.pretrained import load_tokenizer, within_context
 from moeq._hf.quantizer import Loading
 from moeq._progress import progress_bar
 from moeq._sources import parse_quantization
@@ -53,7 +53,7 @@ def sample_windows(folder: Path, tokens: int, device: torch.device) -> torch.Ten
     device = kernels_device(device)
     model = _load(folder, device)
     config = model.config.get_text_config()
-    length = min(_WINDOW, tokens, getattr(config, "max_position_embeddings", None) or _WINDOW)
+    length = within_context(config, min(_WINDOW, tokens))
     windows: list[torch.Tensor] = []
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)

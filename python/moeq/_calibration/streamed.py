@@ -19,7 +19,7 @@ from moeq._calibration.stand_ins import StandIns
 from moeq._calibration.text import Sample, read_windows, require_known_tokens
 from moeq._hf.chat import greeting_tokens
 from moeq._hf.loading import build_quietly
-from moeq._hf.pretrained import load_tokenizer
+from moeq._hf.pretrained import load_tokenizer, within_context
 from moeq._hf.quantizer import Loading
 
 # The tokens of one call of a layer, which bound the memory of attention.
@@ -60,7 +60,7 @@ class StreamedModel:
         self.model.get_output_embeddings().register_forward_pre_hook(lambda *_: _stop(None))
 
     def longest(self, length: int) -> int:
-        return min(length, getattr(self.config, "max_position_embeddings", None) or length)
+        return within_context(self.config, length)
 
     def windows(self, text: Path | Sample, length: int, max_tokens: int) -> torch.Tensor:
         return read_windows(self.folder, text, self.longest(length), max_tokens)

@@ -114,34 +114,36 @@ def _read_config(config: str) -> str:
     return text
 
 
-def _quantization(options: argparse.Namespace) -> _core.Quantization:
+def _quantization(options: argparse.Namespace, scheme: str | None) -> _core.Quantization:
     quantization = _core.Quantization()
     if options.config is not None:
         quantization.config = _read_config(options.config)
         if not _is_inline(options.config):
             _core.check_settings(quantization, one_line(options.config))
-    names = ("scheme", "exceptions", "dense", "group_size", "hadamard_block", "ignore", "rounding")
-    for name in names:
+    if scheme is not None:
+        quantization.scheme = scheme
+    for name in ("exceptions", "dense", "group_size", "hadamard_block", "ignore", "rounding"):
         if (value := getattr(options, name)) is not None:
             setattr(quantization, name, value)
     return quantization
 
 
-def _pick_best(options: argparse.Namespace) -> None:
-    options.scheme, bits = _core.best_for(options.format)
-    picked = f"--scheme {options.scheme}"
-    if bits and options.bits is None and options.size is None:
-        options.bits, picked = bits, f"{picked} --bits {bits}"
-    print(f"In this format, best is {picked}", flush=True)
+def _pick_best(options: argparse.Namespace, has_budget: bool) -> tuple[str, float | None]:
+    """The scheme, and the budget that comes with it unless the user has one."""
+    scheme, bits = _core.best_for(options.format)
+    bits = None if has_budget else bits
+    print(f"In this format, best is --scheme {scheme}{f' --bits {bits}' * bool(bits)}", flush=True)
+    return scheme, bits
 
 
 def run_quantize(options: argparse.Namespace) -> None:
-    is_asked_for = options.bits is not None or options.size is not None
-    if (options.scheme or "").lower() == "best":
-        _pick_best(options)
-    has_budget = is_asked_for or options.bits is not None
+    has_budget = options.bits is not None or options.size is not None
+    scheme, own_bits = options.scheme, None
+    if (scheme or "").lower() == "best":
+        scheme, own_bits = _pick_best(options, has_budget)
+        has_budget = has_budget or own_bits is not None
     require(options, "calibration", "static", "calibration_tokens", *["device"] * (not has_budget))
-    quantization = _quantization(options)
+    quantization = _quantization(options, scheme)
     source = find_checkpoint(options.source, warn)
     runs = _SourceRuns(source, options)
     if has_budget:
@@ -150,9 +152,9 @@ def run_quantize(options: argparse.Namespace) -> None:
             quantization,
             options.format,
             runs.calibration,
-            options.bits,
+            own_bits or options.bits,
             options.size,
-            may_be_passed=not is_asked_for,
+            may_be_passed=own_bits is not None,
         )
         if not options.dry_run:
             _core.check_destination(local_path(options.target))

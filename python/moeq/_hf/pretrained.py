@@ -52,6 +52,10 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def within_context(text_config: Any, length: int) -> int:
+    return min(length, getattr(text_config, "max_position_embeddings", None) or length)
+
+
 def load_tokenizer(folder: Path) -> Any:
     # Without its files, transformers makes up a tokenizer with an empty vocabulary.
     names: tuple[str, ...] = ("tokenizer.json", "tokenizer.model", "vocab.json")

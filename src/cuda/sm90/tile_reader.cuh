@@ -22,9 +22,9 @@ struct GroupedTile {
   }
 
   Fp4Factors factors;
-  uint32_t words[8];
-  uint32_t offsets[kGroups];  // See Int4HalfDecoder.
-  float2 scales[kGroups];
+  uint32_t words[8] = {};
+  uint32_t offsets[kGroups] = {};  // See Int4HalfDecoder.
+  float2 scales[kGroups] = {};
 };
 
 template <class Decoder>

@@ -31,6 +31,14 @@ struct Lanes {
     sync();
     return result;
   }
+  [[nodiscard]] float sum(float value) const {
+    shared[lane] = std::bit_cast<int>(value);
+    sync();
+    float result = 0;
+    for (const int64_t bits : shared) result += std::bit_cast<float>(static_cast<int>(bits));
+    sync();
+    return result;
+  }
   void sync() const { barrier->arrive_and_wait(); }
   int64_t count(int64_t* counter) const { return std::atomic_ref(*counter)++; }
 
@@ -211,6 +219,31 @@ std::vector<std::pair<int, int>> moves_between(const Slots& current, const Slots
     pairs.emplace_back(move.from, move.to);
   }
   return pairs;
+}
+
+TEST(ChooseExperts, LanesChooseWhatOneThreadDoes) {
+  constexpr int kTokens = 20, kExperts = 42, kTopK = 5;
+  Random random(2);
+  std::vector<float> logits(kTokens * kExperts);
+  for (float& logit : logits) logit = std::normal_distribution<float>()(random);
+  for (const RoutingRule& rule : {RoutingRule{.normalizes = true}, {true, 6, 2, true, 0, 2.5F}}) {
+    const auto choose = [&](const auto& run) {
+      std::pair chosen{std::vector<int64_t>(kTokens * kTopK), std::vector<float>(kTokens * kTopK)};
+      run(exchange::ChooseExperts{.rule = rule,
+                                  .tokens = kTokens,
+                                  .experts = kExperts,
+                                  .top_k = kTopK,
+                                  .logits = logits.data(),
+                                  .ids = chosen.first.data(),
+                                  .weights = chosen.second.data()});
+      return chosen;
+    };
+    const auto [ids, weights] = choose(run_in_lanes);
+    const auto [expected_ids, expected_weights] = choose(cpu::run_step);
+    EXPECT_EQ(ids, expected_ids);
+    for (std::size_t i = 0; i < weights.size(); ++i)
+      EXPECT_NEAR(weights[i], expected_weights[i], 1e-6);
+  }
 }
 
 TEST(Moves, ComeFromTheNearestCopyAndShareTheSending) {

@@ -20,9 +20,10 @@ from helpers import (
 )
 from library_model import library_weights
 from moeq import _core
-from moeq._calibration.calibrate import Calibrator, read_inputs
-from moeq._calibration.expert_inputs import MIN_TOKENS, Hessians
+from moeq._calibration.calibrate import WINDOW, Calibrator
+from moeq._calibration.expert_inputs import MIN_TOKENS, ExpertInputs, Hessians
 from moeq._calibration.float_expert import dequantize
+from moeq._calibration.streamed import StreamedModel
 from tiny_models import EXPERTS, FAMILIES, experts_of, save_tokenizer, write_text
 
 CPU = torch.device("cpu")
@@ -125,7 +126,8 @@ def test_the_hessians_are_those_of_transformers_tokens_weighted_by_the_router(ti
     model(random_tokens(1024))
     x, ids, weights = calls[0]
 
-    inputs, checkpoint = read_inputs(source, text, 1024, CPU), _core.Model(source, None)
+    streamed, checkpoint = StreamedModel(source, CPU, as_stored=True), _core.Model(source, None)
+    inputs = ExpertInputs(streamed, streamed.windows(text, WINDOW, 1024))
     hessians = {}
     for layer in checkpoint.sparse_layers:
         for expert in range(EXPERTS):

@@ -238,3 +238,10 @@ def test_calibration_lowers_the_loss_of_other_families(tmp_path, family):
     )
     plain, calibrated = json.loads(cli(*command, "--json"))
     assert calibrated["kl"] < 0.9 * plain["kl"]
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_vl_moe"])
+def test_a_config_without_a_dtype_takes_that_of_the_embeddings(family, tmp_path):
+    saved(family, tmp_path / "float")
+    bare = edited(tmp_path / "float", tmp_path / "bare", lambda config: config.pop("dtype"))
+    assert moeq.load_model(bare).get_input_embeddings().weight.dtype == torch.bfloat16
