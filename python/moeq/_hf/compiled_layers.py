@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from moeq import _core
 
 # With one token, this turns each projection into a reduction that is fused with its neighbours.
-_OPTIONS = {"coordinate_descent_tuning": True}
+_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True}
 
 
 class _NoNumber:

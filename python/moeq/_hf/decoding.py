@@ -67,7 +67,8 @@ def _refusing_to_wait() -> Iterator[None]:
 
 def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """Gives what does the step, which this does not."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
     with (
         torch.cuda.device(device),
         torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
@@ -140,9 +141,13 @@ class _Step:
 
 def _static_cache(prepare: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
     cache = prepare(*arguments, **settings)
+    # transformers never makes a cache shorter than the last one.
+    length = max(
+        settings["max_cache_len"], *(getattr(each, "max_cache_len", 0) for each in cache.layers)
+    )
     for index, layer in enumerate(cache.layers):
         if type(layer).__name__ == _WINDOW:
-            cache.layers[index] = cache_utils.StaticLayer(settings["max_cache_len"])
+            cache.layers[index] = cache_utils.StaticLayer(length)
     return cache
 
 

@@ -97,8 +97,8 @@ def _agrees(router: Any, score: _Score) -> bool:
     if [(t.shape, t.dtype) for t in own] != [(t.shape, t.dtype) for t in theirs]:
         return False
     # Experts that tie have equal weights.
-    weights = (each[1].float().sort().values for each in (own, theirs))
-    return torch.equal(own[0], theirs[0]) and torch.allclose(*weights, rtol=2**-6)
+    found, expected = (each[1].float().sort().values for each in (own, theirs))
+    return torch.equal(own[0], theirs[0]) and torch.allclose(found, expected, rtol=2**-6)
 
 
 @torch.no_grad()

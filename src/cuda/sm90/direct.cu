@@ -147,10 +147,11 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   const std::byte* block = args.blocks.base;
   if constexpr (kIsGeneral) {
     start_kernel(args.reads_x());
-    // For a skipped choice this is some other expert's, which does no harm.
     if (needs_block) {
       sync_threads(2, (128 * kWarpgroups) + 32);
-      block += published().address.offset;
+      const Found found = published();
+      if (__any_sync(kAllLanes, found.expert < 0)) return wait_for_previous_kernel();
+      block += found.address.offset;
     }
   }
   const DirectRow<Decoder::kCodec, 128 * kWarpgroups, kIsGeneral> row(args, share.choice, block);

@@ -6,8 +6,7 @@
 
 namespace moeq::cuda::sm90 {
 
-// All of a tile whose groups are short. Read at once, it takes a third of the instructions that
-// reading group by group does.
+// All of a tile whose groups are short. Read at once, it takes one test of the scales' type.
 template <class Decoder>
 struct GroupedTile {
   static constexpr int kGroups = kTileColumns / Decoder::kStep;
@@ -40,23 +39,16 @@ class TileReader {
       zero_points_ = keep(offset + matrix.zero_points_offset + (thread() / 4 * 2));
   }
 
-  // What a step's sums of the two rows are multiplied by. fp32 and bf16 take no branch or
-  // predicate.
+  // What a step's sums of the two rows are multiplied by.
   [[nodiscard]] __device__ __forceinline__ float2 scales(uint32_t address, int step = 0) const {
     if constexpr (Decoder::kHasRowScales) return {1, 1};
-    const ScaleFormat& format = matrix_.scale_format;
-    const uint32_t first = address + (format.pair_bytes * kTilePairs * group_of(step));
-    const uint32_t word = load_shared_4(first + scales_);
-    const uint32_t second = load_shared_4(first + format.second_offset + scales_);
-    if (Decoder::kHasZeroPoints && format.is_fp16) return unpack_fp16(word);
-    return {__uint_as_float(word * format.first_factor),
-            __uint_as_float(second & format.second_mask)};
+    return stored_scales(address, step);
   }
 
   // What the whole sums of the two rows are still to be multiplied by.
   [[nodiscard]] __device__ __forceinline__ float2 row_scales(uint32_t address) const {
     if constexpr (Decoder::kCodec == Codec::Int8Int8) {
-      return pair_at(address + scales_, matrix_.scale_format.pair_bytes == 8);
+      return stored_scales(address, 0);
     } else if constexpr (Decoder::kCodec == Codec::Nvfp4Half) {
       const uint4 words =
           load_shared_16(address + codes_ - (16 * thread()) + matrix_.tensor_scales_offset);
@@ -127,8 +119,15 @@ class TileReader {
  private:
   static __device__ __forceinline__ uint32_t thread() { return threadIdx.x % 128; }
 
-  static __device__ __forceinline__ float2 pair_at(uint32_t address, bool is_fp32) {
-    return is_fp32 ? load_shared_floats(address) : unpack_bf16(load_shared_4(address));
+  // fp32 and bf16 take no branch or predicate.
+  [[nodiscard]] __device__ __forceinline__ float2 stored_scales(uint32_t address, int step) const {
+    const ScaleFormat& format = matrix_.scale_format;
+    const uint32_t first = address + (format.pair_bytes * kTilePairs * group_of(step));
+    const uint32_t word = load_shared_4(first + scales_);
+    const uint32_t second = load_shared_4(first + format.second_offset + scales_);
+    if (Decoder::kHasZeroPoints && format.is_fp16) return unpack_fp16(word);
+    return {__uint_as_float(word * format.first_factor),
+            __uint_as_float(second & format.second_mask)};
   }
 
   [[nodiscard]] __device__ __forceinline__ int group_of(int step) const {

@@ -10,8 +10,9 @@ import transformers
 from all_families import random_model
 from helpers import assert_refused, row_distances, run_cli
 from moeq import _core
+from moeq._cli.generate import continue_text
 from moeq._hf import decoding
-from tiny_models import FAMILIES, save_tiny_model
+from tiny_models import FAMILIES, save_tiny_model, save_tokenizer
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -119,6 +120,34 @@ POPULAR = ["qwen3_moe", "deepseek_v3", "mixtral", "gpt_oss", "qwen3_next", "qwen
 @pytest.mark.parametrize("family", POPULAR)
 def test_a_step_is_replayed(family, load, tmp_path):
     assert outcome(load, saved(family, tmp_path), "graph") == REPLAYED
+
+
+def test_a_shorter_text_may_follow_a_longer_one(load, tmp_path):
+    model = load(saved("gpt_oss", tmp_path), "graph")
+    expected = logits_of(model)
+    model.generate(PROMPTS.repeat(1, 4).to(model.device), max_new_tokens=3)
+    assert row_distances(logits_of(model), expected).max() < 0.01
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_text_in_rounds_is_the_text_in_one(ends, load, tiny, tmp_path, capsys):
+    model = load(tiny(), "graph")
+    save_tokenizer(tmp_path)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    prompt = PROMPTS[:1].to(model.device)
+
+    def printed(first_round):
+        count = continue_text(model, tokenizer, prompt, 11, first_round, prints=True)
+        return count, capsys.readouterr().out
+
+    whole = model.generate(prompt, max_new_tokens=11, do_sample=False, eos_token_id=-1)[
+        0, 6:
+    ].tolist()
+    # The second round, of four tokens after two, then ends on it.
+    model.generation_config.eos_token_id = whole[5] if ends else None
+    count, text = printed(11)
+    assert count == (whole.index(whole[5]) + 1 if ends else 11)
+    assert printed(2) == (count, text)
 
 
 @pytest.mark.parametrize("family", ["minimax", "deepseek_v32"])
