@@ -1,7 +1,7 @@
 """Gives the routers whose rule is known moeq's top k, in place of up to twenty kernels."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -74,13 +74,32 @@ _SCORES = {
 }
 
 
-def _forward(router: Any, score: _Score, hidden_states: torch.Tensor) -> Any:
-    x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    # So a derivative reaches the experts, which refuse it.
-    if may_need_derivatives((x, *router.parameters())) or torch.is_autocast_enabled(x.device.type):
-        return type(router).forward(router, hidden_states)
-    logits, weight_type, rule, biases = score(router, x)
+def _route(router: Any, score: _Score, hidden_states: torch.Tensor) -> Any:
+    logits, weight_type, rule, biases = score(router, hidden_states.flatten(0, -2))
     return logits, *choose_experts(logits, biases, router.top_k, weight_type, rule)
+
+
+@cache
+def _adapted(kind: Any) -> Any:
+    """A class, since torch.compile would compile anew for each module's own `forward`."""
+    score = _SCORES[kind.__name__.lower()]
+
+    def forward(router: Any, hidden_states: torch.Tensor) -> Any:
+        # In the family's own code a derivative reaches the experts, which refuse it.
+        needs_own = may_need_derivatives((hidden_states, *router.parameters()))
+        if needs_own or torch.is_autocast_enabled(hidden_states.device.type):
+            return kind.forward(router, hidden_states)
+        return _route(router, score, hidden_states)
+
+    def reduce(router: Any) -> Any:
+        return _new_adapted, (kind,), vars(router)
+
+    return type(f"Fused{kind.__name__}", (kind,), {"forward": forward, "__reduce__": reduce})
+
+
+def _new_adapted(kind: Any) -> Any:
+    """For pickle, which finds a class by its name."""
+    return object.__new__(_adapted(kind))
 
 
 def _agrees(router: Any, score: _Score) -> bool:
@@ -91,7 +110,7 @@ def _agrees(router: Any, score: _Score) -> bool:
     x = x.to(router.weight.device, router.weight.dtype)
     theirs = router(x)
     try:
-        own = _forward(router, score, x)
+        own = _route(router, score, x)
     except (AttributeError, _core.Error):
         return False
     if [(t.shape, t.dtype) for t in own] != [(t.shape, t.dtype) for t in theirs]:
@@ -106,4 +125,4 @@ def adapt_routers(model: Any) -> None:
     for module in model.modules():
         score = _SCORES.get(type(module).__name__.lower())
         if score is not None and _agrees(module, score):
-            module.forward = partial(_forward, module, score)
+            module.__class__ = _adapted(type(module))

@@ -1,6 +1,8 @@
 """moeq's top k chooses the experts that the family's own code does."""
 
+import copy
 import importlib
+import pickle
 
 import moeq
 import pytest
@@ -45,6 +47,10 @@ def router_of(family, kind, dtype, device, **settings):
     return router.to(device, dtype)
 
 
+def is_adapted(router):
+    return type(router).__name__.startswith("Fused")
+
+
 def as_rows(weights, ids):
     return torch.zeros(len(ids), EXPERTS).scatter(1, ids.cpu(), weights.float().cpu())
 
@@ -60,7 +66,7 @@ def test_every_known_router_keeps_its_choices_and_weights(normalizes, device):
         x = torch.randn(300, 64, device=device)
         logits, *expected = router(x)
         routers.adapt_routers(router)
-        assert "forward" in vars(router), family
+        assert is_adapted(router), family
         own_logits, *found = router(x)
         assert torch.equal(own_logits, logits)
         torch.testing.assert_close(as_rows(*found), as_rows(*expected), msg=family)
@@ -74,7 +80,7 @@ def test_in_16_bits_only_ties_fall_otherwise(dtype, device):
     x = torch.randn(300, 64, device=device, dtype=dtype)
     logits, weights, ids = router(x)
     routers.adapt_routers(router)
-    assert "forward" in vars(router)
+    assert is_adapted(router)
     _, own_weights, own_ids = router(x)
     assert torch.equal(logits.gather(1, own_ids), logits.gather(1, ids))
     torch.testing.assert_close(own_weights, weights)
@@ -88,13 +94,26 @@ def test_a_router_with_another_rule_is_left_alone(monkeypatch):
         kind, "forward", lambda self, x: (lambda a, b, c: (a, 2 * b, c))(*own(self, x))
     )
     routers.adapt_routers(router)
-    assert "forward" not in vars(router)
+    assert not is_adapted(router)
 
 
 def test_load_model_adapts_its_routers_but_not_for_the_reference(tiny):
     for backend in ("auto", "reference"):
         gate = moeq.load_model(tiny(), backend=backend).model.layers[-1].mlp.gate
-        assert ("forward" in vars(gate)) == (backend == "auto")
+        x = torch.randn(3, gate.weight.shape[1], dtype=gate.weight.dtype)
+        for each in (gate, copy.deepcopy(gate), pickle.loads(pickle.dumps(gate))):
+            assert is_adapted(each) == (backend == "auto")
+            assert torch.equal(each(x)[1], gate(x)[1])
+
+
+def test_the_routers_logits_are_still_recorded(tiny):
+    tokens = torch.tensor([[1, 2]])
+    found, expected = (
+        moeq.load_model(tiny(), backend=backend)(tokens, output_router_logits=True).router_logits
+        for backend in ("auto", "reference")
+    )
+    assert len(found) == len(expected) > 0
+    assert torch.equal(found[0], expected[0])
 
 
 def test_a_routers_gradient_is_refused_and_not_zero(tiny):

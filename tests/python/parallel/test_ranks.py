@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -312,11 +313,24 @@ def run_a_model(rank, ranks, folder, exchange, device):
     model = moeq.load_model(folder, device, parallel=parallel, dtype=torch.float32)
     whole = moeq.load_model(folder, device, dtype=torch.float32)
     tokens = torch.randint(3, 96, (2, 9 + (rank if exchange == "all_to_all" else 0)), device=device)
+
+    # Ranks add a token's experts in another order. A GPU rounds the next layer's input to bf16,
+    # where that last bit can become a whole step. So each layer is compared on the same input.
+    def compare(name, experts, inputs, found):
+        expected = whole.get_submodule(name)(*inputs)
+        assert (error := worst_row(found, expected)) < 1e-5, (name, error)
+        return expected
+
+    layers = {name: each for name, each in model.named_modules() if name.endswith(".experts")}
+    hooks = [each.register_forward_hook(partial(compare, name)) for name, each in layers.items()]
+    assert len(hooks) == 2
     for step in range(3):
         assert worst_row(model(tokens).logits, whole(tokens).logits) < 1e-5
         placement = torch.stack([random_placement(step + layer, 6, 2, 4) for layer in range(2)])
         result = moeq.rebalance(model, placement if step else None, min_sample=0)
         assert result.placement.shape == (2, 2, 4)
+    for hook in hooks:
+        hook.remove()
 
     # With their own tokens, ranks end at different times.
     options = {"max_new_tokens": 4 + (2 * rank if exchange == "all_to_all" else 0)}

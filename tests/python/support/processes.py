@@ -1,7 +1,9 @@
 """Runs a function as several ranks on this machine, joined over loopback."""
 
+import faulthandler
 import multiprocessing
 import os
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
@@ -33,6 +35,7 @@ def _loopback_settings(rank):
 
 def _rank_main(folder, transport, rank, ranks, function, arguments):
     os.environ.update(_loopback_settings(rank))
+    faulthandler.dump_traceback_later(_SECONDS - 5, file=sys.__stderr__)  # Shows where it hangs.
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
