@@ -85,6 +85,7 @@ TEST(Plan, OnlyLayersThatTheDirectKernelComputesGetIt) {
 TEST(Plan, AMixedLayerIsDirectIfItsOtherKindsAreWide) {
   const auto is_direct = [](const std::vector<const char*>& names) {
     std::vector<BlockLayout> blocks;
+    blocks.reserve(names.size());
     for (const char* name : names)
       blocks.push_back(layout_for(scheme_named(name), 512, 256, 1).block(0));
     return cuda::sm90::can_run_direct({LayerLayout(blocks), 1, 2, {}});
