@@ -5,6 +5,7 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "convert/widths.hpp"
@@ -13,6 +14,8 @@
 #include "formats/table.hpp"
 #include "io/staged_folder.hpp"
 #include "moe/inspection.hpp"
+#include "moe/layer.hpp"
+#include "moe/saving.hpp"
 #include "tensors.hpp"
 
 namespace moeq {
@@ -36,10 +39,42 @@ RoundExpert with_refusals(const RoundExpert& round_expert) {
   };
 }
 
-WriteRequest request_of(const Path& source, const Quantization& quantization,
+WriteRequest request_of(const Path& source, const std::optional<Quantization>& quantization,
                         const std::string& format, const std::optional<Calibration>& calibration) {
   return {
       .source = source, .quantization = quantization, .format = format, .calibration = calibration};
+}
+
+// `make_card` takes the plan as JSON, and the bytes of the source's card.
+std::vector<std::string> write(const Path& source, const Path& target,
+                               const std::optional<Quantization>& quantization,
+                               const std::string& format, const Progress& progress,
+                               const std::optional<Calibration>& calibration,
+                               const decltype(WriteRequest::warn)& warn,
+                               std::optional<int64_t> shard_bytes, nb::handle make_card) {
+  WriteRequest request{source,   target,      quantization, format,
+                       progress, calibration, warn,         shard_bytes};
+  if (!make_card.is_none()) {
+    request.make_card = [make_card](const WritePlan& plan, const std::string& card) {
+      const std::string summary = json_text(inspect(plan));
+      const nb::gil_scoped_acquire gil;
+      return nb::cast<std::string>(make_card(summary, nb::bytes(card.data(), card.size())));
+    };
+  }
+  const nb::gil_scoped_release release;
+  return write_checkpoint(request);
+}
+
+// Each layer is (the name of its mark, its layout, its blocks).
+void save(const Path& floats,
+          const std::vector<std::tuple<std::string, const Layer*, nb::object>>& layers,
+          const Path& target, std::optional<int64_t> shard_bytes) {
+  HeldLayers held;
+  for (const auto& [mark, layer, blocks] : layers) {
+    held.emplace(mark, HeldLayer{layer->layout(), borrow("blocks", blocks)});
+  }
+  const nb::gil_scoped_release release;
+  save_checkpoint(floats, held, target, shard_bytes);
 }
 
 }  // namespace
@@ -80,21 +115,15 @@ void bind_writing(nb::module_& module) {
   });
   module.def(
       "plan_checkpoint",
-      [](const Path& source, const Quantization& quantization, const std::string& format,
-         const std::optional<Calibration>& calibration) {
+      [](const Path& source, const std::optional<Quantization>& quantization,
+         const std::string& format, const std::optional<Calibration>& calibration) {
         return json_text(inspect(WritePlan(request_of(source, quantization, format, calibration))));
       },
-      "source"_a, "quantization"_a, "format"_a, "calibration"_a.none());
-  module.def(
-      "write_checkpoint",
-      [](const Path& source, const Path& target, const std::optional<Quantization>& quantization,
-         const std::string& format, const Progress& progress,
-         const std::optional<Calibration>& calibration, const decltype(WriteRequest::warn)& warn) {
-        return write_checkpoint(
-            {source, target, quantization, format, progress, calibration, warn});
-      },
-      "source"_a, "target"_a, "quantization"_a.none(), "format"_a, "progress"_a,
-      "calibration"_a.none(), "warn"_a = nb::none(), WithoutGil());
+      "source"_a, "quantization"_a.none(), "format"_a, "calibration"_a.none());
+  module.def("write_checkpoint", write, "source"_a, "target"_a, "quantization"_a.none(), "format"_a,
+             "progress"_a, "calibration"_a.none(), "warn"_a = nb::none(),
+             "shard_bytes"_a = nb::none(), "make_card"_a = nb::none());
+  module.def("save_checkpoint", save, "floats"_a, "layers"_a, "target"_a, "shard_bytes"_a.none());
 }
 
 }  // namespace moeq

@@ -114,6 +114,7 @@ void bind_layers(nb::module_& module) {
       .def_prop_ro("inputs", [](const Layer& self) { return self.layout().inputs(); })
       .def_prop_ro("outputs", [](const Layer& self) { return self.layout().outputs(); })
       .def_prop_ro("bytes", [](const Layer& self) { return self.layout().bytes(); })
+      .def_prop_ro("parameters", [](const Layer& self) { return self.layout().parameters(); })
       .def_prop_ro("schemes", [](const Layer& self) { return self.layout().schemes(); })
       .def("place_of",
            [](const Layer& self, int place, const Layer& other, int expert) {
@@ -207,6 +208,8 @@ void bind_checkpoints(nb::module_& module) {
       .def_prop_ro("config", [](const Model& self) { return json_text(self.folder().config); })
       .def_prop_ro("sparse_layers", [](const Model& self) { return self.shape().sparse_layers; })
       .def_prop_ro("num_experts", [](const Model& self) { return self.shape().experts; })
+      .def("expert_name", [](const Model& self, int layer,
+                             int expert) { return self.shape().expert_name(layer, expert); })
       .def("require_architecture",
            [](const Model& self, const std::string& purpose) {
              in_context(self.folder().config_path.string(),
@@ -278,6 +281,8 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   nanobind::set_leak_warnings(false);
   const nanobind::exception<moeq::Error> error(module, "Error", PyExc_ValueError);
   error.attr("__module__") = "moeq";
+  const nanobind::exception<moeq::ValuesNeeded> values_needed(module, "ValuesNeeded");
+  module.attr("HEADERS_ONLY_FILE") = moeq::kHeadersOnlyFile;
   moeq::bind_matrices(module);
   moeq::bind_checkpoints(module);
   moeq::bind_layers(module);

@@ -99,6 +99,7 @@ set(sources
   moe/layer.cpp
   moe/loading.cpp
   moe/router.cpp
+  moe/saving.cpp
 )
 if(with_cuda)
   # The slowest to compile come first.

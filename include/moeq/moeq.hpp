@@ -20,6 +20,7 @@ struct WriteOptions {
   // (bytes done, bytes in all). If it throws, the work stops; the same call then goes on from
   // there.
   std::function<void(std::int64_t, std::int64_t)> progress{};
+  std::optional<std::int64_t> shard_bytes{};  // Of the tensors in one file. By default 4 GiB.
 };
 
 // Both write a new folder, which appears only when it is complete, and return warnings. Converting

@@ -9,6 +9,7 @@ from moeq import _lazy
 from moeq._core import Error
 
 if _typing.TYPE_CHECKING:
+    from moeq._cli.function import quantize
     from moeq._experts import load_experts, quantize_experts
     from moeq._hf.loading import load_model
     from moeq._linear import load_linear
@@ -24,6 +25,7 @@ __all__ = [
     "load_linear",
     "load_model",
     "plan_placement",
+    "quantize",
     "quantize_experts",
     "rebalance",
 ]
@@ -32,6 +34,7 @@ __all__ = [
 _HOME = {
     "load_experts": "_experts",
     "quantize_experts": "_experts",
+    "quantize": "_cli.function",
     "load_linear": "_linear",
     "load_model": "_hf.loading",
     "plan_placement": "_parallel.placement",

@@ -2,7 +2,10 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 
+HEADERS_ONLY_FILE: str
+
 class Error(ValueError): ...
+class ValuesNeeded(Exception): ...
 
 class Quantization:
     scheme: str
@@ -34,6 +37,7 @@ class Layer:
     inputs: int
     outputs: int
     bytes: int
+    parameters: int
     schemes: list[str]
     addresses: list[tuple[int, int]]
     is_mixed: bool
@@ -103,6 +107,7 @@ class Model:
     config_path: Path
     is_float: bool
     def __init__(self, path: Path, quantization: Quantization | None) -> None: ...
+    def expert_name(self, layer: int, expert: int, /) -> str: ...
     def require_architecture(self, purpose: str, /) -> None: ...
     def has_plain_swiglu(self, layer: int, /) -> bool: ...
     def second_rounding(self, layer: int, /) -> str | None: ...
@@ -148,7 +153,7 @@ class WidthPlanner:
     def choose(self, costs: list[list[float]], /) -> Quantization: ...
 
 def plan_checkpoint(
-    source: Path, quantization: Quantization, format: str, calibration: Calibration | None
+    source: Path, quantization: Quantization | None, format: str, calibration: Calibration | None
 ) -> str: ...
 def best_for(format: str, /) -> tuple[str, float | None]: ...
 def check_destination(target: Path, /) -> None: ...
@@ -164,7 +169,12 @@ def write_checkpoint(
     progress: Callable[[int, int], None],
     calibration: Calibration | None,
     warn: Callable[[str], None] | None = None,
+    shard_bytes: int | None = None,
+    make_card: Callable[[str, bytes], str] | None = None,
 ) -> list[str]: ...
+def save_checkpoint(
+    floats: Path, layers: list[tuple[str, Layer, object]], target: Path, shard_bytes: int | None
+) -> None: ...
 def plan_placement(
     loads: list[list[float]],
     ranks: int,

@@ -55,7 +55,9 @@ def load_experts(
 
     def open_layer() -> _core.LayerSource:
         follow_thread_setting()
-        checkpoint = _core.Model(find_checkpoint(path), parse_quantization(quantization))
+        request = parse_quantization(quantization)
+        folder = find_checkpoint(path, judge=lambda each: _core.Model(each, request).experts(layer))
+        checkpoint = _core.Model(folder, request)
         source = checkpoint.experts(layer)
         warn_of_second_rounding(checkpoint, [layer])
         return source

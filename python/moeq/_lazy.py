@@ -8,6 +8,7 @@ from types import FunctionType
 
 _EXTRAS = {
     "torch": ("torch", "transformers", "accelerate", "greenlet"),
+    "plot": ("matplotlib",),
     "tasks": ("torch", "transformers", "accelerate", "greenlet", "lm_eval", "datasets"),
 }
 

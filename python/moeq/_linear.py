@@ -46,7 +46,9 @@ def load_linear(
         raise _core.Error(f"module: found {module!r}, expected a name or a list of names")
 
     follow_thread_setting()
-    checkpoint = _core.Model(find_checkpoint(path), parse_quantization(quantization))
+    request = parse_quantization(quantization)
+    folder = find_checkpoint(path, judge=lambda each: _core.Model(each, request).linear(names[0]))
+    checkpoint = _core.Model(folder, request)
     source = checkpoint.linear_shard(names, rank, ranks, split == "rows")
     linear = Linear(source.layout, target, reference)._read(source)
 

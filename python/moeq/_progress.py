@@ -1,12 +1,55 @@
-"""The commands' progress bar."""
+"""Progress: a bar on a terminal, and plain lines in a log."""
 
+import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any
 
 from tqdm import tqdm
 
 _WITHOUT_COUNTS = "{l_bar}{bar}| {elapsed}<{remaining}"
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Lines(io.TextIOBase):
+    """tqdm redraws a bar after a carriage return, and wipes it with spaces."""
+
+    def write(self, text: str) -> int:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
+        return len(text)
+
+
+def _for_a_log() -> dict[str, Any]:
+    return {
+        "file": _Lines(),
+        "bar_format": None,
+        "ncols": 0,
+        "dynamic_ncols": False,
+        "position": 0,
+        "leave": False,
+        "delay": _SECONDS_BETWEEN_LINES,
+        "mininterval": _SECONDS_BETWEEN_LINES,
+    }
+
+
+@contextmanager
+def plain_logs() -> Iterator[None]:
+    """Also for the bars of the Hub, of transformers and of the evaluation harness."""
+    start = tqdm.__init__
+
+    @wraps(start)
+    def start_plainly(bar: tqdm, *arguments: Any, **settings: Any) -> None:
+        start(bar, *arguments, **settings | _for_a_log())
+
+    if not sys.stderr.isatty():
+        tqdm.__init__ = start_plainly
+    try:
+        yield
+    finally:
+        tqdm.__init__ = start
 
 
 @contextmanager
@@ -19,11 +62,11 @@ def progress_bar(label: str, *, of_bytes: bool = False) -> Iterator[Callable[[in
 
     def report(done: int, total: int) -> None:
         if not bars:
-            pace = {"mininterval": 0.1} if sys.stderr.isatty() else {"mininterval": 5, "delay": 5}
-            counts = (
+            settings: dict[str, Any] = (
                 {"unit": "B", "unit_scale": True} if of_bytes else {"bar_format": _WITHOUT_COUNTS}
             )
-            bars.append(tqdm(desc=label, total=total, leave=False, **pace, **counts))
+            settings |= {"leave": False} if sys.stderr.isatty() else _for_a_log()
+            bars.append(tqdm(desc=label, total=total, **settings))
         bars[0].update(done - bars[0].n)
 
     try:

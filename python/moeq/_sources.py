@@ -3,49 +3,26 @@
 import json
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from moeq import _core
+from moeq import _core, _hub
+from moeq._hub import Place
 
 Source = str | os.PathLike[str]
 QuantizationRequest = str | Mapping[str, Any] | None
+Result = TypeVar("Result")
+Warn = Callable[[str], None]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_FILES = [
-    "*.safetensors",
-    "*.json",
-    "adapter_model.bin",  # So that it is refused, as in a local folder.
-    "*.txt",
-    "*.model",
-    "*.tiktoken",
-    "*.jinja",
-    "*.md",
-    "*.py",
-    "tokenizer*",
-    "*[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
-    "[Nn][Oo][Tt][Ii][Cc][Ee]*",
-    "COPYING*",
-    "*_POLICY*",
-]
-# Without these, if the repository has them, a snapshot is another model or none.
-_HUB_ESSENTIALS = [
-    "config.json",
-    "adapter_config.json",
-    "hf_quant_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-]
-# The same weights once more, in other layouts.
-_HUB_DUPLICATES = ["consolidated*", "original/*", "onnx/*"]
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def could_be_hub_name(text: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(text)) and not local_path(text).exists()
+    return bool(HUB_NAME.fullmatch(text)) and not local_path(text).exists()
 
 
 def is_likely_mistyped(path: Path) -> bool:
@@ -58,54 +35,86 @@ def local_path(path: Source) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _cached(name: str, place: Mapping[str, Any]) -> Path | None:
-    """transformers caches only the files that it reads, which is enough to run the model."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    with suppress(OSError, ValueError):
-        if isinstance(try_to_load_from_cache(name, "config.json", **place), str):
-            folder = snapshot_download(
-                name, allow_patterns=_HUB_ESSENTIALS, local_files_only=True, **place
-            )
-            if any(Path(folder).glob("*.safetensors")):
-                return Path(folder)
-    return None
+def _local(source: Source, place: Place) -> Path | None:
+    """None for a name on the Hub."""
+    if isinstance(source, str) and could_be_hub_name(source):
+        return None
+    if place.revision not in (None, "main"):
+        raise _core.Error(
+            f"{source}: found the revision {place.revision!r} for a folder, expected a Hub name"
+        )
+    return local_path(source) / place.inner
 
 
-def find_checkpoint(
-    source: Source, warn: Callable[[str], None] = lambda _: None, **place: str | None
-) -> Path:
-    """A local folder, or else a model on the Hugging Face Hub, downloaded to its cache.
-
-    `warn` is told if the cached copy may lack side files. `place` may have the Hub's `revision`
-    and `cache_dir`.
-    """
-    path = local_path(source)
-    if not isinstance(source, str) or not could_be_hub_name(source):
-        return path
-
-    from huggingface_hub import snapshot_download
-
-    hub: dict[str, Any] = {key: value for key, value in place.items() if value}
-    cause = None
-    if is_likely_mistyped(path):
-        reason = (
+def _require_hub_name(name: str) -> None:
+    if is_likely_mistyped(path := local_path(name)):
+        raise _hub.UnreachableError(
             f"did not ask the Hub, since {path.parent} is a folder here; for the Hub's model, "
             "run from another folder"
         )
-    else:
+
+
+def _cached(name: str, place: Place, reason: _hub.UnreachableError, warn: Warn) -> Path:
+    if place.force_download or not (folder := _hub.cached(name, place)):
+        raise _core.Error(f"{name}: found no such folder, and {reason}") from reason.__cause__
+    warn(f"{name}: took the cached copy, which may lack side files, and {reason}")
+    return folder
+
+
+def _look_at_headers(
+    name: str, place: Place, listing: _hub.Listing, look: Callable[[Path], Result]
+) -> Result:
+    with tempfile.TemporaryDirectory(prefix="moeq-") as folder:
+        listing.write_headers(Path(folder))
         try:
-            return Path(
-                snapshot_download(
-                    source, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_DUPLICATES, **hub
-                )
-            )
-        except Exception as error:
-            cause, reason = error, f"could not get it from the Hub: {' '.join(str(error).split())}"
-    if folder := _cached(source, hub):
-        warn(f"{source}: took the cached copy, which may lack side files, and {reason}")
+            return look(Path(folder))
+        except _core.Error as error:
+            raise _core.Error(str(error).replace(folder, str(name / place.inner))) from None
+
+
+def whole_model(quantization: QuantizationRequest = None) -> Callable[[Path], object]:
+    """The judge of a checkpoint that is loaded whole."""
+    return lambda folder: _core.Model(folder, parse_quantization(quantization)).inventory()
+
+
+def find_checkpoint(
+    source: Source,
+    place: Place | None = None,
+    judge: Callable[[Path], object] | None = None,
+    warn: Warn = lambda _: None,
+) -> Path:
+    """A local folder, or else a model on the Hugging Face Hub, downloaded to its cache.
+
+    Before any weight is downloaded, `judge` gets a folder with the config and the headers, and may
+    refuse it. `warn` is told if the cached copy may lack side files.
+    """
+    place = place or Place()
+    if folder := _local(source, place):
         return folder
-    raise _core.Error(f"{source}: found no such folder, and {reason}") from cause
+    name = str(source)
+    try:
+        _require_hub_name(name)
+        # The files themselves are checked in any case, so only a refusal counts here.
+        with suppress(_core.ValuesNeeded, _hub.UnreachableError):
+            if not (listing := _hub.Listing(name, place)).has_all_weights_cached():
+                _look_at_headers(name, place, listing, judge or whole_model())
+        return _hub.download(name, place)
+    except _hub.UnreachableError as reason:
+        return _cached(name, place, reason, warn)
+
+
+def examine(
+    source: Source, place: Place, look: Callable[[Path], Result], warn: Warn = lambda _: None
+) -> Result:
+    """What `look` makes of a checkpoint, for which no weight is downloaded."""
+    if folder := _local(source, place):
+        return look(folder)
+    name = str(source)
+    try:
+        _require_hub_name(name)
+        return _look_at_headers(name, place, _hub.Listing(name, place), look)
+    except _hub.UnreachableError as reason:
+        return look(_cached(name, place, reason, warn))
 
 
 def parse_quantization(request: QuantizationRequest) -> _core.Quantization | None:

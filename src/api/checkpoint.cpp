@@ -4,16 +4,30 @@
 #include "convert/writer.hpp"
 
 namespace moeq {
+namespace {
+
+std::vector<std::string> write(const Path& source, const Path& target,
+                               const std::optional<Quantization>& quantization,
+                               const WriteOptions& options) {
+  return write_checkpoint({.source = source,
+                           .target = target,
+                           .quantization = quantization,
+                           .format = options.format,
+                           .progress = options.progress,
+                           .shard_bytes = options.shard_bytes});
+}
+
+}  // namespace
 
 std::vector<std::string> quantize_checkpoint(const Path& source, const Path& target,
                                              const Quantization& quantization,
                                              const WriteOptions& options) {
-  return write_checkpoint({source, target, quantization, options.format, options.progress});
+  return write(source, target, quantization, options);
 }
 
 std::vector<std::string> convert_checkpoint(const Path& source, const Path& target,
                                             const WriteOptions& options) {
-  return write_checkpoint({source, target, std::nullopt, options.format, options.progress});
+  return write(source, target, std::nullopt, options);
 }
 
 StoredLayer::StoredLayer(std::shared_ptr<const State> state) : state_(std::move(state)) {}

@@ -23,13 +23,14 @@ BlockSource floats_of(BlockSource matrices) {
 }  // namespace
 
 Model::Model(const Path& path, const std::optional<Quantization>& request,
-             std::optional<Calibration> calibration)
+             std::optional<Calibration> calibration, const OpenReader& own_reader)
     : folder_(open_folder(path)), calibration_(std::move(calibration)) {
   const bool declares_quantizing = find_recipe_defaults({}, folder_.get()).has_value();
   if (request || declares_quantizing) {
     quantizer_.emplace(request.value_or(Quantization{}), folder_.get());
   }
-  reader_ = open_reader(*folder_, {request, calibration_.has_value()});
+  reader_ = own_reader ? own_reader(*folder_)
+                       : open_reader(*folder_, {request, calibration_.has_value()});
   quantizes_experts_ = reader_->has_float_experts()
                            ? quantizer_.has_value()
                            : request && !reader_->is_described_by_request();

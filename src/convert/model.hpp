@@ -9,6 +9,9 @@
 
 namespace moeq {
 
+// In the place of a format's reader, for blocks that are not in the folder.
+using OpenReader = std::function<std::unique_ptr<Reader>(const Folder&)>;
+
 // With a quantizer, the blocks come out quantized. Loading and writing both
 // go through here, which is why they give the same bytes.
 class Model final : public ModelBlocks {
@@ -16,7 +19,8 @@ class Model final : public ModelBlocks {
   // With `calibration` it has the schemes that calibrating gives, but not the numbers until
   // start_calibrating.
   explicit Model(const Path& path, const std::optional<Quantization>& request = std::nullopt,
-                 std::optional<Calibration> calibration = std::nullopt);
+                 std::optional<Calibration> calibration = std::nullopt,
+                 const OpenReader& own_reader = {});
 
   // From now on, opening an expert calibrates it. So they must be opened in order, by one thread.
   void start_calibrating() { is_calibrating_ = calibration_.has_value(); }

@@ -17,11 +17,12 @@ Inventory inventory_to_write(const Model& model) {
 
 WritePlan::WritePlan(const WriteRequest& request)
     : target(target_named(request.format)),
-      model(request.source, request.quantization, request.calibration) {
+      model(request.source, request.quantization, request.calibration, request.open_reader) {
   if (!request.quantization && model.has_only_new_codes()) {
     fail(request.source.string(),
          ": found a float checkpoint, expected a quantized one; use `moeq quantize`");
   }
+  planned.shards.shard_bytes = request.shard_bytes.value_or(planned.shards.shard_bytes);
   const Request asked{request.quantization, request.calibration.has_value()};
   planned.config = model.folder().config;
   for (const std::string& key : of_all_formats(&Format::config_keys)) planned.config.erase(key);

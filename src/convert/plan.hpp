@@ -9,6 +9,8 @@
 
 namespace moeq {
 
+struct WritePlan;
+
 struct WriteRequest {
   Path source;
   Path target;
@@ -17,6 +19,10 @@ struct WriteRequest {
   Progress progress;
   std::optional<Calibration> calibration;        // Starts once all is planned.
   std::function<void(const std::string&)> warn;  // Is told of all that is known before the work.
+  std::optional<int64_t> shard_bytes;
+  // From the text of the source's model card, the new one. Without this, the source's is copied.
+  std::function<std::string(const WritePlan&, const std::string&)> make_card;
+  OpenReader open_reader;
 };
 
 // Making it refuses whatever is wrong, or the format cannot hold.

@@ -53,6 +53,7 @@ std::uint32_t checksum_of(const std::string& text) {
 Json job_of(const WriteRequest& request, const Folder& folder, const SideFiles& side_files) {
   Json job = {{"version", MOEQ_VERSION},
               {"format", request.format},
+              {"shard_bytes", request.shard_bytes.value_or(0)},
               {"config", checksum_of(folder.config_text)}};
   for (const auto& file : folder.store.files()) {
     const auto& [size, modified, changed] = file->stamp();
@@ -114,6 +115,7 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
   const Folder& folder = model.folder();
   const SideFiles side_files = side_files_of(folder);
   const Json job = job_of(request, folder, side_files);
+  const std::string card = request.make_card ? request.make_card(plan, side_files.card()) : "";
 
   StagedFolder staged(request.target);
   std::set<std::string> known = std::exchange(planned.warnings, {});
@@ -136,7 +138,7 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
   keeping_finished_work(staged, journal, [&] {
     if (request.warn) std::ranges::for_each(std::exchange(known, {}), request.warn);
     model.start_calibrating();
-    side_files.copy_to(staged.path());
+    side_files.copy_to(staged.path(), card);
     write_shards(staged.path(), planned.items, request.progress, planned.shards);
     model.finish_calibrating();
     // A shard that was read early may have been replaced since, by a copy that is still under way.

@@ -113,7 +113,7 @@ Json parse_header(const std::string& text) {
 }
 
 void require_exact_cover(const std::map<std::string, StoredTensor>& tensors, int64_t start,
-                         const SourceFile& file) {
+                         const SourceFile& file, bool has_values) {
   std::vector<const StoredTensor*> by_offset;
   by_offset.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) by_offset.push_back(&tensor);
@@ -128,10 +128,16 @@ void require_exact_cover(const std::map<std::string, StoredTensor>& tensors, int
     }
     end += tensor->bytes;
   }
-  if (file.size() != end) {
+  if (has_values && file.size() != end) {
     fail(file.path().string(), ": ", file.size() < end ? "truncated" : "too long", ": found ",
          file.size(), " bytes, expected ", end);
   }
+}
+
+void require_values(const StoredTensor& tensor) {
+  if (tensor.has_values) return;
+  throw ValuesNeeded(printable(concat(tensor.where(), ": found ", kHeadersOnlyFile,
+                                      " beside it, expected a folder with whole files")));
 }
 
 std::map<std::string, std::string> without_checksums(const Json& metadata) {
@@ -218,6 +224,7 @@ void StoredTensor::require_shape(const Shape& expected) const {
 }
 
 void StoredTensor::require_intact() const {
+  require_values(*this);
   if (guard != nullptr) guard->check_once(*this);
 }
 
@@ -252,6 +259,7 @@ void StoredTensor::read_whole(std::span<std::byte> target) const {
 }
 
 void StoredTensor::peek(int64_t first_byte, std::span<std::byte> target) const {
+  require_values(*this);
   if (first_byte + std::ssize(target) > bytes) {
     fail(where(), ": found ", bytes, " bytes, expected at least ", first_byte + std::ssize(target));
   }
@@ -292,6 +300,11 @@ std::vector<float> StoredTensor::read_floats(int64_t first, int64_t count) const
   return values;
 }
 
+float StoredTensor::read_scale(int64_t index) const {
+  require_dtype(kFloatTypes);
+  return has_values ? read_floats(index, 1)[0] : 1;
+}
+
 void TensorStream::read(std::span<std::byte> piece) {
   if (!tensor_.checksum) {
     tensor_.read(std::exchange(position_, position_ + std::ssize(piece)), piece);
@@ -309,7 +322,7 @@ void TensorStream::read(std::span<std::byte> piece) {
 
 bool are_equal(const StoredTensor& first, const StoredTensor& second) {
   if (first.type != second.type || first.shape != second.shape) return false;
-  for (int64_t start = 0; start < first.bytes; start += kPartBytes) {
+  for (int64_t start = 0; first.has_values && start < first.bytes; start += kPartBytes) {
     const int64_t count = std::min(kPartBytes, first.bytes - start);
     if (first.read_elements<char>(start, count) != second.read_elements<char>(start, count)) {
       return false;
@@ -326,6 +339,7 @@ SafetensorsFile read_safetensors(const Path& path) {
   const Json header = in_context(path.string(), [&] { return parse_header(text); });
   const auto metadata = std::make_shared<const std::map<std::string, std::string>>(
       without_checksums(member(header, kMetadata)));
+  const bool has_values = !exists(path.parent_path() / kHeadersOnlyFile);
 
   std::map<std::string, StoredTensor> tensors;
   for (const auto& item : header.items()) {
@@ -336,6 +350,7 @@ SafetensorsFile read_safetensors(const Path& path) {
     tensor.file = file;
     tensor.metadata = metadata;
     tensor.offset = start;
+    tensor.has_values = has_values;
     in_context(tensor.where(), [&] {
       parse_entry(item.value(), tensor);
       tensor.checksum = parse_checksum(member(header, kMetadata), tensor.name);
@@ -344,7 +359,7 @@ SafetensorsFile read_safetensors(const Path& path) {
       tensor.guard = std::make_shared<ChecksumGuard>(tensor.offset, tensor.bytes, *tensor.checksum);
     }
   }
-  require_exact_cover(tensors, start, *file);
+  require_exact_cover(tensors, start, *file, has_values);
   return {file, std::move(tensors)};
 }
 

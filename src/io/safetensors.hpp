@@ -16,6 +16,9 @@ namespace moeq {
 
 inline constexpr const char* kSingleFile = "model.safetensors";
 inline constexpr const char* kIndexFile = "model.safetensors.index.json";
+// In a folder that has a file of this name, every shard ends with its header. That is enough to
+// judge a model before its weights are downloaded.
+inline constexpr const char* kHeadersOnlyFile = ".moeq-headers-only";
 inline constexpr const char* kChecksumPrefix = "crc32c:";
 inline constexpr std::size_t kMaxTensorNameLength = 512;
 inline constexpr std::size_t kMaxTensors = 1'000'000;  // Of a checkpoint.
@@ -31,6 +34,12 @@ struct TensorInfo {
   std::string type;  // As the format spells it. Tensors that are only copied may have any.
   Shape shape;
   int64_t bytes = 0;
+};
+
+// From reading a tensor of which only the header is there. It is no refusal of the checkpoint.
+class ValuesNeeded : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
 
 class ChecksumGuard;
@@ -65,6 +74,8 @@ struct StoredTensor : TensorInfo {
   }
   // Of a bf16, fp16 or fp32 tensor.
   [[nodiscard]] std::vector<float> read_floats(int64_t first, int64_t count) const;
+  // One that a reader takes when it opens a module. It is 1 where there are no values.
+  [[nodiscard]] float read_scale(int64_t index) const;
 
   // The transpose of some of this matrix's columns, or a range of this vector.
   [[nodiscard]] StoredTensor transposed(int64_t first, int64_t count) const;
@@ -75,6 +86,7 @@ struct StoredTensor : TensorInfo {
   int64_t stored_columns = 0;  // Of the matrix in the file, if this is a transpose.
   std::string stored_name;     // In the file, if that is not `name`.
   int64_t offset = 0;
+  bool has_values = true;
   std::optional<std::uint32_t> checksum;  // Unless this is a part or a transpose.
   std::shared_ptr<ChecksumGuard> guard;   // Of the tensor in the file, which its views share.
 };
@@ -103,7 +115,7 @@ struct SafetensorsFile {
   std::map<std::string, StoredTensor> tensors;
 };
 
-// Checks that the tensors fill the file exactly.
+// Checks that the tensors fill the file exactly, unless the folder has only headers.
 SafetensorsFile read_safetensors(const Path& path);
 
 }  // namespace moeq

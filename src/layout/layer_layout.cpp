@@ -119,6 +119,16 @@ std::vector<std::string> LayerLayout::schemes() const {
   return names;
 }
 
+int64_t LayerLayout::parameters() const {
+  int64_t of_one = block(0).biases();
+  for (const MatrixLayout& matrix : block(0).matrices) {
+    of_one += (matrix.gated ? 2 : 1) * matrix.rows * matrix.columns;
+  }
+  // Without a gate, the place of its biases is unused.
+  if (function().has_biases && !function().has_gate) of_one -= intermediate();
+  return of_one * experts();
+}
+
 int64_t LayerLayout::largest_block_bytes() const {
   return std::ranges::max_element(kinds_, {}, &BlockLayout::bytes)->bytes;
 }

@@ -45,6 +45,7 @@ class LayerLayout {
   [[nodiscard]] int64_t offset_for(int place, const LayerLayout& other, int expert) const;
   [[nodiscard]] std::vector<std::string> schemes() const;  // Of each kind's last matrix.
   [[nodiscard]] int64_t largest_block_bytes() const;
+  [[nodiscard]] int64_t parameters() const;  // The weights and biases that the blocks stand for.
   [[nodiscard]] bool is_mixed() const { return kinds_.size() > 1; }
   [[nodiscard]] bool is_dense() const { return kinds_.front().is_dense(); }
   [[nodiscard]] const ExpertFunction& function() const { return kinds_.front().function; }

@@ -260,6 +260,21 @@ BlockSource unpack_block(const BlockLayout& layout, const std::byte* block,
   return sources;
 }
 
+BlockSource describe_block(const BlockLayout& layout, const std::string& name,
+                           const decltype(MatrixSource::read)& read) {
+  BlockSource sources;
+  for (const Projection projection : std::span(kProjections).last(layout.is_dense() ? 1 : 3)) {
+    const MatrixLayout& matrix = layout.matrix_of(projection);
+    sources.push_back({.name = name,
+                       .scheme = matrix.scheme,
+                       .rows = matrix.rows,
+                       .columns = matrix.columns,
+                       .input_scale = 1,
+                       .read = read});
+  }
+  return sources;
+}
+
 float input_scale_of(const MatrixLayout& layout, const std::byte* block) {
   const bool is_static = layout.scheme.scaling == ActivationScaling::Static;
   return is_static ? *at_byte<float>(block, layout.input_scale_offset) : 0.0F;

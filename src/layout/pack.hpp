@@ -27,6 +27,9 @@ std::vector<MatrixSource> unpack_matrix(const MatrixLayout& layout, const std::b
                                         const std::string& name);
 BlockSource unpack_block(const BlockLayout& layout, const std::byte* block,
                          const std::string& name);
+// The schemes and sizes alone, of a block whose bytes are not at hand.
+BlockSource describe_block(const BlockLayout& layout, const std::string& name,
+                           const decltype(MatrixSource::read)& read);
 
 // Zero unless the scheme has one.
 float input_scale_of(const MatrixLayout& layout, const std::byte* block);

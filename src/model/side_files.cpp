@@ -13,6 +13,8 @@ namespace moeq {
 namespace {
 
 constexpr const char* kTemplates = "additional_chat_templates";
+constexpr const char* kCard = "README.md";
+constexpr const char* kFirstCard = "README_SOURCE.md";
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 
 constexpr std::array kOfModel = {"tokenizer.json",
@@ -37,9 +39,9 @@ constexpr std::array kOfModel = {"tokenizer.json",
                                  "processor_config.json",
                                  "video_preprocessor_config.json"};
 // In any letter case, and with no ending, ".md" or ".txt".
-constexpr std::array kDocuments = {"readme",          "readme[-_.]??",   "licen[cs]e",
-                                   "licen[cs]e[-_]*", "*[-_]licen[cs]e", "notice",
-                                   "copying",         "use_policy",      "usage_policy"};
+constexpr std::array kDocuments = {
+    "readme", "readme[-_.]??", "licen[cs]e", "licen[cs]e[-_]*", "*[-_]licen[cs]e",
+    "notice", "copying",       "use_policy", "usage_policy",    "readme_source"};
 
 template <class Patterns>
 bool matches_any(const Patterns& patterns, const std::string& name) {
@@ -54,6 +56,8 @@ bool is_document(const Path& name) {
   return (ending.empty() || ending == ".md" || ending == ".txt") &&
          matches_any(kDocuments, lower_case(name.stem()));
 }
+
+bool is_card(const std::string& name) { return lower_case(name) == lower_case(kCard); }
 
 bool is_within(const Path& path, const Path& folder) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
@@ -154,10 +158,18 @@ SideFiles::SideFiles(const Path& source, const Json& config, const std::set<std:
   }
 }
 
-void SideFiles::copy_to(const Path& target) const {
+std::string SideFiles::card() const {
+  const auto name = std::ranges::find_if(documents, is_card);
+  return name == documents.end() ? "" : read_text(source / *name, kMaxJsonBytes);
+}
+
+void SideFiles::copy_to(const Path& target, const std::string& new_card) const {
+  if (!new_card.empty()) write_text(target / kCard, new_card);
   for (const auto* names : {&of_model, &documents}) {
     for (const std::string& name : *names) {
-      const Path copy = target / name;
+      const bool is_replaced = !new_card.empty() && is_card(name);
+      const Path copy = target / (is_replaced ? kFirstCard : name);
+      if (is_replaced && (documents.contains(kFirstCard) || exists(copy))) continue;
       create_directories(copy.parent_path());
       copy_file(source / name, copy);
       permissions(copy, std::filesystem::perms::owner_write, std::filesystem::perm_options::add);

@@ -114,6 +114,9 @@ Json inspect(const WritePlan& plan) {
   const Json all = inspect(plan.model);
   return {{"layers", all["layers"]},
           {"linears", all["linears"]},
+          {"model_type", all["model_type"]},
+          {"weighs_input", plan.model.shape().functions.back().weighs_input},
+          {"serve_command", plan.planned.serve_command},
           {"bytes", plan.tensor_bytes()},
           {"bits_per_weight", plan.bits_per_weight()},
           {"warnings", plan.planned.warnings}};

@@ -2,10 +2,12 @@ import functools
 import os
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from formats import MODEL, save_in_format
 from hypothesis import settings
+from mock_hub import MockHub, serving
 from tiny_models import save_tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
@@ -25,6 +27,20 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """With an empty cache, and `tmp_path` as the working folder."""
+    mock, constants = MockHub(), huggingface_hub.constants
+    with serving(mock) as address:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.chdir(tmp_path)
+        yield mock
 
 
 @pytest.fixture(scope="session")

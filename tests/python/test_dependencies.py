@@ -17,7 +17,7 @@ CORE = [
     *("parallel", "moe", "api"),
 ]
 PYTHON = [
-    *("_core", "_lazy", "_terminal", "_progress", "_sources"),
+    *("_core", "_lazy", "_terminal", "_progress", "_sizes", "_hub", "_sources"),
     *(
         "_torch",
         "_parallel",

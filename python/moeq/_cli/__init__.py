@@ -1,24 +1,35 @@
 """The `moeq` command."""
 
+import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from moeq._cli.arguments import make_parser
+from moeq._cli.arguments import parse
+from moeq._cli.parser import UsageError
+from moeq._progress import plain_logs
 from moeq._terminal import one_line, printable_libraries
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
+    try:
+        return _run(parse(sys.argv[1:] if arguments is None else arguments))
+    except UsageError as error:
+        name = error.command
+        print(f"{name}: error: {one_line(error)} (see {name} --help)", file=sys.stderr)
+        return 2
+
+
+def _run(options: argparse.Namespace) -> int:
     # As an exception, a polite kill stops the work as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with printable_libraries():
+        with printable_libraries(), plain_logs():
             options.run(options)
         sys.stdout.flush()
+    except UsageError:
+        raise
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -7,7 +7,7 @@ from typing import Any
 
 from moeq import _core
 from moeq._calibration.text import read_sample
-from moeq._cli.options import TOKENS, linear_algebra_device, require
+from moeq._cli.options import TOKENS, linear_algebra_device, place_of, require
 from moeq._lazy import require_extra, require_torch
 from moeq._sources import find_checkpoint, local_path
 from moeq._terminal import printable
@@ -79,7 +79,8 @@ def run_eval(options: argparse.Namespace) -> None:
             options.batch_size or _BATCH_SIZE,
             options.chat,
         )
-    folders, source = [*map(find_checkpoint, options.source)], find_checkpoint(options.against)
+    folders = [find_checkpoint(name, place_of(options)) for name in options.source]
+    source = find_checkpoint(options.against, place_of(options, "against_"))
     reports: list[dict[str, Any]] = [{"checkpoint": name} for name in options.source]
     if options.text is not None:
         tokens, window = options.tokens or TOKENS, options.window or _WINDOW

@@ -3,10 +3,20 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from moeq._hub import Place
+from moeq._sources import local_path
+
 if TYPE_CHECKING:
     import torch
 
 TOKENS = 16384
+
+
+def place_of(options: argparse.Namespace, prefix: str = "") -> Place:
+    """With the prefix "against_", that of the source."""
+    revision, subfolder = (getattr(options, prefix + name) for name in ("revision", "subfolder"))
+    cache = options.cache_dir and local_path(options.cache_dir)
+    return Place(revision, subfolder, cache, options.token, options.local_files_only)
 
 
 def linear_algebra_device(options: argparse.Namespace) -> "torch.device":

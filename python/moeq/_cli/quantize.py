@@ -2,96 +2,56 @@
 
 import argparse
 import json
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from moeq import _core
-from moeq._calibration.data_sets import names_data_set, read_data_set
-from moeq._calibration.text import Sample, read_sample
-from moeq._cli.options import TOKENS, linear_algebra_device, require
-from moeq._cli.report import format_plan, size_text
-from moeq._lazy import require_torch
+from moeq._cli.card import Card
+from moeq._cli.options import place_of, require
+from moeq._cli.report import format_plan
+from moeq._cli.source_runs import SourceRuns
 from moeq._progress import progress_bar
-from moeq._sources import find_checkpoint, local_path
+from moeq._sizes import size_text
+from moeq._sources import Warn, examine, find_checkpoint, local_path
 from moeq._terminal import one_line, warn
 
-if TYPE_CHECKING:
-    import torch
-
-    from moeq._calibration.calibrate import Calibrator
-    from moeq._calibration.streamed import StreamedModel
-
-
-class _SourceRuns:
-    """All that needs the source to be run. Each part is made when it is first needed, so that what
-    the core refuses is refused before PyTorch loads.
-    """
-
-    def __init__(self, source: Path, options: argparse.Namespace) -> None:
-        self._source, self._options = source, options
-        self._tokens = options.calibration_tokens or TOKENS
-        self._sample: Sample | None = None
-        self.calibration: _core.Calibration | None = None
-        if (text := options.calibration) is None:
-            return
-        if names_data_set(text) and text != "self":
-            self._sample = read_data_set(text, self._tokens)
-        elif text != "self":
-            self._sample = read_sample(local_path(text), self._tokens)
-        inputs = f"{self._tokens} tokens of {self._sample.digest() if self._sample else text}"
-        self.calibration = _core.Calibration(
-            lambda *turn: self._calibrator(*turn), options.static, inputs
-        )
-
-    @cached_property
-    def _model(self) -> "StreamedModel":
-        with require_torch("--calibration" if self.calibration else "Choosing widths"):
-            from moeq._calibration.streamed import StreamedModel
-        return StreamedModel(self._source, linear_algebra_device(self._options), as_stored=True)
-
-    @cached_property
-    def _windows(self) -> "torch.Tensor":
-        model = self._model
-        from moeq._calibration.calibrate import WINDOW
-        from moeq._calibration.sampling import sample_windows
-
-        if self._sample:
-            return model.windows(self._sample, WINDOW, self._tokens)
-        return sample_windows(self._source, self._tokens, model.device)
-
-    @cached_property
-    def _calibrator(self) -> "Calibrator":
-        model = self._model
-        from moeq._calibration.calibrate import Calibrator
-        from moeq._calibration.expert_inputs import ExpertInputs
-
-        return Calibrator(ExpertInputs(model, self._windows), warn)
-
-    def costs(self) -> list[list[float]]:
-        model = self._model
-        from moeq._calibration.sensitivity import sensitivities
-
-        layers = sensitivities(model, self._windows if self.calibration else None)
-        return [costs.sum(dim=1).tolist() for costs in layers.values()]
-
-    def warnings(self) -> list[str]:
-        return self._calibrator.warnings() if self.calibration else []
+Plan = dict[str, Any]
 
 
 def _write(
     source: Path,
     options: argparse.Namespace,
+    card: Card,
+    warn: Warn,
     quantization: _core.Quantization | None = None,
-    runs: _SourceRuns | None = None,
-) -> None:
-    target, calibration = local_path(options.target), runs.calibration if runs else None
+    calibration: _core.Calibration | None = None,
+) -> Plan:
+    plan: Plan = {}
+
+    def make_card(plan_text: str, source_card: bytes) -> str:
+        plan.update(json.loads(plan_text))
+        return card(plan, source_card)
+
     with progress_bar("Writing", of_bytes=True) as progress:
         warnings = _core.write_checkpoint(
-            source, target, quantization, options.format, progress, calibration, warn
+            source,
+            local_path(options.target),
+            quantization,
+            options.format,
+            progress,
+            calibration,
+            warn,
+            options.max_shard_size,
+            make_card,
         )
-    for warning in warnings + (runs.warnings() if runs else []):
+    for warning in warnings:
         warn(warning)
+    return plan
+
+
+def _print_summary(options: argparse.Namespace) -> None:
+    target = local_path(options.target)
     experts = _core.Model(target, None).summarize_experts()
     print(
         f"Wrote {one_line(target)}: experts of {size_text(experts.bytes)}, "
@@ -128,43 +88,86 @@ def _quantization(options: argparse.Namespace, scheme: str | None) -> _core.Quan
     return quantization
 
 
-def _pick_best(options: argparse.Namespace, has_budget: bool) -> tuple[str, float | None]:
-    """The scheme, and the budget that comes with it unless the user has one."""
-    scheme, bits = _core.best_for(options.format)
-    bits = None if has_budget else bits
-    print(f"In this format, best is --scheme {scheme}{f' --bits {bits}' * bool(bits)}", flush=True)
-    return scheme, bits
+class Job:
+    """One `moeq quantize`. Making it checks the options, and reads the calibration text."""
+
+    def __init__(self, options: argparse.Namespace, warn: Warn) -> None:
+        self._options, self._warn = options, warn
+        self._has_budget = options.bits is not None or options.size is not None
+        self._own_bits: float | None = None  # The budget that comes with --scheme best.
+        self.picked: str | None = None
+        if ((scheme := options.scheme) or "").lower() == "best":
+            scheme, bits = _core.best_for(options.format)
+            if bits and not self._has_budget:
+                self._has_budget, self._own_bits = True, bits
+            budget = f" --bits {bits}" if self._own_bits else ""
+            self.picked = f"In this format, best is --scheme {scheme}{budget}"
+        needs_text = ["static", "calibration_tokens", *["device"] * (not self._has_budget)]
+        require(options, "calibration", *needs_text)
+        self._quantization = _quantization(options, scheme)
+        self._runs = SourceRuns(options, warn)
+
+    def run(self) -> Plan:
+        options, runs, place = self._options, self._runs, place_of(self._options)
+        if options.dry_run and not self._has_budget:
+            with suppress(_core.ValuesNeeded):
+                return examine(options.source, place, self._plan, self._warn)
+        runs.source = source = find_checkpoint(options.source, place, self._judge, self._warn)
+        if self._has_budget:
+            planner = self._planner(source)
+            self._quantization = planner.choose(runs.costs() if planner.has_choice else [])
+        if options.dry_run:
+            return self._plan(source)
+        card = Card(source, options, self._warn, self._quantization.config, self.picked)
+        plan = _write(source, options, card, self._warn, self._quantization, runs.calibration)
+        for warning in runs.warnings():
+            self._warn(warning)
+        return plan
+
+    def _plan(self, source: Path) -> Plan:
+        request = self._quantization, self._options.format, self._runs.calibration
+        plan: Plan = json.loads(_core.plan_checkpoint(source, *request))
+        return plan
+
+    def _planner(self, source: Path) -> _core.WidthPlanner:
+        options = self._options
+        planner = _core.WidthPlanner(
+            source,
+            self._quantization,
+            options.format,
+            self._runs.calibration,
+            self._own_bits or options.bits,
+            options.size,
+            may_be_passed=self._own_bits is not None,
+        )
+        self._check_destination()
+        return planner
+
+    def _check_destination(self) -> None:
+        if not self._options.dry_run:
+            _core.check_destination(local_path(self._options.target))
+
+    def _judge(self, headers: Path) -> None:
+        self._check_destination()
+        (self._planner if self._has_budget else self._plan)(headers)
 
 
 def run_quantize(options: argparse.Namespace) -> None:
-    has_budget = options.bits is not None or options.size is not None
-    scheme, own_bits = options.scheme, None
-    if (scheme or "").lower() == "best":
-        scheme, own_bits = _pick_best(options, has_budget)
-        has_budget = has_budget or own_bits is not None
-    require(options, "calibration", "static", "calibration_tokens", *["device"] * (not has_budget))
-    quantization = _quantization(options, scheme)
-    source = find_checkpoint(options.source, warn)
-    runs = _SourceRuns(source, options)
-    if has_budget:
-        planner = _core.WidthPlanner(
-            source,
-            quantization,
-            options.format,
-            runs.calibration,
-            own_bits or options.bits,
-            options.size,
-            may_be_passed=own_bits is not None,
-        )
-        if not options.dry_run:
-            _core.check_destination(local_path(options.target))
-        quantization = planner.choose(runs.costs() if planner.has_choice else [])
+    job = Job(options, warn)
+    if job.picked:
+        print(job.picked, flush=True)
+    plan = job.run()
     if options.dry_run:
-        plan = _core.plan_checkpoint(source, quantization, options.format, runs.calibration)
-        print(format_plan(json.loads(plan)))
+        print(format_plan(plan))
     else:
-        _write(source, options, quantization, runs)
+        _print_summary(options)
 
 
 def run_convert(options: argparse.Namespace) -> None:
-    _write(find_checkpoint(options.source, warn), options)
+    def judge(headers: Path) -> None:
+        _core.check_destination(local_path(options.target))
+        _core.plan_checkpoint(headers, None, options.format, None)
+
+    source = find_checkpoint(options.source, place_of(options), judge, warn)
+    _write(source, options, Card(source, options, warn), warn)
+    _print_summary(options)

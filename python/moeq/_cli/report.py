@@ -5,18 +5,11 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from moeq._sizes import size_text
 from moeq._terminal import printable, ranges_text
 
 
-def size_text(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
-
-
-def _schemes(group: dict[str, Any]) -> str:
+def schemes_text(group: dict[str, Any]) -> str:
     gate, up, down = group["gate"], group["up"], group["down"]
     if gate == up == down:
         return str(gate)
@@ -34,7 +27,7 @@ def _scheme_lines(report: dict[str, Any]) -> Iterator[str]:
             yield f"  function: {function}"
         for index, group in enumerate(groups):
             differs = "  (differs)" if index else ""
-            yield f"  experts {ranges_text(group['experts'])}: {_schemes(group)}{differs}"
+            yield f"  experts {ranges_text(group['experts'])}: {schemes_text(group)}{differs}"
 
     if report["linears"]:
         yield ""

@@ -1,10 +1,9 @@
 """Parses the values of options."""
 
 import argparse
-import re
 from contextlib import suppress
 
-_SIZE = re.compile(r"(\d+\.?\d*) ?(?:([KMGT])(i?))?B?", re.ASCII | re.IGNORECASE)
+from moeq._sizes import parse_size
 
 
 def count(text: str) -> int:
@@ -47,13 +46,26 @@ def amount(text: str) -> float:
 
 
 def size(text: str) -> int:
-    """GB are powers of 1000, and GiB of 1024."""
-    if match := _SIZE.fullmatch(text):
-        number, prefix, is_binary = match.groups()
-        power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-        if (total := float(number) * (1024 if is_binary else 1000) ** power) < 2**62:
-            return int(total)
-    raise argparse.ArgumentTypeError(f"found {text!r}, expected a size such as 20GiB or 500MB")
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"found {text!r}, expected an integer from 0 to 2^64 - 1")
+    return int(text)
+
+
+def names_picture(text: str) -> bool:
+    return text.lower().endswith(".png")
+
+
+def picture(text: str) -> str:
+    if text and not names_picture(text):
+        raise argparse.ArgumentTypeError(f"found {text!r}, expected a name that ends in .png")
+    return text
 
 
 def names(text: str) -> list[str]:

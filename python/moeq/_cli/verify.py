@@ -96,21 +96,7 @@ def _costliest(experts: list[dict[str, Any]]) -> Iterator[str]:
             yield f"  {part['cost'] / total:7.2%}  layer {part['layer']}, expert {part['expert']}"
 
 
-def _heat_map(experts: list[dict[str, Any]]) -> Iterator[str]:
-    within = [part["error"] for part in experts if part["error"] <= part["limit"]] or [0]
-    low, high = min(within), max(within)
-    rows: dict[int, str] = {}
-    for part in experts:
-        level = min(9, int(10 * (part["error"] - low) / (high - low))) if high > low else 0
-        mark = "!" if part["error"] > part["limit"] else str(level)
-        rows[part["layer"]] = rows.get(part["layer"], "") + mark
-    yield f"Layers by experts: 0 is {low:.2%}, 9 is {high:.2%}, ! is past the limit"
-    count = len(experts) // len(rows)
-    yield " " * 8 + "".join(f"{first:<10}" for first in range(0, count, 10)).rstrip()
-    yield from (f"  {layer:4}  {row}" for layer, row in rows.items())
-
-
-def report_lines(report: Report, heat_map: bool) -> Iterator[str]:
+def report_lines(report: Report) -> Iterator[str]:
     yield f"Tensors: {report['tensors']}, all accounted for and finite"
     unchecked = report["tensors"] - report["checksums"]
     yield f"Checksums: {report['checksums']} match" + f", {unchecked} tensors have none" * (
@@ -135,6 +121,3 @@ def report_lines(report: Report, heat_map: bool) -> Iterator[str]:
             yield ""
             yield title
             yield from _listing(parts)
-    if heat_map:
-        yield ""
-        yield from _heat_map(report["experts"])

@@ -3,12 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moeq import _core
 
 # Some templates write today's date, and the same file must give the same tokens tomorrow.
 _FIXED_DATE = "{% macro strftime_now(format) %}January 1, 2025{% endmacro %}{{ '' }}"
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+def _require_template(folder: Path, tokenizer: Any) -> None:
+    if tokenizer.chat_template is None:
+        raise _core.Error(f"{folder}: found no chat template, expected one for messages")
 
 
 @contextmanager
@@ -24,8 +34,7 @@ def _naming_the_template(folder: Path) -> Iterator[None]:
 def conversation_text(
     folder: Path, tokenizer: Any, messages: list[dict[str, Any]], tools: Any
 ) -> str:
-    if tokenizer.chat_template is None:
-        raise _core.Error(f"{folder}: found no chat template, expected one for messages")
+    _require_template(folder, tokenizer)
     with _naming_the_template(folder):
         template = _FIXED_DATE + tokenizer.get_chat_template(tools=tools)
         return str(
@@ -54,11 +63,13 @@ def opening_tokens(folder: Path, tokenizer: Any) -> list[int]:
     return []
 
 
-def encode_question(folder: Path, tokenizer: Any, prompt: str) -> Any:
+def encode_conversation(folder: Path, tokenizer: Any, messages: list[Message]) -> Any:
+    """Up to where the assistant's answer starts, as [1, tokens]."""
+    _require_template(folder, tokenizer)
     with _naming_the_template(folder):
-        return tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            return_tensors="pt",
-            return_dict=True,
+        text = tokenizer.apply_chat_template(
+            [message._asdict() for message in messages], add_generation_prompt=True, tokenize=False
         )
+    if messages[0].role == "system" and not all(w in text for w in messages[0].content.split()):
+        raise _core.Error(f"{folder}: found a chat template that drops --system, expected it kept")
+    return tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]

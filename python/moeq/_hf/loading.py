@@ -1,5 +1,6 @@
 """Loads a checkpoint as a transformers model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from moeq._hf.pretrained import (
 )
 from moeq._hf.quantizer import Loading, MoeqConfig, current_loading, require_stored_experts
 from moeq._hf.routers import adapt_routers
+from moeq._hub import Place
 from moeq._parallel.model import describe_model, keep_in_step
 from moeq._parallel.ranks import ExpertParallel, Ranks
 from moeq._sources import (
@@ -30,32 +32,24 @@ from moeq._sources import (
     find_checkpoint,
     parse_quantization,
     warn_of_second_rounding,
+    whole_model,
 )
-from moeq._torch.devices import Device, check_device, follow_thread_setting
+from moeq._torch.devices import Device, check_device, default_device, follow_thread_setting
 from moeq._torch.modules import is_reference
 from moeq._torch.tensors import read_tensor
 
 # Arguments of from_pretrained that would not reach the experts, and what to do in their place.
 _REFUSED = {
-    "a folder that huggingface_hub.snapshot_download has filled": (
-        "cache_dir",
-        "force_download",
-        "local_files_only",
-        "proxies",
-        "revision",
-        "token",
-    ),
+    "HTTPS_PROXY in the environment": ("proxies",),
     "the config and all weights to come from `path`": (
         "adapter_kwargs",
         "config",
         "gguf_file",
         "key_mapping",
         "state_dict",
-        "subfolder",
         "use_safetensors",
         "variant",
     ),
-    "`device`": ("device_map",),
     "`quantization`": ("quantization_config",),
     "none, since a missing or misshapen tensor is an error": (
         "ignore_mismatched_sizes",
@@ -66,6 +60,7 @@ _REFUSED = {
 # Attributes of a config that from_pretrained takes as arguments of its own.
 _NO_SETTINGS = ("dtype", "torch_dtype", "distributed_config", "fusion_config")
 
+_SPREADING = ("balanced", "balanced_low_0", "sequential", "disk")
 _EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "embedding.weight")
 
 
@@ -82,7 +77,7 @@ class _Unread:
 
 def load_model(
     path: Source,
-    device: Device = "cpu",
+    device: Device | None = None,
     quantization: QuantizationRequest = None,
     backend: str = "auto",
     parallel: ExpertParallel | None = None,
@@ -94,9 +89,10 @@ def load_model(
 
     `quantization`, `backend` and `parallel` are as in `load_experts`. With `decoding="graph"`,
     `generate` replays a CUDA graph for each token, and "compile" adds torch.compile. Other
-    arguments, such as `dtype` or a setting of the config, are those of `from_pretrained`.
+    arguments, such as `revision`, `device_map`, `dtype` or a setting of the config, are those of
+    `from_pretrained`. Without a device, the model is on the CPU.
     """
-    target = check_device(device)
+    target = _one_device(device, kwargs.pop("device_map", None))
     check_decoding(decoding, target, parallel is not None, backend)
     load = partial(_load, path, target, quantization, backend, kwargs)
     if parallel is None:
@@ -110,6 +106,19 @@ def load_model(
     model = ranks.together(target, partial(load, ranks), partial(describe_model, quantization))
     keep_in_step(model)
     return model
+
+
+def _one_device(device: Device | None, device_map: Any) -> torch.device:
+    if device_map == "auto":
+        return default_device() if device is None else check_device(device)
+    named = [device, *(device_map.values() if isinstance(device_map, Mapping) else [device_map])]
+    given = [each for each in named if each is not None] or ["cpu"]
+    if any(each in _SPREADING for each in given) or len({*map(check_device, given)}) > 1:
+        raise _core.Error(
+            f"device_map: found {' and '.join(dict.fromkeys(map(str, given)))}, expected one "
+            "device or 'auto'; `parallel` spreads the experts over several GPUs"
+        )
+    return check_device(given[0])
 
 
 def _take_settings(folder: Path, config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -133,10 +142,13 @@ def _load(
     ranks: Ranks | None,
 ) -> Any:
     is_reference(backend)
+    place = Place.take_from(kwargs)
+    if kwargs.get("use_safetensors"):
+        del kwargs["use_safetensors"]
     for expected, names in _REFUSED.items():
         if found := kwargs.keys() & names:
             raise _core.Error(f"{min(found)}: found this argument, expected {expected}")
-    folder = find_checkpoint(path)
+    folder = find_checkpoint(path, place, whole_model(quantization))
     follow_thread_setting()
     checkpoint = _core.Model(folder, parse_quantization(quantization))
     inventory = checkpoint.inventory()

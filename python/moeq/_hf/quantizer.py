@@ -116,6 +116,7 @@ class MoeqQuantizer(HfQuantizer):
     is_compileable = True
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        """Not by transformers' own code. saving.py takes its place."""
         return False
 
     def _process_model_before_weight_loading(
@@ -123,6 +124,10 @@ class MoeqQuantizer(HfQuantizer):
     ) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise _core.Error("found a distributed_config, expected load_model's `parallel`")
+        # Not above: this file is imported while transformers' models are still being defined.
+        from moeq._hf.saving import wrap_methods
+
+        wrap_methods()
         # All that is left to transformers is float. For a quantized checkpoint it would not convert
         # the tensors that it renames, such as Mixtral's router, to the model's dtype.
         self.pre_quantized = False
@@ -133,6 +138,7 @@ class MoeqQuantizer(HfQuantizer):
             loading = self._own_loading = self._open(model.config, checkpoint_files)
         self._folder, checkpoint, inventory, ranks, tensors, self._stand_ins = loading
         self._sources: dict[str, _core.LayerSource] = {}
+        self.stored_names: dict[str, str] = {}  # Of each packed module, or of its expert 0.
         self._replace_experts(model, checkpoint, ranks)
         self._replace_linears(model, checkpoint, inventory.linears, tensors)
         if self._stand_ins and tensors:
@@ -215,6 +221,7 @@ class MoeqQuantizer(HfQuantizer):
             for layer, name in found.items():
                 model.set_submodule(name, self._stand_ins.experts(layer))
             return
+        self.stored_names |= {name: checkpoint.expert_name(n, 0) for n, name in found.items()}
         sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
         if ranks is None:
             for layer, source in sources.items():
@@ -260,6 +267,7 @@ class MoeqQuantizer(HfQuantizer):
             if self._stand_ins:
                 model.set_submodule(name, self._stand_ins.linear(stored, plain, True))
             else:
+                self.stored_names[name] = stored
                 self._install(model, name, partial(Linear, source.layout), source).bias = plain.bias
 
 

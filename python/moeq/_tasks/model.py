@@ -7,7 +7,8 @@ from lm_eval.models.huggingface import HFLM
 
 from moeq._hf.loading import load_model
 from moeq._hf.pretrained import load_tokenizer
-from moeq._sources import find_checkpoint
+from moeq._hub import Place
+from moeq._sources import find_checkpoint, whole_model
 from moeq._torch.devices import default_device
 
 
@@ -21,7 +22,7 @@ class MoeqLM(HFLM):
         dtype: str | None = None,
         **settings: Any,
     ) -> None:
-        folder = find_checkpoint(pretrained)
+        folder = find_checkpoint(pretrained, Place.take_from(settings), whole_model(quantization))
         own: dict[str, Any] = {"dtype": dtype} if dtype else {}
         model = load_model(folder, device or default_device(), quantization, backend, **own)
         super().__init__(model, **for_harness(folder) | settings)

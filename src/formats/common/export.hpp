@@ -52,6 +52,7 @@ struct Export {
   Json config;  // It starts as the source's, without what says how that is stored.
   std::vector<WriteItem> items;
   ShardOptions shards;
+  std::string serve_command;  // Of the engine that runs it without moeq, up to the model's name.
   std::set<std::string> warnings;
   std::mutex warnings_mutex;  // Making the items may add some.
 };

@@ -15,7 +15,7 @@ double read_tensor_scale(const StoredTensor& tensor, const Module& module, bool 
     fail(tensor.where(), ": found the shape ", shape_text(tensor.shape),
          ", expected one scale for each matrix");
   }
-  const double stored = tensor.read_floats(count == 1 ? 0 : module.slice, 1)[0];
+  const double stored = tensor.read_scale(count == 1 ? 0 : module.slice);
   const double scale = divides ? 1 / stored : stored;
   if (!std::isfinite(stored) || !std::isfinite(static_cast<float>(scale))) {
     fail(tensor.where(), ": found ", stored, ", expected a finite scale");

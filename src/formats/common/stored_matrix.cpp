@@ -244,7 +244,7 @@ Grid per_slice(const StoredTensor& tensor, const Module& module, int64_t width) 
 }
 
 float read_input_scale(const StoredTensor& tensor, const Module& module) {
-  const float scale = tensor.read_floats(per_slice(tensor, module, 1).start(0), 1)[0];
+  const float scale = tensor.read_scale(per_slice(tensor, module, 1).start(0));
   if (!std::isfinite(scale) || scale <= 0) {
     fail(tensor.where(), ": found ", scale, ", expected a positive, finite activation scale");
   }
@@ -262,6 +262,24 @@ Shape read_shape(const StoredTensor& tensor, const Module& module) {
   }
   const auto sizes = tensor.read_elements<std::int32_t>(first, count);
   return {sizes.begin(), sizes.end()};
+}
+
+void settle_declared_size(const StoredTensor& tensor, Module& module) {
+  const Shape declared = read_shape(tensor, module);
+  module.settle_size(tensor, declared);
+  const Shape expected = {module.may_be_joined ? module.rows : module.slice_rows, module.columns};
+  if (!std::ranges::equal(std::span(declared).last(2), expected)) {
+    fail(tensor.where(), ": found ", shape_text(declared), ", expected ", shape_text(expected));
+  }
+}
+
+// With the padding of the last word.
+Shape size_of_codes(const StoredTensor& codes, const Storage& storage) {
+  Shape size = codes.shape;
+  if (size.empty()) return size;
+  if (storage.packing == Packing::Int8Pairs) size.back() *= 2;
+  if (storage.packing == Packing::Int32Offset) size.back() *= 32 / storage.scheme.weight_bits();
+  return size;
 }
 
 // A band would be a narrow strip of the slice, so all its rows are read at once.
@@ -313,6 +331,7 @@ void Module::require_rows_of_inputs(const StoredTensor& codes) const {
 std::vector<std::int32_t> read_groups(const StoredTensor& tensor, const Module& module,
                                       const Scheme& scheme) {
   tensor.require_dtype({DType::Int32});
+  if (!tensor.has_values) return {};
   auto groups = tensor.read_elements<std::int32_t>(
       per_slice(tensor, module, module.columns).start(0), module.columns);
   if (std::ranges::count(groups, -1) == module.columns) return {};
@@ -333,21 +352,13 @@ StoredMatrix open_quantized(const TensorStore& store, Module module, const Stora
   const StoredTensor& codes = store.at(storage.codes);
   module.require_rows_of_inputs(codes);
   StoredMatrix result{.tensors = {storage.codes, storage.scales}};
-  if (storage.shape.empty()) {
-    Shape size = codes.shape;
-    if (storage.packing == Packing::Int8Pairs && !size.empty()) size.back() *= 2;
-    module.settle_size(codes, size);
-  } else {
+  if (!storage.shape.empty()) {
     const StoredTensor& tensor = store.at(storage.shape);
-    const Shape declared = read_shape(tensor, module);
-    module.settle_size(tensor, declared);
     module.may_be_joined = module.may_be_joined && tensor.shape == Shape{module.slices, 4};
-    const Shape expected = {module.may_be_joined ? module.rows : module.slice_rows, module.columns};
-    if (!std::ranges::equal(std::span(declared).last(2), expected)) {
-      fail(tensor.where(), ": found ", shape_text(declared), ", expected ", shape_text(expected));
-    }
+    if (tensor.has_values) settle_declared_size(tensor, module);
     result.tensors.push_back(storage.shape);
   }
+  module.settle_size(codes, size_of_codes(codes, storage));
 
   MatrixSource& source = result.source;
   source = {.name = codes.where(), .rows = module.rows, .columns = module.columns};
@@ -355,7 +366,7 @@ StoredMatrix open_quantized(const TensorStore& store, Module module, const Stora
   in_context(source.name, [&] { storage.scheme.require_runnable(module.columns); });
   if (storage.scheme.reordered) {
     source.group_of_input = read_groups(store.at(storage.groups), module, storage.scheme);
-    settled.scheme.reordered = !source.group_of_input.empty();
+    settled.scheme.reordered = !codes.has_values || !source.group_of_input.empty();
     result.tensors.push_back(storage.groups);
   }
   if (storage.scheme.scaling == ActivationScaling::Static) {

@@ -45,6 +45,7 @@ std::string name_before_stacking(const std::string& stack, int64_t expert, bool 
 
 // Of a fused module, only this expert's share is read.
 bool holds_only(const StoredTensor& tensor, std::byte value, const Module& module) {
+  if (!tensor.has_values) return true;
   const int64_t slices = std::max<int64_t>(module.slices, 1);
   const int64_t first = tensor.bytes * module.slice / slices;
   const int64_t count = (tensor.bytes * (module.slice + 1) / slices) - first;

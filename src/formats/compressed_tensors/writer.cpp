@@ -351,8 +351,10 @@ void add_absent_routing_biases(const ModelBlocks& model, const Inventory& invent
 }
 
 void heed_engines(const ExportedModel& exported, const Family& family, Export& result) {
-  for (const std::string& obstacle : obstacles_for_vllm(exported))
+  const std::set<std::string> obstacles = obstacles_for_vllm(exported);
+  for (const std::string& obstacle : obstacles)
     result.warnings.insert("vLLM cannot run this checkpoint: " + obstacle);
+  if (obstacles.empty()) result.serve_command = "vllm serve";
   // transformers stops at an implementation that it does not know, and shows its name. Engines
   // that load the experts by themselves do not look at it.
   if (would_mislead_transformers(exported, family)) {

@@ -114,6 +114,7 @@ template <bool kPermutes>
 void plan(const ModelBlocks& model, const Inventory& inventory, const Request& request,
           Export& result) {
   plan_fastdeploy(model, inventory, settings_to_write(model.folder(), request, kPermutes), result);
+  result.serve_command = "fastdeploy serve --model";
 }
 
 }  // namespace

@@ -114,7 +114,7 @@ class StoredProjection {
 
   void read_activation_scale(const StoredTensor& tensor) {
     if (!tensor.shape.empty()) tensor.require_shape({1});
-    activation_ = tensor.read_floats(0, 1)[0];
+    activation_ = tensor.read_scale(0);
     if (!std::isnormal(activation_) || activation_ < 0) {
       fail(tensor.where(), ": found ", activation_, ", expected a positive, finite number");
     }

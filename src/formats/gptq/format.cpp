@@ -42,7 +42,8 @@ class GptqReader final : public ModuleReader {
     if (has("bias") && module.name.find(".experts.") != std::string::npos) {
       const StoredTensor& bias = store().at(module.tensor("bias"));
       bias.require_shape({module.rows});
-      if (std::ranges::count(bias.read_floats(0, module.rows), 0.0F) == module.rows) {
+      if (!bias.has_values ||
+          std::ranges::count(bias.read_floats(0, module.rows), 0.0F) == module.rows) {
         matrix.tensors.push_back(bias.name);
       }
     }
@@ -105,6 +106,8 @@ Convention gptq_convention(const Json& settings) {
     fail("is_marlin_format: found true, expected GPTQ's own layout");
   }
   Convention convention = sizes_in(settings, member(settings, "dynamic"));
+  convention.reorders =
+      member(settings, "desc_act") == true && member(settings, "static_groups") != true;
   const std::string key = first_key(settings, "checkpoint_format", "format");
   if (choice_in_any_case(settings, key, {"gptq", "gptq_v2"}) == 0) {
     convention.zeros =

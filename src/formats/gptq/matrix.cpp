@@ -160,7 +160,8 @@ StoredMatrix open_matrix(const TensorStore& store, Module module, const Conventi
                       .tensors = {codes.name, zeros.name, scales.name}};
   if (const std::string name = module.tensor("g_idx"); store.contains(name)) {
     result.source.group_of_input = read_groups(store.at(name), module, scheme);
-    scheme.reordered = !result.source.group_of_input.empty();
+    scheme.reordered = codes.has_values ? !result.source.group_of_input.empty()
+                                        : convention.reorders && scheme.groups(inputs) > 1;
     result.tensors.push_back(name);
   }
   result.source.scheme = scheme;

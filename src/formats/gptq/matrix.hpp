@@ -24,6 +24,7 @@ struct Convention {
   Words words = Words::OfInputs;
   Zeros zeros = Zeros::AsTheyAre;
   bool is_symmetric = false;
+  bool reorders = false;  // As the settings have it. Where g_idx has values, those tell.
   int bits = 0;
   int group_size = 0;          // 0 for the whole row.
   bool has_overrides = false;  // Of the last two, for some modules. The tensors then tell.

@@ -14,6 +14,10 @@ namespace {
 // inputs, and takes no memory, until someone asks for rows.
 BlockSource plain_view(const StoredBlock& stored) {
   const BlockLayout& layout = stored.packed_layout;
+  if (const std::string name = stored.packed->where(); !stored.packed->has_values) {
+    return describe_block(layout, name,
+                          [name](int64_t, int64_t) -> QuantizedRows { throw ValuesNeeded(name); });
+  }
   Buffer own_inputs;
   for (const MatrixLayout& matrix : layout.matrices) {
     if (!matrix.scheme.has_own_input()) continue;

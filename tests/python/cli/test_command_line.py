@@ -65,12 +65,12 @@ def test_a_users_words_stay_text(tiny, tmp_path):
 
 @pytest.mark.filterwarnings("always")
 def test_what_a_library_logs_warns_and_raises_stays_text(monkeypatch, caplog):
-    def misbehave(_):
+    def misbehave(*_):
         logging.getLogger("library").warning("\x1b[1munexpected\x1b[0m %s", ESCAPE)
         warnings.warn(f"odd {ESCAPE}", stacklevel=1)
         raise KeyError("rope_type")
 
-    monkeypatch.setattr(commands, "run_inspect", misbehave)
+    monkeypatch.setattr(commands, "examine", misbehave)
     result = run_cli("inspect", "a")
     assert caplog.messages == ["unexpected ?[2J??"]
     assert result.code == 1

@@ -86,6 +86,19 @@ def test_quantize_names_a_scheme_only_if_all_experts_have_it(tiny, tmp_path):
     assert ignored.endswith("; several schemes\n")
 
 
+def test_progress_in_a_log_is_plain_lines(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("moeq._progress._SECONDS_BETWEEN_LINES", 1e-9)
+    source = tiny(tokenizer=True)
+    written = run_cli("quantize", source, tmp_path, "--max-shard-size", "100KB").err
+    loaded = run_cli("generate", source, "--prompt", "5", "--max-new-tokens", 1).err
+    assert written.count("Writing: ") > 2
+    assert "Loading weights: " in loaded
+    assert all(
+        line and line.isascii() and line.isprintable()
+        for line in (written + loaded).split("\n")[:-1]
+    )
+
+
 def test_generate_needs_a_tokenizer(tiny):
     result = run_cli("generate", tiny(), "--prompt", "Hello")
     assert result.code == 1

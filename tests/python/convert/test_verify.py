@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import assert_refused, cli, distance, edited, read_tensors, run_cli
 from library_model import library_weights
+from matplotlib.image import imread
 from tiny_models import EXPERTS, FAMILIES
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -81,6 +82,37 @@ def test_swapped_experts_fail_and_show_in_the_list_and_the_heat_map(tiny, export
     assert ["past the limit" in line for line in worst] == [True, True, False]
     marks = [[mark == "!" for mark in line.split()[1]] for line in lines[-2:]]
     assert marks == [[False] * EXPERTS, [expert in (1, 4) for expert in range(EXPERTS)]]
+
+
+def test_the_picture_is_pale_for_a_healthy_model_and_marks_a_broken_expert(
+    tiny, exported, tmp_path
+):
+    def shares(folder):
+        """Of the pixels left of the colour bar: the warm ones, and those past the limit."""
+        picture = tmp_path / "errors.png"
+        flags = ["--against", tiny(), "--weights-only", "--json", "--heat-map", picture]
+        assert json.loads(run_cli("verify", folder, *flags).out)["experts"]
+        pixels = torch.from_numpy(imread(picture))[:, :780]
+        warm = pixels[..., 0] > pixels[..., 2] + 0.1
+        return float(warm.float().mean()), float((warm & (pixels[..., 1] == 0)).float().mean())
+
+    def spoil(tensors):
+        tensors["model.layers.1.mlp.experts.4.up_proj.weight"].zero_()
+
+    assert shares(exported) == (0, 0)
+    warm, past = shares(edited(exported, tmp_path / "spoilt", tensors=spoil))
+    assert 0.5 / (2 * EXPERTS) < past <= warm < 1 / (2 * EXPERTS)
+
+
+def test_the_text_map_has_a_fixed_scale_and_may_come_before_the_checkpoint(tiny, packed):
+    lines = cli("verify", "--heat-map", packed, "--against", tiny()).splitlines()
+    assert {*"".join(line.split()[1] for line in lines[-2:])} == {"2"}
+
+
+def test_a_picture_without_a_place_is_refused_before_the_work(tmp_path):
+    flags = ["verify", "absent", "--against", "absent"]
+    assert_refused(run_cli(*flags, "--heat-map", tmp_path / "no" / "a.png"), "a.png")
+    assert_refused(run_cli(*flags, "--heat-map=a.jpg"), ".png")
 
 
 def test_the_threshold_decides_the_exit_status(tiny, packed):

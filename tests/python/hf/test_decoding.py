@@ -10,7 +10,7 @@ import transformers
 from all_families import random_model
 from helpers import assert_refused, row_distances, run_cli
 from moeq import _core
-from moeq._cli.generate import continue_text
+from moeq._cli.answering import continue_text
 from moeq._hf import decoding
 from tiny_models import FAMILIES, save_tiny_model, save_tokenizer
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -137,8 +137,8 @@ def test_a_text_in_rounds_is_the_text_in_one(ends, load, tiny, tmp_path, capsys)
     prompt = PROMPTS[:1].to(model.device)
 
     def printed(first_round):
-        count = continue_text(model, tokenizer, prompt, 11, first_round, prints=True)
-        return count, capsys.readouterr().out
+        tokens = continue_text(model, tokenizer, prompt, 11, first_round, prints=True)
+        return len(tokens), capsys.readouterr().out
 
     whole = model.generate(prompt, max_new_tokens=11, do_sample=False, eos_token_id=-1)[
         0, 6:

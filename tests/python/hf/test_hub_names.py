@@ -7,7 +7,6 @@ from unittest import mock
 import huggingface_hub
 import pytest
 from helpers import assert_refused, run_cli
-from huggingface_hub.utils import filter_repo_objects
 from moeq._sources import find_checkpoint
 
 
@@ -32,9 +31,9 @@ def fill_cache(cache, source, uncached):
 
 def test_a_mistyped_path_is_not_sent(tmp_path):
     (tmp_path / "runs").mkdir()
-    with mock.patch("huggingface_hub.snapshot_download") as download:
+    with mock.patch("huggingface_hub.HfApi.model_info") as ask:
         assert_refused(run_cli("inspect", "runs/secret"), "runs/secret", "runs is a folder")
-    download.assert_not_called()
+    ask.assert_not_called()
 
 
 def test_a_cached_model_opens_beside_a_folder_of_its_owners_name(tiny, cache, tmp_path):
@@ -55,20 +54,11 @@ def test_half_a_download_is_refused(tiny, cache):
     snapshot = fill_cache(cache, tiny(shard_size="300KB"), [])
     shard = max(snapshot.glob("*.safetensors"))
     shard.unlink()
-    assert_refused(run_cli("inspect", "lab/moe"), shard.name)
+    assert_refused(run_cli("verify", "lab/moe"), shard.name)
 
 
 def test_the_hubs_advice_stays_whole():
     advice = f"401 Client Error. {'Request ID: 0123456789. ' * 12}\n\nAccept the terms and log in."
-    with mock.patch("huggingface_hub.snapshot_download", side_effect=OSError(advice)):
+    with mock.patch("huggingface_hub.HfApi.model_info", side_effect=OSError(advice)):
         result = run_cli("inspect", "lab/gated")
     assert_refused(result, "lab/gated", "401 Client Error", "Accept the terms and log in.")
-
-
-def test_the_download_has_code_drafts_templates_and_terms_but_no_second_weights():
-    wanted = ["modeling_moe.py", "mtp.safetensors", "additional_chat_templates/tools.jinja"]
-    wanted += ["adapter_config.json", "tokenizer.model.v3", "NOTICE", "MODEL_LICENSE", "licence"]
-    others = ["pytorch_model.bin", "consolidated.safetensors", "original/a.safetensors", "a.gguf"]
-    with mock.patch("huggingface_hub.snapshot_download", return_value="folder") as download:
-        find_checkpoint("lab/moe")
-    assert [*filter_repo_objects(wanted + others, **download.call_args.kwargs)] == wanted

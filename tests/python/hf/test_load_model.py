@@ -14,11 +14,11 @@ TOKENS = torch.tensor([[3, 5, 7]])
 @pytest.mark.parametrize(
     "argument",
     [
-        {"revision": "older"},
-        {"local_files_only": True},
-        {"subfolder": "other"},
+        {"proxies": {}},
+        {"use_safetensors": False},
         {"variant": "fp16"},
-        {"device_map": "auto"},
+        {"device_map": "balanced"},
+        {"device_map": {"model": "cpu", "lm_head": "disk"}},
         {"state_dict": {}},
     ],
     ids=lambda argument: next(iter(argument)),
@@ -26,6 +26,27 @@ TOKENS = torch.tensor([[3, 5, 7]])
 def test_an_argument_that_the_experts_would_not_follow_is_refused(tiny, argument):
     with pytest.raises(moeq.Error, match=f"^{next(iter(argument))}: found"):
         moeq.load_model(tiny(), **argument)
+
+
+def test_the_arguments_that_people_pass_are_taken(tiny, device):
+    expected = moeq.load_model(tiny(), device)
+    usual = {"trust_remote_code": True, "use_safetensors": True, "low_cpu_mem_usage": True}
+    usual |= {"torch_dtype": "auto", "revision": "main", "local_files_only": True, "token": None}
+    for device_map in (device, torch.device(device), {"": device}, {"a": device, "b": device}):
+        model = moeq.load_model(tiny(), device_map=device_map, **usual)
+        tokens = TOKENS.to(device)
+        assert torch.equal(model(tokens).logits, expected(tokens).logits)
+
+
+def test_the_automatic_device_is_the_gpu_if_there_is_one(tiny):
+    expected = "cuda" if torch.cuda.is_available() else "cpu"
+    assert moeq.load_model(tiny(), device_map="auto").device.type == expected
+
+
+@pytest.mark.gpu
+def test_two_devices_are_refused(tiny):
+    with pytest.raises(moeq.Error, match="found cpu and 0, expected one device"):
+        moeq.load_model(tiny(), "cpu", device_map={"": 0})
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])

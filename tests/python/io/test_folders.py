@@ -8,7 +8,7 @@ import moeq
 import pytest
 from helpers import assert_refused, assert_same_tensors, cli, edited, read_tensors, run_cli
 
-WRITTEN_ANYWAY = {"config.json", "generation_config.json", "model.safetensors"}
+WRITTEN_ANYWAY = {"config.json", "generation_config.json", "model.safetensors", "README.md"}
 
 
 def names_in(folder):
@@ -33,7 +33,7 @@ def test_known_side_files_come_along_and_the_rest_are_listed(source, tmp_path):
     private |= {"optimizer.safetensors", "additional_chat_templates/chats.jsonl"}
     add_files(source, *known, *private, "wandb/run.json", ".gitattributes", ".git/config")
     result = run_cli("quantize", source, tmp_path / "out")
-    assert names_in(tmp_path / "out") == WRITTEN_ANYWAY | known
+    assert names_in(tmp_path / "out") == WRITTEN_ANYWAY | known | {"README_SOURCE.md"}
     [warning] = result.err.splitlines()
     assert set(warning.rpartition(": ")[2].split(", ")) == private | {"wandb"}
 

@@ -64,6 +64,11 @@ def test_a_family_is_quantized_loaded_and_generates(family, tmp_path):
         inputs = [torch.randn(8, own.in_features)] if is_dense else routed_inputs()
         expected = run_theirs(model.get_submodule(name), *inputs)
         assert row_distances(own(*inputs), expected).max() < 0.04, name
+    assert loaded.num_parameters() == model.num_parameters()
+    loaded.save_pretrained(tmp_path / "saved")
+    again = moeq.load_model(tmp_path / "saved", backend="reference")
+    torch.testing.assert_close(again.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+    assert torch.equal(again(tokens[:, :3]).logits, loaded(tokens[:, :3]).logits)
     floats = model.state_dict()
     for name, tensor in loaded.state_dict().items():
         if name in floats:

@@ -378,6 +378,8 @@ def test_generate_under_torchrun_prints_the_same_text_once(tiny):
     assert lines == cli(*arguments).splitlines()
     assert len(lines[0].split()) == 6
     assert errors.count("on 2 x cpu") == 1
+    # Ranks that drew different tokens would be refused.
+    assert torchrun("-m", "moeq", *arguments, "--temperature", 9)[0] != lines
 
 
 def test_the_example_evens_out_the_ranks(tmp_path):

@@ -15,7 +15,8 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parall
 from sglang.srt.utils import is_cuda
 
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
-from moeq._sources import find_checkpoint
+from moeq._hub import Place
+from moeq._sources import find_checkpoint, whole_model
 
 
 def open_checkpoint() -> ServedCheckpoint:
@@ -29,10 +30,10 @@ def open_checkpoint() -> ServedCheckpoint:
             "--load-format": model.load_format not in ("auto", "safetensors"),
         }
     )
-    folder = find_checkpoint(
-        model.model_path, revision=model.revision, cache_dir=model.download_dir
-    )
-    return ServedCheckpoint(folder, json.loads(model.json_model_override_args).get("moeq"))
+    place = Place(model.revision, cache_dir=model.download_dir)
+    quantization = json.loads(model.json_model_override_args).get("moeq")
+    folder = find_checkpoint(model.model_path, place, whole_model(quantization))
+    return ServedCheckpoint(folder, quantization)
 
 
 def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:

@@ -15,7 +15,8 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.models.utils import extract_layer_index
 
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
-from moeq._sources import find_checkpoint
+from moeq._hub import Place
+from moeq._sources import find_checkpoint, whole_model
 
 _WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
 
@@ -44,10 +45,10 @@ def open_checkpoint() -> ServedCheckpoint:
         # vLLM's RoPE kernel for CPUs misreads DeepSeek's queries, which have an axis of heads.
         chosen = config.compilation_config.custom_ops
         chosen[:] = [*(op for op in chosen if op[1:] != "rotary_embedding"), "-rotary_embedding"]
-    folder = find_checkpoint(
-        model.model, revision=model.revision, cache_dir=config.load_config.download_dir
-    )
-    return ServedCheckpoint(folder, config.additional_config.get("moeq"))
+    place = Place(model.revision, cache_dir=config.load_config.download_dir, token=model.hf_token)
+    quantization = config.additional_config.get("moeq")
+    folder = find_checkpoint(model.model, place, whole_model(quantization))
+    return ServedCheckpoint(folder, quantization)
 
 
 def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:
