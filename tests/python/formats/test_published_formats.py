@@ -6,7 +6,7 @@ import moeq
 import oracle
 import pytest
 import torch
-from helpers import assert_refused, cli, edited, inspect, read_config, row_distances, run_cli
+from helpers import DATA, assert_refused, cli, edited, inspect, read_config, row_distances, run_cli
 from safetensors.torch import load_file
 
 FP4 = ["ct-mxfp4", "ct-nvfp4", "gptoss-mxfp4", "modelopt-nvfp4", "modelopt-nvfp4-sidefile"]
@@ -23,8 +23,8 @@ EXPERT = "model.layers.0.mlp.experts.3"
 
 
 @pytest.fixture(scope="module")
-def fixtures(shared):
-    return shared / "fixtures" / "more-formats"
+def fixtures():
+    return DATA / "published"
 
 
 def expected_of(folder):

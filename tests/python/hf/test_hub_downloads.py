@@ -2,20 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import huggingface_hub
 import moeq
 import pytest
 import torch
 from formats import FORMATS
-from helpers import assert_refused, cli, edited, inspect, run_cli
+from helpers import DATA, assert_refused, cli, edited, inspect, run_cli
 from moeq._hub import Place
 from moeq._sources import find_checkpoint
 
 NAME = "lab/moe"
 TOKENS = torch.tensor([[3, 5, 7]])
-DATA = Path(__file__).resolve().parents[2] / "data"
 STORED = sorted(path.parent for path in DATA.rglob("config.json"))
 
 
@@ -42,7 +40,7 @@ def test_nor_of_what_releases_and_other_tools_wrote(hub):
 
 
 def test_nor_of_the_external_fixtures(hub, shared):
-    for config in sorted((shared / "fixtures").rglob("config.json")):
+    for config in sorted((shared / "fixtures" / "compressed-tensors").rglob("config.json")):
         assert_inspected_from_headers(hub, config.parent)
 
 

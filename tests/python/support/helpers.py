@@ -4,11 +4,13 @@ import json
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from moeq._cli import main
 from safetensors.torch import load_file, save_file
 
+DATA = Path(__file__).resolve().parents[2] / "data"
 COMMAND = [sys.executable, "-m", "moeq"]
 SCHEMES = ["w4afp8", "w8a8", "w4a16", "w4a16-asym", "w4a8", "fp8-block", "fp8-channel"]
 

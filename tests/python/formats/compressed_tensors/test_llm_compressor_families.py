@@ -1,16 +1,14 @@
 """The other families in fp16, with ragged sizes and shared experts; and moeq's own exports."""
 
-from pathlib import Path
-
 import moeq
 import pytest
 import torch
-from helpers import assert_equal_but_for_ties, cli, distance, inspect, read_tensors
+from helpers import DATA, assert_equal_but_for_ties, cli, distance, inspect, read_tensors
 from moeq._torch import ops
 from safetensors.torch import load_file
 from tiny_models import FAMILIES
 
-FOLDERS = sorted((Path(__file__).resolve().parents[3] / "data" / "llm-compressor").glob("*/"))
+FOLDERS = sorted((DATA / "llm-compressor").glob("*/"))
 each_checkpoint = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 

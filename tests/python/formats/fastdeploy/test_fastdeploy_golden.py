@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 from helpers import (
+    DATA,
     assert_refused,
     assert_same_tensors,
     cli,
@@ -21,8 +22,8 @@ EXPERT = "ernie.layers.1.mlp.experts.0"
 
 
 @pytest.fixture
-def golden(shared):
-    return lambda name: load_file(shared / "fixtures" / "fastdeploy" / f"{name}.safetensors")
+def golden():
+    return lambda name: load_file(DATA / "fastdeploy" / f"{name}.safetensors")
 
 
 def settings(dynamic=True, permuted=True, block=128):
