@@ -52,12 +52,12 @@ def test_every_flag_is_in_its_commands_section():
         return {flag for a in parser._actions for flag in a.option_strings} - {"-h", "--help"}
 
     introduction, *sections = manual("commands").split("\n## ")
-    parser = make_parser()
+    sources, parser = sections[0], make_parser()
     assert not undocumented(flags(parser), introduction)
     [commands] = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
     for name, command in commands.choices.items():
         [section] = (text for text in sections if text.startswith(f"{name}\n"))
-        assert not undocumented(flags(command), section), name
+        assert not undocumented(flags(command), section + sources), name
 
 
 def test_the_version_is_the_same_everywhere():

@@ -18,7 +18,7 @@ _EXAMPLES = {
         "quantize SRC DST --scheme best --calibration self",
         "quantize SRC DST --scheme w4a16 --format compressed-tensors",
     ],
-    "convert": ["convert SRC DST", "convert SRC DST --max-shard-size 2GB"],
+    "convert": ["convert DIR DST", "convert DIR DST --max-shard-size 2GB"],
     "inspect": ["inspect ibm-granite/granite-3.1-1b-a400m-instruct", "inspect DIR --json"],
     "verify": ["verify DIR", "verify DIR --against SRC --heat-map errors.png"],
     "eval": [
