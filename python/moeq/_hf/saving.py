@@ -49,17 +49,16 @@ def _write_floats(model: Any, packed: Mapping[str, PackedModule], folder: Path) 
     del config.quantization_config
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     config.save_pretrained(folder)
-    if model.can_generate():
-        settings = copy.deepcopy(model.generation_config)
-        # A static cache goes with load_model's `decoding`, and not with the checkpoint.
-        if "get_compiled_call" in vars(model):
-            settings.cache_implementation = None
-        settings.to_json_file(folder / "generation_config.json")
+    settings = copy.deepcopy(model.generation_config)
+    # A static cache goes with load_model's `decoding`, and not with the checkpoint.
+    if "get_compiled_call" in vars(model):
+        settings.cache_implementation = None
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def _require_whole(model: Any, packed: Mapping[str, PackedModule]) -> None:
     known = getattr(getattr(model, "hf_quantizer", None), "stored_names", {})
-    if model.base_model is model or not packed.keys() <= known.keys():
+    if not model.can_generate() or not packed.keys() <= known.keys():
         raise _core.Error(
             "save_pretrained: found a part of a model, or modules that were moved or added, "
             "expected a model as load_model returns it"
