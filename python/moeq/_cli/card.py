@@ -115,7 +115,7 @@ class Card:
     ) -> None:
         self._warn = warn
         self._base: str | None = None
-        named = [source.resolve().name]
+        named = ["SOURCE"]
         if (origin := origin_of(source)) and HUB_NAME.fullmatch(origin[0]):
             self._base, place = origin
             named = [self._base, "--revision", str(place.revision)]
@@ -124,11 +124,8 @@ class Card:
         words = ["moeq", "quantize" if quantizes else "convert", named[0], "MODEL", *named[1:]]
         words += _recipe_flags(options, config) if quantizes else []
         words += ["--format", options.format] * (options.format != "moeq")
-        notes = [
-            f"moeq {__version__}.",
-            picked and f"{picked}.",
-            quantizes and _calibration_text(options),
-        ]
+        notes = [f"moeq {__version__}.", picked and f"{picked}."]
+        notes += [_calibration_text(options)] if quantizes else []
         self._steps = [f"# {' '.join(filter(None, notes))}", shlex.join(words)]
 
     def __call__(self, plan: dict[str, Any], source_card: bytes) -> str:

@@ -125,4 +125,5 @@ def adapt_routers(model: Any) -> None:
     for module in model.modules():
         score = _SCORES.get(type(module).__name__.lower())
         if score is not None and _agrees(module, score):
-            module.__class__ = _adapted(type(module))
+            plain: type = type(module)
+            module.__class__ = _adapted(plain)

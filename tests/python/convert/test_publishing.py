@@ -147,11 +147,9 @@ def test_a_broken_card_is_told_of_and_kept(source, tmp_path):
 def test_text_from_the_source_stays_text(source, tmp_path):
     steps = r'["```\n<script>\e[2J"]'
     (source / "README.md").write_text(f"---\nmoeq_recipe: {steps}\nbase_model: a/b)<img>\n---\n")
-    cli("quantize", source.rename(tmp_path / "<img>\n# x"), tmp_path / "out")
+    cli("quantize", source, tmp_path / "out")
     lines = card_of(tmp_path / "out")[1].splitlines()
-    marked = [line for line in lines if "<" in line]
-    assert len(marked) == 2
-    assert all(line.startswith("    ") and line.isprintable() for line in marked)
+    assert [line for line in lines if "<" in line] == ["    ``` <script>?[2J"]
 
 
 def test_the_function_writes_what_the_command_does(source, tmp_path, capsys):
