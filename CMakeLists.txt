@@ -4,6 +4,7 @@ project(moeq VERSION 0.1.0 LANGUAGES CXX)
 set(MOEQ_CUDA AUTO CACHE STRING "Build the Hopper kernels: ON, OFF, or AUTO if nvcc is found")
 option(MOEQ_PYTHON "Build the Python extension" OFF)
 option(MOEQ_BUNDLE_OPENMP "Put libgomp into the wheel, for systems that have none" OFF)
+option(MOEQ_UNITY "Compile the files that read and write checkpoints in a few large units" ON)
 option(MOEQ_DEVELOP "Build the tests, the example and the tuning tool; warnings are errors" OFF)
 set(MOEQ_SANITIZE "" CACHE STRING "Sanitizers for a build without CUDA, such as address,undefined")
 

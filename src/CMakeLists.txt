@@ -152,6 +152,18 @@ if(with_cuda)
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 endif()
 
+# These spend most of their time on the same JSON templates. Each format.cpp has its own `open`.
+set_target_properties(moeq_internal PROPERTIES UNITY_BUILD ${MOEQ_UNITY} UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  if(source MATCHES "^(io|model)/")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP io)
+  elseif(source MATCHES "^formats/" AND NOT source MATCHES "/format.cpp$")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP formats)
+  elseif(source MATCHES "^(convert|moe)/")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP convert)
+  endif()
+endforeach()
+
 # With sanitizers GCC takes minutes to optimize a file of kernels, and seconds for any other.
 if(MOEQ_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   target_compile_options(moeq_internal PUBLIC -Og)
