@@ -1,4 +1,4 @@
-"""Times `moeq quantize` beside LLM Compressor's model_free_ptq, for docs/quantizing-speed.md.
+"""Times `moeq quantize` beside LLM Compressor's model_free_ptq, for docs/performance.md.
 
 Each run is a process of its own. Its imports are not timed, and its source is in the page cache.
 """
