@@ -10,6 +10,10 @@ from typing import Any
 from tqdm import tqdm
 
 _WITHOUT_COUNTS = "{l_bar}{bar}| {elapsed}<{remaining}"
+_LINE = {
+    "bar_format": "{desc}: {percentage:.0f}% after {elapsed}, {remaining} to go",
+    "ncols": None,
+}
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -25,7 +29,6 @@ class _Lines(io.TextIOBase):
 def _for_a_log() -> dict[str, Any]:
     return {
         "file": _Lines(),
-        "bar_format": None,
         "ncols": 0,
         "dynamic_ncols": False,
         "position": 0,
@@ -42,7 +45,9 @@ def plain_logs() -> Iterator[None]:
 
     @wraps(start)
     def start_plainly(bar: tqdm, *arguments: Any, **settings: Any) -> None:
-        start(bar, *arguments, **settings | _for_a_log())
+        if not isinstance(settings.get("file"), _Lines):
+            settings |= _for_a_log() | {"bar_format": None}
+        start(bar, *arguments, **settings)
 
     if not sys.stderr.isatty():
         tqdm.__init__ = start_plainly
@@ -65,7 +70,7 @@ def progress_bar(label: str, *, of_bytes: bool = False) -> Iterator[Callable[[in
             settings: dict[str, Any] = (
                 {"unit": "B", "unit_scale": True} if of_bytes else {"bar_format": _WITHOUT_COUNTS}
             )
-            settings |= {"leave": False} if sys.stderr.isatty() else _for_a_log()
+            settings |= {"leave": False} if sys.stderr.isatty() else _for_a_log() | _LINE
             bars.append(tqdm(desc=label, total=total, **settings))
         bars[0].update(done - bars[0].n)
 

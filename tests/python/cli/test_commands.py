@@ -91,7 +91,7 @@ def test_progress_in_a_log_is_plain_lines(tiny, tmp_path, monkeypatch):
     source = tiny(tokenizer=True)
     written = run_cli("quantize", source, tmp_path, "--max-shard-size", "100KB").err
     loaded = run_cli("generate", source, "--prompt", "5", "--max-new-tokens", 1).err
-    assert written.count("Writing: ") > 2
+    assert len(re.findall(r"^Writing: \d+% after \S+, \S+ to go$", written, re.M)) > 2
     assert "Loading weights: " in loaded
     assert all(
         line and line.isascii() and line.isprintable()
