@@ -167,6 +167,7 @@ endforeach()
 # With sanitizers GCC takes minutes to optimize a file of kernels, and seconds for any other.
 if(MOEQ_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   target_compile_options(moeq_internal PUBLIC -Og)
+  target_compile_options(moeq_pattern PRIVATE -O0)
   target_precompile_headers(moeq_internal PRIVATE <nlohmann/json.hpp> <span> <set>)
   set_source_files_properties(cpu/strip_avx2.cpp cpu/strip_avx512.cpp cpu/strip_portable.cpp
     PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)

@@ -15,6 +15,7 @@ import pytest
 import torch
 from helpers import cli, edited, random_experts, random_inputs
 from moeq._bench import workloads
+from moeq._bench.timing import Roofline
 from moeq._cli import arguments
 from moeq._cli.help import epilog
 from processes import run_ranks
@@ -81,6 +82,8 @@ def workplace(files, hub, tmp_path, monkeypatch):
     for name in workloads.MODELS:
         monkeypatch.setitem(workloads.MODELS, name, (128, 128, 4, 2))
     monkeypatch.setattr("moeq._bench.dense.SHAPES", [(128, 128)])
+    monkeypatch.setattr("moeq._bench.experts.release_cached_memory", lambda: None)
+    monkeypatch.setattr("moeq._bench.Roofline.measure", lambda _: Roofline(1e4, 1e6, 1e6))
     monkeypatch.setattr("moeq._cli.source_runs.TOKENS", 256)
     monkeypatch.setattr(sys, "stdin", io.StringIO("5 6\n"))
 

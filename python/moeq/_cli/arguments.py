@@ -24,7 +24,7 @@ def _add_place(command: Parser, *, has_against: bool = False) -> None:
         add("--against-subfolder", metavar="NAME", type=values.name, help="the same for SRC")
     add("--cache-dir", metavar="DIR", type=values.name, help="(default: the Hub's own cache)")
     add("--token", type=values.name, help="other users can see it here; HF_TOKEN is safer")
-    add("--local-files-only", action="store_true", help="take the cached copy, and ask no server")
+    add("--local-files-only", action="store_true", help="take the model from the cache alone")
 
 
 def _add_device(command: Parser) -> None:

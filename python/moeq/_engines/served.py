@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
 from moeq import _core
 from moeq._engines.experts import MovableExperts
+from moeq._hub import Place
 from moeq._parallel.shards import Shard, read_experts
-from moeq._sources import QuantizationRequest, parse_quantization, warn_of_second_rounding
+from moeq._sources import (
+    QuantizationRequest,
+    could_be_hub_name,
+    find_checkpoint,
+    parse_quantization,
+    warn_of_second_rounding,
+    whole_model,
+)
 from moeq._terminal import one_line
 from moeq._torch.devices import check_device, follow_thread_setting
 from moeq._torch.modules import Linear
@@ -90,6 +98,12 @@ class ServedCheckpoint:
         self._taken: set[str] = set()  # The linear modules that moeq runs.
         self._expanded: list[str] = []
         self._layers: set[int | None] = set()  # That this rank has.
+
+    @classmethod
+    def find(cls, model: str, place: Place, quantization: QuantizationRequest) -> Self:
+        # An engine may have turned a name into its cached folder, and kept the revision.
+        place = place if could_be_hub_name(model) else Place()
+        return cls(find_checkpoint(model, place, whole_model(quantization)), quantization)
 
     def take_linear(self, name: str) -> list[str]:
         """The modules in one of the engine's linear layers, or none if it gets floats."""

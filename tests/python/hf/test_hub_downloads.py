@@ -9,6 +9,7 @@ import pytest
 import torch
 from formats import FORMATS
 from helpers import DATA, assert_refused, cli, edited, inspect, run_cli
+from moeq._engines.served import ServedCheckpoint
 from moeq._hub import Place
 from moeq._sources import find_checkpoint
 
@@ -196,6 +197,12 @@ def test_inspecting_a_newer_commit_leaves_the_cached_one_usable(hub, tiny, monke
     assert inspect(NAME)["model_type"] == "mixtral"
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert find_checkpoint(NAME) == snapshot
+
+
+def test_an_engine_may_pass_a_revision_with_the_folder_that_it_led_to(hub, tiny):
+    hub.add(NAME, tiny(), "old")
+    folder = ServedCheckpoint.find(NAME, Place("old"), None).folder
+    assert ServedCheckpoint.find(str(folder), Place("old"), None).folder == folder
 
 
 def test_a_place_that_cannot_be_meant_is_refused(tiny):

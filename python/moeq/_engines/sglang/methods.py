@@ -16,7 +16,6 @@ from sglang.srt.utils import is_cuda
 
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
 from moeq._hub import Place
-from moeq._sources import find_checkpoint, whole_model
 
 
 def open_checkpoint() -> ServedCheckpoint:
@@ -32,8 +31,7 @@ def open_checkpoint() -> ServedCheckpoint:
     )
     place = Place(model.revision, cache_dir=model.download_dir)
     quantization = json.loads(model.json_model_override_args).get("moeq")
-    folder = find_checkpoint(model.model_path, place, whole_model(quantization))
-    return ServedCheckpoint(folder, quantization)
+    return ServedCheckpoint.find(model.model_path, place, quantization)
 
 
 def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:

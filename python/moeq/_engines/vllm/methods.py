@@ -16,7 +16,6 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
 from moeq._hub import Place
-from moeq._sources import find_checkpoint, whole_model
 
 _WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
 
@@ -46,9 +45,7 @@ def open_checkpoint() -> ServedCheckpoint:
         chosen = config.compilation_config.custom_ops
         chosen[:] = [*(op for op in chosen if op[1:] != "rotary_embedding"), "-rotary_embedding"]
     place = Place(model.revision, cache_dir=config.load_config.download_dir, token=model.hf_token)
-    quantization = config.additional_config.get("moeq")
-    folder = find_checkpoint(model.model, place, whole_model(quantization))
-    return ServedCheckpoint(folder, quantization)
+    return ServedCheckpoint.find(model.model, place, config.additional_config.get("moeq"))
 
 
 def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:
