@@ -1,6 +1,7 @@
 """What `moeq generate` and `moeq chat` share: a loaded model that prints its answer as it goes."""
 
 import argparse
+import os
 import secrets
 import threading
 from typing import Any
@@ -81,6 +82,10 @@ def _sampling(options: argparse.Namespace, otherwise: dict[str, Any]) -> dict[st
     given = {key: getattr(options, key) for key in ("temperature", "top_p", "top_k")}
     given = {key: value for key, value in given.items() if value is not None}
     return {"do_sample": True, **given} if given else otherwise
+
+
+def has_several_ranks() -> bool:
+    return dist.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1"
 
 
 def _seed_all_ranks(seed: int | None) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import signal
 import sys
 import threading
@@ -14,11 +13,11 @@ import torch
 
 from moeq import _core
 from moeq._cli import values
-from moeq._cli.answering import Answerer, has_ended
+from moeq._cli.answering import Answerer, has_ended, has_several_ranks
 from moeq._hf.chat import Message
 from moeq._hf.pretrained import within_context
 from moeq._terminal import warn
-from moeq._torch.devices import check_device, default_device
+from moeq._torch.devices import given_or_default
 
 _GREETING = (
     "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops an answer. "
@@ -87,10 +86,9 @@ class _Conversation:
 
 
 def chat(options: argparse.Namespace) -> None:
-    if torch.distributed.is_torchelastic_launched() and os.environ["WORLD_SIZE"] != "1":
+    if has_several_ranks():
         raise _core.Error("found several ranks, expected one: they cannot share the terminal")
-    device = default_device() if options.device is None else check_device(options.device)
-    answerer = Answerer(options, device, is_greedy=False)
+    answerer = Answerer(options, given_or_default(options.device), is_greedy=False)
     answerer.encode([Message("user", "Hello!")])  # A missing template is refused before a question.
     conversation = _Conversation(answerer, options.max_new_tokens)
     if is_typed := sys.stdin.isatty():

@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 
 from moeq import _core
-from moeq._cli.answering import Answerer
+from moeq._cli.answering import Answerer, has_several_ranks
 from moeq._hf.chat import Message
 from moeq._parallel.ranks import ExpertParallel
-from moeq._torch.devices import check_device, default_device
+from moeq._torch.devices import check_device, given_or_default
 
 
 @contextmanager
 def _join_ranks(device: str | None) -> Iterator[tuple[torch.device, ExpertParallel | None]]:
     """Under torchrun, each process takes its own GPU and a share of the experts."""
-    target = default_device() if device is None else check_device(device)
-    if not dist.is_torchelastic_launched() or os.environ["WORLD_SIZE"] == "1":
+    target = given_or_default(device)
+    if not has_several_ranks():
         yield target, None
         return
     if target.type == "cuda":

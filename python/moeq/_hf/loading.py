@@ -34,7 +34,7 @@ from moeq._sources import (
     warn_of_second_rounding,
     whole_model,
 )
-from moeq._torch.devices import Device, check_device, default_device, follow_thread_setting
+from moeq._torch.devices import Device, check_device, follow_thread_setting, given_or_default
 from moeq._torch.modules import is_reference
 from moeq._torch.tensors import read_tensor
 
@@ -110,7 +110,7 @@ def load_model(
 
 def _one_device(device: Device | None, device_map: Any) -> torch.device:
     if device_map == "auto":
-        return default_device() if device is None else check_device(device)
+        return given_or_default(device)
     named = [device, *(device_map.values() if isinstance(device_map, Mapping) else [device_map])]
     given = [each for each in named if each is not None] or ["cpu"]
     if any(each in _SPREADING for each in given) or len({*map(check_device, given)}) > 1:

@@ -22,12 +22,12 @@ from moeq._torch.devices import follow_thread_setting, wait_for
 from moeq._torch.modules import PackedModule
 
 # Arguments of transformers' method, with the values that ask for nothing else than is done.
-_HARMLESS: Mapping[str, tuple[object, ...]] = {
-    "push_to_hub": (False,),
-    "safe_serialization": (True,),
-    "save_original_format": (True,),
-    "state_dict": (None,),
-    "variant": (None,),
+_HARMLESS = {
+    "push_to_hub": False,
+    "safe_serialization": True,
+    "save_original_format": True,
+    "state_dict": None,
+    "variant": None,
 }
 
 
@@ -78,7 +78,7 @@ def _save_pretrained(
     **others: object,
 ) -> None:
     for name, value in others.items():
-        if not any(value is each for each in _HARMLESS.get(name, ())):
+        if name not in _HARMLESS or value is not _HARMLESS[name]:
             raise _core.Error(f"{name}: found this argument, expected none for a packed checkpoint")
     packed, target = _packed_modules(model), local_path(save_directory)
     _require_whole(model, packed)

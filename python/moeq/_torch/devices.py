@@ -50,6 +50,10 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def given_or_default(device: Device | None) -> torch.device:
+    return default_device() if device is None else check_device(device)
+
+
 def follow_thread_setting() -> None:
     """OpenMP has a count for each calling thread, which PyTorch sets when that first needs it."""
     torch.get_num_threads()

@@ -14,7 +14,8 @@ namespace {
 // inputs, and takes no memory, until someone asks for rows.
 BlockSource plain_view(const StoredBlock& stored) {
   const BlockLayout& layout = stored.packed_layout;
-  if (const std::string name = stored.packed->where(); !stored.packed->has_values) {
+  if (!stored.packed->has_values) {
+    const std::string name = stored.packed->where();
     return describe_block(layout, name,
                           [name](int64_t, int64_t) -> QuantizedRows { throw ValuesNeeded(name); });
   }
