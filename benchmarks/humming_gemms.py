@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from humming.config import GemmType
 from humming.forward import humming_forward
 from humming.kernel.humming import HummingKernel
 from humming.ops import get_stream_k_locks_numel
@@ -12,7 +13,9 @@ from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.testing.data import generate_moe_tensors
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
+from humming.tune.sm8x import Sm80Heuristics
 from humming_formats import FORMATS, MODES, Mode, Quantized
+from moeq import _core
 from moeq._bench.cell import sample_rows, worst_distance
 from moeq._bench.timing import Call, time_calls
 from moeq._bench.workloads import Batch, Workload
@@ -41,6 +44,12 @@ class _Gemm:
     def tuning(self, tokens: int, mode: Mode) -> dict[str, Any]:
         """Humming's own choice: the entry that its table of all sizes has for this one."""
         slots = tokens * self.workload.top_k
+        if _core.gpu_family(0) == "sm80" and torch.cuda.get_device_capability(0) == (9, 0):
+            # Beside moeq's forced kernels, what Humming would take on an A100.
+            tuning = Sm80Heuristics.get_config(
+                self.config, slots, gemm_type=GemmType(mode.gemm_type)
+            )
+            return tuning | {"mma_type": "mma", "use_pdl": True}
         return dict(get_heuristics_config(self.config, slots, **vars(mode)))
 
 

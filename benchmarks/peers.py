@@ -24,7 +24,6 @@ import torch
 from humming_formats import FORMATS
 from isolation import Child, JobError
 from moeq import _core
-from moeq._bench.cell import has_8_bit_products
 from moeq._bench.experts import CheckedLayer, time_pytorch
 from moeq._bench.table import describe_machine
 from moeq._bench.timing import Roofline, release_cached_memory
@@ -65,7 +64,7 @@ def _floor(workload: Workload, scheme: str, tokens: int, roofline: Roofline) -> 
     layout = _core.LayerSource.quantizing(gate_up, down, quantization).layout
     batch = _batch(workload, tokens)
     size = batch.bytes(ops.layer_of(layout).bytes)
-    return roofline.microseconds(size, batch.operations(), has_8_bit_products(layout))
+    return roofline.microseconds(size, batch.operations(), ops.layer_of(layout).activations)
 
 
 def _time_pytorch(workload: Workload, tokens: int) -> Run:

@@ -1,12 +1,12 @@
-// Times the tile plans of a layer, stage by stage. The cost model in src/cuda/sm90/plan.cpp is
-// fitted to its output, and a star marks what that model chooses. Every plan must give the same
-// bits.
+// Times the tile plans of a layer, stage by stage. Each family's cost model is fitted to its
+// output, and a star marks what that model chooses. Every plan must give the same bits.
 //
 //   moeq_tune SCHEME HIDDEN INTERMEDIATE EXPERTS TOP_K TOKENS...
 //   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
 //
 // The scheme may also be `awq`, as in such checkpoints with groups of 32. It may end in +static,
 // +order, +hadamard512, +bf16 for one expert, or +gpt-oss for that model's function and biases.
+// After a number of tokens, a colon leaves out all plans but the chosen one.
 #include <algorithm>
 #include <chrono>
 #include <climits>
@@ -19,14 +19,14 @@
 #include "core/crc32c.hpp"
 #include "core/error.hpp"
 #include "core/tensor.hpp"
+#include "cuda/common/workspace.hpp"
+#include "cuda/families.hpp"
 #include "cuda/runtime/device.hpp"
 #include "cuda/runtime/launch.hpp"
-#include "cuda/sm90/launcher.hpp"
-#include "cuda/sm90/workspace.hpp"
 #include "layout/pack.hpp"
 #include "quant/recipe.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 namespace {
 
 constexpr int kDenseCopies = 16;  // Together they do not fit into the cache.
@@ -79,13 +79,13 @@ void roll_rows(const BlockLayout& layout, const std::byte* source, std::byte* ta
 
 // The median time of a call in microseconds, in a graph of calls that differ in their routing or,
 // if dense, in their weights.
-double time_calls(Call call, const Plan& plan, int calls) {
+double time_calls(Call call, const Schedule& plan, int calls) {
   auto* stream = static_cast<cudaStream_t>(call.stream);
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "capturing");
   for (int i = 0; i < calls; ++i) {
-    run_layer(call, plan);
+    plan.launch(call);
     if (call.layout.is_dense()) {
       call.blocks.base += call.layout.bytes();
     } else {
@@ -116,35 +116,30 @@ double time_calls(Call call, const Plan& plan, int calls) {
   return 1e3 * times[times.size() / 2] / calls;
 }
 
-// The plans whose tiles are near an expert's share of the rows, and last the chosen one.
-std::vector<Plan> plans_worth_timing(const Problem& problem) {
-  const int64_t rows =
-      std::clamp<int64_t>(problem.tokens * problem.top_k / problem.layout.experts(), 8, 200);
-  std::vector<Plan> plans = uniform_plans(problem.layout);
-  std::erase_if(plans, [&](const Plan& plan) {
-    // Dense layers have few items, so that every size of tile fills the SMs differently.
-    const bool is_telling = problem.layout.is_dense() || plan.tile_tokens <= 32 ||
-                            plan.tile_tokens == 96 ||
-                            plan.tile_tokens == kShapes[plan.shapes[0]].max_tokens;
-    return !is_telling || 4 * plan.tile_tokens < rows || plan.tile_tokens > 5 * rows;
+// Those whose tiles are near an expert's share of the rows.
+Schedules others_worth_timing(const Problem& problem) {
+  Schedules plans = family_for(0).other_schedules(problem);
+  const int64_t rows = std::clamp<int64_t>(
+      problem.tokens * problem.top_k / problem.layout.experts(), 8, plans.back()->tile_tokens());
+  // Dense layers have few items, so that every size of tile fills the SMs differently.
+  const int64_t least = problem.layout.is_dense() ? rows / 4 : 2 * rows / 3;
+  std::erase_if(plans, [&](const auto& plan) {
+    if (!plan->has_sort()) return problem.tokens > 8;
+    return plan->tile_tokens() < least || plan->tile_tokens() > 2 * rows;
   });
-  const Plan chosen = choose_plan(problem);
-  if (can_run_direct(problem) && problem.tokens <= 8) {
-    plans.push_back(chosen);
-    plans.back().is_direct = !chosen.is_direct;
-  }
-  plans.push_back(chosen);
   return plans;
 }
 
-void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, int top_k) {
+void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, int top_k,
+           bool times_others) {
   const int calls = tokens <= 16 || (layout.is_dense() && tokens <= 1024) ? kDenseCopies : 2;
   const Buffer x = upload(normal_bf16(tokens * layout.inputs(), 1));
   std::vector<std::byte> result(2 * tokens * layout.outputs());
   const Buffer y = upload(result);
   const Buffer ids = upload(random_ids(calls * tokens, top_k, layout.experts()));
   const Buffer weights = upload(std::vector<float>(tokens * top_k, 0.125F));
-  const Buffer workspace = allocate(0, Workspace(layout, tokens * top_k, DType::BFloat16).bytes);
+  const Buffer workspace = allocate(
+      0, Workspace(layout, tokens * top_k, DType::BFloat16, family_for(0).operand_of).bytes);
   const Batch batch{.tokens = tokens,
                     .top_k = top_k,
                     .x = x.get(),
@@ -155,18 +150,20 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
   const AddressTable table{blocks, at_byte<ExpertAddress>(addresses.get(), 0), layout.experts()};
   Call call{layout, table, batch, workspace.get(), 0, cudaStreamPerThread};
 
-  const std::vector<Plan> plans = plans_worth_timing({layout, tokens, top_k, describe_gpu(0)});
+  const Problem problem{layout, tokens, top_k, describe_gpu(0)};
+  Schedules plans = times_others ? others_worth_timing(problem) : Schedules();
+  plans.push_back(family_for(0).schedule(problem));
   std::optional<std::uint32_t> first_checksum;
-  for (const Plan& plan : plans) {
+  for (const auto& plan : plans) {
     std::printf("%5ld %c %-28s", tokens, &plan == &plans.back() ? '*' : ' ',
-                plan.describe().c_str());
+                plan->describe().c_str());
     check(cudaMemsetAsync(y.get(), 0xFF, result.size(), cudaStreamPerThread), "clearing");
     double before = 0;
     const int kernels = layout.is_dense() ? 2 : 5;
     for (int stage = 1; stage <= kernels; ++stage) {
       // Some layers have more stages, which then count as the last.
       call.stage_limit = stage < kernels ? stage : INT_MAX;
-      const double time = time_calls(call, plan, calls);
+      const double time = time_calls(call, *plan, calls);
       std::printf(" %7.1f", time - before);
       before = time;
     }
@@ -245,16 +242,16 @@ void tune(const std::vector<std::string>& args) {
               args[3].c_str(), args[4].c_str(),
               is_dense ? "quantize, multiply" : "sort, gate and up, rotate, down, combine");
   for (const std::string& tokens : std::span(args).subspan(5)) {
-    sweep(layout, blocks.get(), std::stol(tokens), std::stoi(args[4]));
+    sweep(layout, blocks.get(), std::stol(tokens), std::stoi(args[4]), !tokens.ends_with(':'));
   }
 }
 
 }  // namespace
-}  // namespace moeq::cuda::sm90
+}  // namespace moeq::cuda
 
 int main(int argc, char** argv) {
   try {
-    moeq::cuda::sm90::tune({argv + 1, argv + argc});
+    moeq::cuda::tune({argv + 1, argv + argc});
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;

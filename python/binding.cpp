@@ -288,5 +288,10 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   moeq::bind_layers(module);
   moeq::bind_writing(module);
   moeq::bind_parallel(module);
-  module.def("require_gpu", [](int device) { moeq::cuda::family_for(device); });
+  module.def("gpu_family", [](int device) { return moeq::cuda::family_for(device).name; });
+  module.def("run_bare_products", [](bool is_int8, int device, std::uintptr_t stream) {
+    const auto run = moeq::cuda::family_for(device).run_bare_products;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch has a stream as a number.
+    return run == nullptr ? 0 : run(is_int8, device, reinterpret_cast<void*>(stream));
+  });
 }

@@ -86,9 +86,12 @@ set(sources
   cpu/tasks.cpp
   cpu/terms.cpp
   cuda/families.cpp
+  cuda/common/estimates.cpp
+  cuda/common/workspace.cpp
+  cuda/sm80/family.cpp
+  cuda/sm80/plan.cpp
   cuda/sm90/family.cpp
   cuda/sm90/plan.cpp
-  cuda/sm90/workspace.cpp
   parallel/balancing.cpp
   parallel/digest.cpp
   parallel/exchange.cpp
@@ -102,8 +105,19 @@ set(sources
   moe/saving.cpp
 )
 if(with_cuda)
-  # The slowest to compile come first.
-  list(PREPEND sources
+  set(kernels
+    cuda/sm80/gemm_wide.cu
+    cuda/sm80/gemm_narrow.cu
+    cuda/sm80/direct.cu
+    cuda/sm80/bare_products.cu
+    cuda/common/combine.cu
+    cuda/common/quantize.cu
+    cuda/common/sort.cu
+    cuda/common/exchange.cu
+    cuda/common/digest.cu
+    cuda/rounding/round_weights.cu
+  )
+  set(sm90_kernels
     cuda/sm90/gemm_int4_half.cu
     cuda/sm90/gemm_fp4.cu
     cuda/sm90/gemm_16_bit.cu
@@ -111,19 +125,27 @@ if(with_cuda)
     cuda/sm90/gemm_int8.cu
     cuda/sm90/gemm_int4_fp8.cu
     cuda/sm90/direct.cu
-    cuda/common/combine.cu
-    cuda/common/quantize.cu
-    cuda/common/sort.cu
-    cuda/common/exchange.cu
-    cuda/common/digest.cu
-    cuda/rounding/round_weights.cu
+  )
+  # The slowest to compile come first.
+  list(PREPEND sources
+    ${kernels}
+    cuda/common/launcher.cpp
     cuda/rounding/rounder.cpp
     cuda/runtime/device.cpp
     cuda/runtime/upload.cpp
-    cuda/sm90/launcher.cpp
-    cuda/sm90/tensor_map.cpp
+    cuda/sm80/launcher.cpp
   )
-  set_source_files_properties(cuda/rounding/round_weights.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+  if(with_sm90)
+    list(PREPEND sources ${sm90_kernels} cuda/sm90/launcher.cpp cuda/sm90/tensor_map.cpp)
+  else()
+    set_property(SOURCE cuda/families.cpp PROPERTY COMPILE_DEFINITIONS MOEQ_WITHOUT_SM90)
+  endif()
+  set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${gencode})
+  set_property(SOURCE ${sm90_kernels} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  set_property(SOURCE cuda/rounding/round_weights.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
+  list(JOIN architectures , names)
+  set_property(SOURCE cuda/runtime/device.cpp
+    PROPERTY COMPILE_DEFINITIONS MOEQ_CUDA_ARCHITECTURES="${names}")
 else()
   list(APPEND sources cuda/without_cuda.cpp)
 endif()
@@ -148,7 +170,7 @@ target_compile_options(moeq_internal PRIVATE
 if(with_cuda)
   target_link_libraries(moeq_internal PUBLIC CUDA::cudart_static)
   target_compile_options(moeq_internal PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 endif()
 

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #ifdef __x86_64__
-#include <nmmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace moeq {
@@ -83,6 +83,31 @@ MOEQ_SSE42 std::uint32_t add_words(std::span<const std::byte>& bytes, std::uint6
   for (; bytes.size() >= 8; bytes = bytes.subspan(8)) state = add_word(state, bytes.data());
   return static_cast<std::uint32_t>(state);
 }
+
+#define MOEQ_CLMUL __attribute__((target("sse4.2,avx512f,vpclmulqdq")))
+
+// Consumes all whole rows of 256 bytes, several times as fast. A row is folded into the next: each
+// 8 of its bytes are multiplied by x to the number of bits by which they move, which leaves the
+// checksum as it is. The instruction itself multiplies a factor in a low half by x^33.
+MOEQ_CLMUL std::uint32_t add_rows(std::span<const std::byte>& bytes, std::uint32_t state) {
+  constexpr std::size_t kRow = 256;
+  constexpr std::int64_t kOfFirst = product(factor_of_zeros(kRow + 3), kOne >> 7);
+  constexpr std::int64_t kOfSecond = product(factor_of_zeros(kRow - 5), kOne >> 7);
+  if (bytes.size() < kRow) return state;
+  const __m512i factors = _mm512_set4_epi64(kOfSecond, kOfFirst, kOfSecond, kOfFirst);
+  __m512i row[kRow / 64];
+  std::memcpy(row, bytes.data(), kRow);
+  row[0] ^= _mm512_maskz_set1_epi32(1, static_cast<int>(state));
+  for (bytes = bytes.subspan(kRow); bytes.size() >= kRow; bytes = bytes.subspan(kRow)) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < std::size(row); ++i) {
+      row[i] = _mm512_clmulepi64_epi128(row[i], factors, 0x00) ^
+               _mm512_clmulepi64_epi128(row[i], factors, 0x11) ^ _mm512_loadu_si512(&bytes[64 * i]);
+    }
+  }
+  std::span<const std::byte> folded = std::as_bytes(std::span(row));
+  return add_words(folded, 0);
+}
 #endif
 
 }  // namespace
@@ -90,6 +115,8 @@ MOEQ_SSE42 std::uint32_t add_words(std::span<const std::byte>& bytes, std::uint6
 std::uint32_t crc32c(std::span<const std::byte> bytes, std::uint32_t previous) {
   std::uint32_t state = ~previous;
 #ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq"))
+    state = add_rows(bytes, state);
   if (__builtin_cpu_supports("sse4.2")) state = add_words(bytes, state);
 #endif
   for (const std::byte byte : bytes) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstdlib>
 
 namespace moeq {
 namespace {
@@ -28,6 +29,11 @@ std::string real_text(double value) { return digits_of(value, std::chars_format:
 std::string padded(std::uint64_t value, std::size_t width, int base) {
   const std::string digits = digits_of(value, base);
   return std::string(width - std::min(width, digits.size()), '0') + digits;
+}
+
+std::string environment_variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): see the header.
+  return value == nullptr ? "" : value;
 }
 
 std::string lower_case(std::string text) { return with_alphabet(std::move(text), 'A', 'a'); }

@@ -20,6 +20,9 @@ std::string padded(std::uint64_t value, std::size_t width, int base = 10);
 std::string lower_case(std::string text);
 std::string upper_case(std::string text);
 
+// Empty if it is not set. Read it once: another thread may change the environment.
+std::string environment_variable(const char* name);
+
 // Each part is text, a character, a number or an address.
 template <class... Parts>
 std::string concat(const Parts&... parts) {

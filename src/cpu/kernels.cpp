@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <cstdlib>
 
 #include "core/error.hpp"
 #include "layout/tile.hpp"
@@ -45,8 +44,8 @@ Kernels kernels_named(std::string_view name) {
 
 Kernels best_kernels() {
   static const Kernels best = [] {
-    const char* name = std::getenv("MOEQ_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe): once.
-    if (name == nullptr || *name == 0) return *std::ranges::find_if(kFastestFirst, can_run);
+    const std::string name = environment_variable("MOEQ_CPU_KERNELS");
+    if (name.empty()) return *std::ranges::find_if(kFastestFirst, can_run);
     return in_context("MOEQ_CPU_KERNELS", [&] { return kernels_named(name); });
   }();
   return best;

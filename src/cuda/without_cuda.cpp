@@ -4,6 +4,7 @@
 #include "cuda/common/exchange.hpp"
 #include "cuda/rounding/rounder.hpp"
 #include "cuda/runtime/device.hpp"
+#include "cuda/sm80/launcher.hpp"
 #include "cuda/sm90/launcher.hpp"
 
 namespace moeq::cuda {
@@ -24,7 +25,9 @@ void copy(int /*device*/, void* /*target*/, const void* /*source*/, int64_t /*by
   refuse();
 }
 void clear(int /*device*/, void* /*target*/, int64_t /*bytes*/, void* /*stream*/) { refuse(); }
-void sm90::run_layer(const Call& /*call*/, const Plan& /*plan*/) { refuse(); }
+void sm80::run_layer(const Call& /*call*/, const Plan& /*plan*/, const Gpu& /*gpu*/) { refuse(); }
+int64_t sm80::run_bare_products(bool /*is_int8*/, int /*device*/, void* /*stream*/) { refuse(); }
+void sm90::run_layer(const Call& /*call*/, const Plan& /*plan*/, const Gpu& /*gpu*/) { refuse(); }
 void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
 void add_digest(const exchange::Digest& /*digest*/, std::uint64_t* /*total*/, int /*device*/,
                 void* /*stream*/) {

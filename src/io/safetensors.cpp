@@ -22,7 +22,7 @@ static_assert(std::endian::native == std::endian::little, "the files' bytes are 
 constexpr int64_t kMaxTensorBits = int64_t{1} << 50;
 constexpr const char* kMetadata = "__metadata__";
 // A part this large is still in the cache when its checksum is taken.
-constexpr int64_t kPartBytes = 240 << 10;
+constexpr int64_t kPartBytes = 768 << 10;
 
 const char* type_of(DType dtype) {
   constexpr std::array kNames = {"BF16", "F16", "F32", "F8_E4M3", "I8", "U8", "I32", "I64"};
@@ -240,7 +240,7 @@ void StoredTensor::read(int64_t first_byte, std::span<std::byte> target) const {
 void StoredTensor::read_whole(std::span<std::byte> target) const {
   if (!checksum) require_intact();
   // Large enough for a transpose's strips to be long.
-  const int64_t piece_bytes = stored_columns == 0 ? 16 * kPartBytes : int64_t{32} << 20;
+  const int64_t piece_bytes = stored_columns == 0 ? 5 * kPartBytes : int64_t{32} << 20;
   std::vector<std::uint32_t> checksums(ceil_div(bytes, piece_bytes));
   const auto piece = [&](int64_t index) {
     return target.subspan(index * piece_bytes,

@@ -20,8 +20,12 @@ Json kernels_of(const Scheme& scheme) {
                                         ? "; activations become sums of int8 terms"
                                         : ", as declared");
   const MatrixLayout matrix = lay_out_newest(scheme, kTileRows, kMaxHadamardBlock, false);
-  const cuda::Operand operand = cuda::kernel_families().front().operand_of(matrix);
-  return {{"gpu", concat(name_of(operand), " tensor cores")}, {"cpu", on_cpu}};
+  Json found = {{"cpu", on_cpu}};
+  for (const cuda::KernelFamily& family : cuda::kernel_families()) {
+    found[family.name] = concat(name_of(family.operand_of(matrix)), " tensor cores");
+    found.emplace("gpu", found[family.name]);
+  }
+  return found;
 }
 
 class Inspector {

@@ -2,6 +2,7 @@
 
 #include "core/error.hpp"
 #include "core/tensor.hpp"
+#include "cuda/common/workspace.hpp"
 #include "cuda/families.hpp"
 #include "routing/arguments.hpp"
 
@@ -11,7 +12,7 @@ int64_t Layer::workspace_bytes(int64_t tokens, int64_t top_k, DType dtype, int d
   if (tokens < 0 || top_k < 0 || tokens > INT32_MAX || top_k > INT32_MAX) {
     fail("found ", tokens, " tokens and top ", top_k, ", expected counts");
   }
-  return cuda::family_for(device).workspace_bytes(layout_, tokens * top_k, dtype);
+  return cuda::Workspace(layout_, tokens * top_k, dtype, cuda::family_for(device).operand_of).bytes;
 }
 
 Batch Layer::check(const CallArguments& arguments) const {

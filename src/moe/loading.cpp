@@ -30,7 +30,12 @@ void copy(Device device, void* target, const void* source, int64_t bytes) {
 
 LayerLayout layout_of_all(int count, const std::function<StoredBlock(int)>& open) {
   std::vector<BlockLayout> layouts(count);
-  for (int i = 0; i < count; ++i) layouts[i] = open(i).layout();
+  const auto find = [&](int64_t index) { layouts[index] = open(static_cast<int>(index)).layout(); };
+  if (count > 1 && open(0).packed != nullptr) {
+    parallel_for(count, find);
+  } else {
+    for (int i = 0; i < count; ++i) find(i);
+  }
   return LayerLayout(layouts);
 }
 

@@ -4,9 +4,10 @@ add_executable(moeq_tests
   api/api_test.cpp
   cpu/cpu_test.cpp
   cpu/outlier_test.cpp
+  cuda/cards_test.cpp
   cuda/gpu_plans_test.cpp
   cuda/gpu_rounding_test.cpp
-  cuda/plan_test.cpp
+  cuda/sm90_plan_test.cpp
   io/json_test.cpp
   io/shard_test.cpp
   layout/pack_test.cpp

@@ -30,10 +30,6 @@ class Cell:
     routing: str = ""
 
 
-def has_8_bit_products(layout: str) -> bool:
-    return ops.layer_of(layout).activations != _core.Activations.UNQUANTIZED
-
-
 def describe_tiles(layout: str, tokens: int, top_k: int, device: torch.device) -> str:
     if device.type == "cpu":
         return ""
@@ -65,10 +61,11 @@ def check(name: str, output: torch.Tensor, layout: str, reference: Reference) ->
     rows = sample_rows(len(output))
     distance = worst_distance(output, rows, reference(rows))
     # "Accuracy of the kernels" in the manual explains these distances.
+    activations = ops.layer_of(layout).activations
     if output.is_cuda:
-        bound = 0.03 if has_8_bit_products(layout) else 0.008
+        bound = 0.008 if activations == _core.Activations.UNQUANTIZED else 0.03
     else:
-        bound = 0.1 if ops.layer_of(layout).activations == _core.Activations.FP8 else 0.04
+        bound = 0.1 if activations == _core.Activations.FP8 else 0.04
     if not distance <= bound:
         raise _core.Error(
             f"{name}, {len(output)} tokens: found a row at a distance of {distance:.3g} "

@@ -49,7 +49,7 @@ def dense_cells(
                 name,
                 tokens,
                 timing.microseconds,
-                roofline.microseconds(size, 2 * tokens * rows * columns, True),
+                roofline.microseconds(size, 2 * tokens * rows * columns, _core.Activations.FP8),
                 time_calls(plain, device).microseconds if baseline else None,
                 distance,
                 tiles=describe_tiles(host._layout, tokens, 1, device),

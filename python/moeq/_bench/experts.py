@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from moeq._bench.cell import Cell, check, check_repeats, describe_tiles, has_8_bit_products
+from moeq._bench.cell import Cell, check, check_repeats, describe_tiles
 from moeq._bench.shuffling import shuffle_rows
 from moeq._bench.timing import Roofline, as_loaded, release_cached_memory, time_calls
 from moeq._bench.workloads import Batch, Workload, pytorch_layer
@@ -82,7 +82,7 @@ class CheckedLayer(QuantizedLayer):
             workload.name,
             len(x),
             timing.microseconds,
-            roofline.microseconds(size, batch.operations(), has_8_bit_products(layout)),
+            roofline.microseconds(size, batch.operations(), ops.layer_of(layout).activations),
             None,
             distance,
             self._stages(batch, timing.microseconds) if stages and x.is_cuda else {},

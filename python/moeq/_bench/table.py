@@ -10,9 +10,15 @@ from moeq._bench.timing import Roofline
 def describe_machine(machine: str, roofline: Roofline) -> str:
     rates = ""
     if roofline.operations_8_bit and roofline.operations_16_bit:
+        kinds = (
+            ("int8 mma.sync", "fp16 mma.sync")
+            if roofline.family == "sm80"
+            else ("FP8 GEMM", "bf16 GEMM")
+        )
+        machine += f", {roofline.family} kernels"
         rates = (
-            f", FP8 GEMM {roofline.operations_8_bit / 1e6:.0f} TFLOPS"
-            f", bf16 GEMM {roofline.operations_16_bit / 1e6:.0f} TFLOPS"
+            f", {kinds[0]} {roofline.operations_8_bit / 1e6:.0f} TFLOPS"
+            f", {kinds[1]} {roofline.operations_16_bit / 1e6:.0f} TFLOPS"
         )
     return f"{machine}: read {roofline.bytes / 1e3:.0f} GB/s{rates}. Times are in microseconds."
 

@@ -10,6 +10,8 @@ from itertools import pairwise
 
 import torch
 
+from moeq import _core
+
 Call = Callable[[], torch.Tensor]
 
 _REPLAYS = 9
@@ -81,6 +83,19 @@ def read_call(device: torch.device) -> tuple[Call, int]:
     return data.sum, data.nbytes
 
 
+def _bare_rate(device: torch.device, is_int8: bool) -> float:
+    """Of a loop of mma.sync. PyTorch's GEMMs take other instructions on Hopper and Blackwell."""
+    operations = []
+
+    def call() -> torch.Tensor:
+        stream = torch.cuda.current_stream(device).cuda_stream
+        operations.append(_core.run_bare_products(is_int8, device.index, stream))
+        return torch.empty(0)
+
+    microseconds = time_calls([call], device).microseconds
+    return operations[0] / microseconds
+
+
 @dataclass(frozen=True)
 class Roofline:
     """Per microsecond. PyTorch has no GEMM that bounds the CPU's integer kernels."""
@@ -88,6 +103,7 @@ class Roofline:
     bytes: float
     operations_8_bit: float | None = None
     operations_16_bit: float | None = None
+    family: str | None = None  # Of the GPU's kernels.
 
     @staticmethod
     def measure(device: torch.device) -> "Roofline":
@@ -95,6 +111,9 @@ class Roofline:
         bandwidth = size / time_calls([read], device).microseconds
         if device.type == "cpu":
             return Roofline(bandwidth)
+        family = _core.gpu_family(device.index)
+        if family == "sm80":
+            return Roofline(bandwidth, _bare_rate(device, True), _bare_rate(device, False), family)
 
         size = 8192
         a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
@@ -110,8 +129,11 @@ class Roofline:
                 lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype, use_fast_accum=True)
             ),
             rate(lambda: a @ b.T),
+            family,
         )
 
-    def microseconds(self, size: float, operations: int, eight_bit: bool) -> float:
+    def microseconds(self, size: float, operations: int, activations: _core.Activations) -> float:
+        takes_fp8 = activations == _core.Activations.FP8 and self.family != "sm80"
+        eight_bit = takes_fp8 or activations == _core.Activations.INT8
         rate = self.operations_8_bit if eight_bit else self.operations_16_bit
         return max(size / self.bytes, operations / rate if rate else 0)

@@ -8,6 +8,8 @@ from typing import Any
 from moeq._sizes import size_text
 from moeq._terminal import printable, ranges_text
 
+_GPU_FAMILIES = {"sm90": "Hopper", "sm80": "other GPUs"}
+
 
 def schemes_text(group: dict[str, Any]) -> str:
     gate, up, down = group["gate"], group["up"], group["down"]
@@ -54,8 +56,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield "Kernels"
     for scheme, kernels in report["kernels"].items():
         yield f"  {scheme}"
-        yield f"    Hopper: {kernels['gpu']}"
+        for family, gpus in _GPU_FAMILIES.items():
+            if family in kernels:
+                yield f"    {gpus} ({family} kernels): {kernels[family]}"
         yield f"    this CPU: {kernels['cpu']}"
+    if report["gpu_family"]:
+        yield f"  This machine's GPU runs the {report['gpu_family']} kernels."
 
     if report["unmatched_patterns"]:
         yield ""

@@ -28,7 +28,7 @@ def check_device(device: Device) -> torch.device:
     """Also refuses a GPU that the kernels cannot run on."""
     device = parse_device(device)
     if device.type == "cuda":
-        _core.require_gpu(device.index)
+        _core.gpu_family(device.index)
     return device
 
 

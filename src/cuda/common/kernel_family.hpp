@@ -4,6 +4,7 @@
 #include <limits>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/batch.hpp"
 #include "cuda/common/operand.hpp"
@@ -40,19 +41,56 @@ class Schedule {
 
   [[nodiscard]] virtual std::string describe() const = 0;
   [[nodiscard]] virtual bool has_sort() const = 0;
+  [[nodiscard]] virtual int tile_tokens() const = 0;
 
   // Queues the layer on the stream. It does not allocate, wait, or read device memory on the host.
   virtual void launch(const Call& call) const = 0;
 };
 
+using Schedules = std::vector<std::unique_ptr<const Schedule>>;
+
 // Only a Schedule's launch needs a GPU.
 struct KernelFamily {
-  const char* needs;  // For the error that a GPU without a family gets.
+  const char* name;   // As MOEQ_GPU_KERNELS has it.
+  const char* needs;  // The compute capabilities that it supports, in words.
   bool (*supports)(const Gpu& gpu);
-  Operand (*operand_of)(const MatrixLayout& matrix);
-  // For any schedule of so many choices, which are tokens times top k.
-  int64_t (*workspace_bytes)(const LayerLayout& layout, int64_t choices, DType dtype);
+  OperandOf operand_of;
   std::unique_ptr<const Schedule> (*schedule)(const Problem& problem);
+  // For tests and tuning: first the direct kernel, or if that is chosen its alternative; then every
+  // way to give all matrices one shape. They must all give the same bits.
+  Schedules (*other_schedules)(const Problem& problem);
+  // For benchmarks: queues a loop of nothing but the family's fp16 or int8 products, and returns
+  // its number of operations. Null if PyTorch's GEMMs use the same instructions, and can be timed.
+  int64_t (*run_bare_products)(bool is_int8, int device, void* stream) = nullptr;
+};
+
+// A Plan has `tile_tokens`, `is_direct` and `describe`.
+template <class Plan, void (*kRun)(const Call&, const Plan&, const Gpu&)>
+class PlannedSchedule final : public Schedule {
+ public:
+  PlannedSchedule(Plan plan, const Gpu& gpu) : plan_(std::move(plan)), gpu_(gpu) {}
+
+  template <Plan (*kChoose)(const Problem&)>
+  static std::unique_ptr<const Schedule> one(const Problem& problem) {
+    return std::make_unique<PlannedSchedule>(kChoose(problem), problem.gpu);
+  }
+
+  template <std::vector<Plan> (*kList)(const Problem&)>
+  static Schedules each(const Problem& problem) {
+    Schedules schedules;
+    for (const Plan& plan : kList(problem))
+      schedules.push_back(std::make_unique<PlannedSchedule>(plan, problem.gpu));
+    return schedules;
+  }
+
+  [[nodiscard]] std::string describe() const override { return plan_.describe(); }
+  [[nodiscard]] bool has_sort() const override { return !plan_.is_direct; }
+  [[nodiscard]] int tile_tokens() const override { return plan_.tile_tokens; }
+  void launch(const Call& call) const override { kRun(call, plan_, gpu_); }
+
+ private:
+  Plan plan_;
+  Gpu gpu_;
 };
 
 }  // namespace moeq::cuda

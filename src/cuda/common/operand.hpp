@@ -3,10 +3,15 @@
 
 #include <cstdint>
 
+#include "layout/layout.hpp"
+
 namespace moeq::cuda {
 
 // What the tensor cores multiply.
 enum class Operand : std::uint8_t { Fp8, Int8, Half, BFloat };
+
+// A family's choice.
+using OperandOf = Operand (*)(const MatrixLayout& matrix);
 
 constexpr const char* name_of(Operand operand) {
   switch (operand) {

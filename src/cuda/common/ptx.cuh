@@ -6,11 +6,20 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/float_formats.hpp"
+
 namespace moeq::cuda {
 
 using std::uint32_t;
 
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// Code for earlier GPUs has no dependent launches, and converts FP8 with plain instructions.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kIsBeforeHopper = true;
+#else
+inline constexpr bool kIsBeforeHopper = false;
+#endif
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -21,7 +30,7 @@ __device__ __forceinline__ uint32_t shared_start() {
   return shared_address(shared);
 }
 
-// These loads are volatile, which keeps them in order: see Item::release_stage.
+// These loads are volatile, which keeps them in order: see sm90's Item::release_key.
 __device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
   uint4 value;
   asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -109,6 +118,10 @@ __device__ __forceinline__ void prefetch_line(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
+__device__ __forceinline__ void start_copy_16(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
 __device__ __forceinline__ void start_copy_16_if(bool condition, uint32_t target,
                                                  const void* source) {
   asm volatile(
@@ -152,11 +165,11 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
 // Dependent launch: the next kernel may start once every CTA has allowed it to, and must wait
 // before it touches anything that this one reads or writes.
 __device__ __forceinline__ void allow_next_kernel() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if constexpr (!kIsBeforeHopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 __device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (!kIsBeforeHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 __device__ __forceinline__ uint32_t nanoseconds() {
@@ -212,14 +225,19 @@ __device__ __forceinline__ float2 unpack_fp16(uint32_t packed) {
 // Four values, saturated, the first in the lowest byte.
 __device__ __forceinline__ uint32_t pack_fp8(const float* values) {
   uint32_t packed = 0;
-  asm("{\n"
-      ".reg .b16 low, high;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-      "mov.b32 %0, {low, high};\n"
-      "}"
-      : "=r"(packed)
-      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  if constexpr (kIsBeforeHopper) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) packed |= uint32_t{float_to_fp8(values[i])} << (8 * i);
+  } else {
+    asm("{\n"
+        ".reg .b16 low, high;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+        "mov.b32 %0, {low, high};\n"
+        "}"
+        : "=r"(packed)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  }
   return packed;
 }
 
@@ -234,19 +252,6 @@ __device__ __forceinline__ uint32_t pack_int8(const float* values) {
       : "r"(__float2int_rn(values[0])), "r"(__float2int_rn(values[1])),
         "r"(__float2int_rn(values[2])), "r"(__float2int_rn(values[3])));
   return packed;
-}
-
-// The two lowest bytes, from FP8 to fp16.
-__device__ __forceinline__ uint32_t widen_fp8_pair(uint32_t bytes) {
-  uint32_t pair = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<std::uint16_t>(bytes)));
-  return pair;
-}
-
-// Four FP8 values as two pairs of fp16: bytes 0 and 2, and bytes 1 and 3.
-__device__ __forceinline__ uint2 widen_fp8(uint32_t bytes) {
-  const uint32_t paired = __byte_perm(bytes, 0, 0x3120);
-  return {widen_fp8_pair(paired), widen_fp8_pair(paired >> 16)};
 }
 
 // A 16 x 16 matrix times a 16 x 8 one, spread over the warp as mma has them.
@@ -289,6 +294,45 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, 
   uint32_t result = 0;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
   return result;
+}
+
+// Bytes 0 and 2, from FP8 to fp16, if the others are zero and none is NaN. Seven bits up, a byte is
+// the fp16 number 2^-8 times its value, once an addition has carried its sign to the top:
+//
+//   0 s e e e e m m m 0...   +   0 1 0...   =   s ? e e e e m m m 0...
+__device__ __forceinline__ uint32_t widen_spread_fp8(uint32_t bytes) {
+  return multiply_fp16(((bytes << 7) + 0x40004000) & 0xBF80BF80, 0x5C005C00);
+}
+
+// The two lowest bytes, from FP8 to fp16.
+__device__ __forceinline__ uint32_t widen_fp8_pair(uint32_t bytes) {
+  if constexpr (kIsBeforeHopper) {
+    return widen_spread_fp8(__byte_perm(bytes, 0, 0x4140));
+  } else {
+    uint32_t pair = 0;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<std::uint16_t>(bytes)));
+    return pair;
+  }
+}
+
+// Four FP8 values as two pairs of fp16: bytes 0 and 2, and bytes 1 and 3.
+__device__ __forceinline__ uint2 widen_fp8(uint32_t bytes) {
+  if constexpr (kIsBeforeHopper) {
+    return {widen_spread_fp8(bytes & 0x00FF00FF), widen_spread_fp8(__byte_perm(bytes, 0, 0x4341))};
+  } else {
+    const uint32_t paired = __byte_perm(bytes, 0, 0x3120);
+    return {widen_fp8_pair(paired), widen_fp8_pair(paired >> 16)};
+  }
+}
+
+// Four values rounded to FP8, as widen_fp8 gives them. NaN may become any number.
+__device__ __forceinline__ uint2 round_to_wide_fp8(const float* values) {
+  if constexpr (kIsBeforeHopper) {
+    return {pack_fp16(round_to_fp8(values[0]), round_to_fp8(values[2])),
+            pack_fp16(round_to_fp8(values[1]), round_to_fp8(values[3]))};
+  } else {
+    return widen_fp8(pack_fp8(values));
+  }
 }
 
 // Four int8 values as fp16, paired like widen_fp8's, plus `offset` + 1152. The fp16 number 0x6400 +

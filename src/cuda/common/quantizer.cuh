@@ -82,7 +82,7 @@ struct Quantizer {
 // Calls put(i, packed) for the i-th four values, with one word, or if wide with two.
 //
 // A thread of the GEMM holds the weights of inputs 4c to 4c + 3 as the pairs (0, 2) and (1, 3), and
-// a 16-bit wgmma takes those for positions 2c and 8 + 2c. So the words of a wide run of 16 are:
+// the tensor cores take those for positions 2c and 8 + 2c. So the words of a wide run of 16 are:
 //
 //   0 2 | 4 6 | 8 10 | 12 14 | 1 3 | 5 7 | 9 11 | 13 15
 template <bool kWide, int kCount, class Put>
@@ -99,7 +99,7 @@ __device__ __forceinline__ void pack_values(const float (&values)[kCount],
       each_four([](const float* v) { return pack_int8(v); });
     }
   } else if (format.type == ActivationType::Fp8) {
-    each_four([](const float* v) { return widen_fp8(pack_fp8(v)); });
+    each_four([](const float* v) { return round_to_wide_fp8(v); });
   } else if (format.type == ActivationType::Int8) {
     each_four([](const float* v) { return widen_int8(pack_int8(v)); });
   } else if (format.operand == Operand::Half) {

@@ -15,7 +15,7 @@ namespace moeq::cuda {
 inline constexpr int kRowAlignment = 8;
 inline constexpr int kMaxRunTiles = 16;
 
-// Tiles are cut at multiples of this, the step between the widths that wgmma is compiled for.
+// Tiles are cut at multiples of this, the step between the widths that GEMMs are compiled for.
 inline constexpr int kTileGranule = 16;
 
 // One load tells a GEMM all of it, so the sort looks the expert's address up.

@@ -1,10 +1,12 @@
 #include "cuda/runtime/device.hpp"
 
+#include <algorithm>
+#include <charconv>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "core/error.hpp"
+#include "cuda/runtime/advice.hpp"
 #include "cuda/runtime/current_device.hpp"
 #include "cuda/runtime/launch.hpp"
 
@@ -27,6 +29,18 @@ int attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
+int shared_bytes_of_sm(int device) {
+  constexpr int kLeastKib = 100;
+  const int bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  const std::string text = environment_variable("MOEQ_GPU_SHARED_KIB");
+  if (text.empty()) return bytes;
+  int kib = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, kib).ptr != end || kib < kLeastKib || kib > bytes >> 10)
+    fail("MOEQ_GPU_SHARED_KIB: found '", text, "', expected ", kLeastKib, " to ", bytes >> 10);
+  return kib << 10;
+}
+
 Gpu query_gpu(int device) {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for a GPU");
@@ -34,21 +48,27 @@ Gpu query_gpu(int device) {
   // Memory delivers about 93% of its nominal rate.
   const double bytes_per_second = 0.93 * 2e3 * attribute(cudaDevAttrMemoryClockRate, device) *
                                   attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  return {attribute(cudaDevAttrMultiProcessorCount, device), bytes_per_second / 1e9,
+  // A GPU that shares the host's memory may report no rate.
+  return {attribute(cudaDevAttrMultiProcessorCount, device),
+          std::max(bytes_per_second / 1e9, 100.0),
           attribute(cudaDevAttrL2CacheSize, device),
           attribute(cudaDevAttrComputeCapabilityMajor, device),
-          attribute(cudaDevAttrComputeCapabilityMinor, device)};
+          attribute(cudaDevAttrComputeCapabilityMinor, device),
+          shared_bytes_of_sm(device),
+          std::max(attribute(cudaDevAttrClockRate, device) / 1e6, 1.0)};
 }
 
 // Lets a kernel use all the shared memory, once per device. Every kernel asks for the same split
-// between shared memory and cache, or else consecutive ones could not share an SM.
-void prepare_kernel(const void* kernel) {
+// between shared memory and cache, or else consecutive ones could not share an SM. Returns
+// whether the kernel can wait for its predecessor by itself.
+bool prepare_kernel(const void* kernel) {
   static std::mutex mutex;
-  static std::set<std::pair<int, const void*>> prepared;
+  static std::map<std::pair<int, const void*>, bool> prepared;
   int device = 0;
   check(cudaGetDevice(&device), "finding the current GPU");
   const std::scoped_lock lock(mutex);
-  if (prepared.contains({device, kernel})) return;
+  if (const auto known = prepared.find({device, kernel}); known != prepared.end())
+    return known->second;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -58,7 +78,19 @@ void prepare_kernel(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "raising a kernel's shared memory");
-  prepared.emplace(device, kernel);
+  return prepared[{device, kernel}] = attributes.ptxVersion >= 90;
+}
+
+std::string describe(cudaError_t status) {
+  if (status == cudaErrorNoKernelImageForDevice) {
+    return "found no kernels for this GPU in a build for " MOEQ_CUDA_ARCHITECTURES
+           ", expected its compute capability in MOEQ_CUDA_ARCHITECTURES";
+  }
+  if (status != cudaErrorInsufficientDriver && status != cudaErrorUnsupportedPtxVersion)
+    return cudaGetErrorString(status);
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  return advice_on_driver(driver, CUDART_VERSION, status == cudaErrorUnsupportedPtxVersion);
 }
 
 }  // namespace
@@ -66,7 +98,7 @@ void prepare_kernel(const void* kernel) {
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  fail("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+  fail("CUDA failed while ", action, ": ", describe(status));
 }
 
 CurrentDevice::CurrentDevice(int device) {
@@ -95,7 +127,7 @@ void launch_in_order(const void* kernel, const void* args, int64_t ctas, int thr
 
 void launch_dependent(const void* kernel, const void* args, int64_t ctas, int threads,
                       int shared_bytes, cudaStream_t stream) {
-  prepare_kernel(kernel);
+  const bool can_wait = prepare_kernel(kernel);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -104,7 +136,7 @@ void launch_dependent(const void* kernel, const void* args, int64_t ctas, int th
                                   .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
                                   .stream = stream,
                                   .attrs = &overlap,
-                                  .numAttrs = 1};
+                                  .numAttrs = can_wait ? 1U : 0U};
   void* parameter = const_cast<void*>(args);
   check(cudaLaunchKernelExC(&config, kernel, &parameter), "launching a kernel");
 }

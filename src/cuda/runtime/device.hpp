@@ -15,11 +15,14 @@ struct Gpu {
   int64_t cache_bytes = 60 << 20;
   int major = 9;  // The compute capability.
   int minor = 0;
+  int shared_bytes = 228 << 10;  // Of an SM.
+  double cycles_per_nanosecond = 1.98;
 };
 
 // Zero if there is no driver.
 int device_count();
 
+// MOEQ_GPU_SHARED_KIB lowers its shared memory, to try the plans of smaller cards.
 Gpu describe_gpu(int device);
 
 Buffer allocate(int device, int64_t bytes);

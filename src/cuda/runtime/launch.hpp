@@ -24,7 +24,8 @@ Function* driver_function(const char* name) {
 void launch_in_order(const void* kernel, const void* args, int64_t ctas, int threads,
                      int shared_bytes, cudaStream_t stream);
 
-// Launches so that the kernel may start while its predecessor in the stream still runs.
+// Launches so that the kernel may start while its predecessor in the stream still runs, if its
+// code was made for Hopper or later. Earlier code cannot wait for that kernel.
 void launch_dependent(const void* kernel, const void* args, int64_t ctas, int threads,
                       int shared_bytes, cudaStream_t stream);
 

@@ -1,49 +1,9 @@
-// From a tile in shared memory to wgmma's register operand. A new weight type is one decoder.
-//
-// A decoder covers kStep inputs per call and fills four registers per wgmma: rows p and p + 32 of
-// the first half of its inputs, then of the second half. If kScaledPerStep is set, the step's sum
-// is scaled into a float total; otherwise the tensor cores keep the sum through the whole row.
+// The decoders that yield FP8, which only Hopper's kernels multiply.
 #pragma once
 
-#include "cuda/sm90/kernel_shapes.hpp"
-#include "cuda/sm90/ptx.cuh"
+#include "cuda/common/decoders.cuh"
 
 namespace moeq::cuda::sm90 {
-
-// Words first to first + kCount - 1 of the thread's share of a tile, four to a slab.
-template <int kCount>
-__device__ __forceinline__ void load_words(uint32_t (&words)[kCount], uint32_t codes, int first) {
-  const uint32_t start = codes + (first / 4 * kSlabBytes) + (first % 4 * 4);
-  if constexpr (kCount == 1) {
-    words[0] = load_shared_4(start);
-  } else if constexpr (kCount == 2) {
-    const float2 two = load_shared_floats(start);
-    memcpy(words, &two, sizeof(two));
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const uint4 four = load_shared_16(start + (i / 4 * kSlabBytes));
-      memcpy(words + i, &four, sizeof(four));
-    }
-  }
-}
-
-template <Codec kCodecValue, int kStepValue, bool kScaled = true>
-struct DecoderTraits {
-  static constexpr Codec kCodec = kCodecValue;
-  static constexpr Operand kOperand = operand_of(kCodec);
-  static constexpr int kStep = kStepValue;
-  static constexpr bool kScaledPerStep = kScaled;
-  static constexpr bool kHasZeroPoints = is_integer_in_fp16(kCodec);
-  // Whether a row's whole sum is scaled once, or not at all, and no step's.
-  static constexpr bool kHasRowScales = kCodec == Codec::Int8Int8 || kCodec == Codec::Nvfp4Half ||
-                                        kCodec == Codec::Half || kCodec == Codec::BFloat;
-  // Whether it decodes from a GroupedTile.
-  static constexpr bool kIsGrouped = is_common(kCodec) && kStep < kTileColumns;
-  static constexpr int kWgmmas = kStep * planes_per_tile(kOperand) / 32;
-  static constexpr int kRegisters = 4 * kWgmmas;
-  using Fragment = uint32_t[kRegisters];
-};
 
 // The FP8 bytes 0x00 to 0x0F are n * 2^-9, and 0x10 is 16 * 2^-9. A zigzag nibble is 2q for q >= 0
 // and 2|q| - 1 for q < 0, so adding 0x81 to the odd ones sets the sign and completes 2|q|:
@@ -68,128 +28,9 @@ struct Int4Fp8Decoder : DecoderTraits<Codec::Int4Fp8, 128> {
   }
 };
 
-// q + 8 in a byte's high nibble, with its top bit flipped, is 16q in two's complement.
-struct Int4Int8Decoder : DecoderTraits<Codec::Int4Int8, 128> {
-  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes, int /*step*/) {
-    uint32_t words[8];
-    load_words(words, codes, 0);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      fragment[2 * i] = mask_and_flip(words[i] << 4, 0xF0F0F0F0, 0x80808080);
-      fragment[(2 * i) + 1] = mask_and_flip(words[i], 0xF0F0F0F0, 0x80808080);
-    }
-  }
-};
-
-// Weights that are stored as the tensor cores take them.
-template <Codec kCodec, int kStep, bool kScaled>
-struct CopyDecoder : DecoderTraits<kCodec, kStep, kScaled> {
-  template <int kRegisters>
-  static __device__ __forceinline__ void decode(uint32_t (&fragment)[kRegisters], uint32_t codes,
-                                                int step) {
-    load_words(fragment, codes, step * kRegisters);
-  }
-};
-
-using Int8Decoder = CopyDecoder<Codec::Int8Int8, 128, false>;
-
 // Even where a row has one scale, each 128 inputs are added into a float total: the tensor cores
 // keep only about 14 bits of an FP8 sum.
 template <Codec kCodec>
 using Fp8Decoder = CopyDecoder<kCodec, 128, true>;
-
-// Likewise, but so that the direct kernel can share a row among its warpgroups.
-template <Codec kCodec>
-using FloatDecoder = CopyDecoder<kCodec, 128, true>;
-
-// A nibble u in the mantissa of the fp16 number 1024 makes 1024 + u, and one four bits higher in
-// that of 64 makes 64 + u. One subtraction then removes that base, the 8 and the zero point.
-template <Codec kCodec, int kStep>
-struct Int4HalfDecoder : DecoderTraits<kCodec, kStep> {
-  // What is added to row p in the low half, and to row p + 32 in the high one.
-  static __device__ __forceinline__ uint32_t offsets_for(int2 zero_points) {
-    return 0xD480E408 + zero_points.x + (zero_points.y * 0x100000);
-  }
-
-  static __device__ __forceinline__ void widen(uint32_t (&fragment)[kStep / 4],
-                                               const uint32_t* words, uint32_t offsets) {
-    constexpr uint32_t kOnes = 0x3C003C00;
-#pragma unroll
-    for (int i = 0; i < kStep / 8; ++i) {
-      const uint32_t bytes = words[i / 2] >> (8 * (i % 2));
-      fragment[2 * i] =
-          fma_fp16(mask_and_flip(bytes, 0x000F000F, 0x64006400), kOnes, both_fp16(offsets, false));
-      fragment[(2 * i) + 1] =
-          fma_fp16(mask_and_flip(bytes, 0x00F000F0, 0x54005400), kOnes, both_fp16(offsets, true));
-    }
-  }
-
-  static __device__ __forceinline__ void decode(uint32_t (&fragment)[kStep / 4], uint32_t codes,
-                                                int step, int2 zero_points) {
-    uint32_t words[kStep / 16];
-    load_words(words, codes, step * (kStep / 16));
-    widen(fragment, words, offsets_for(zero_points));
-  }
-};
-
-// One run of FP4 codes as fp16, at 2^-14 of their values. A nibble "s e e m" goes to bit 9, where
-// an addition carries its sign to the top. The nibbles that come along land where the mask drops
-// them:
-//
-//   . . . s e e m . . .   +   0 1 1 1 0 0 0 0 0 0   =   s ? ? ? e e m . . .
-__device__ __forceinline__ void widen_fp4(uint32_t* fragment, uint32_t word,
-                                          const Fp4Factors& factors) {
-  constexpr uint32_t kCarry = 0x70007000;
-  const uint32_t low = word & 0x0F0F0F0F;
-  const uint32_t high = mask_and_flip(word, 0xF0F0F0F0, 0);  // Not to be moved behind the shift.
-  const uint32_t placed[] = {(low * factors.even_low) + kCarry, (high * factors.even_high) + kCarry,
-                             (low * factors.odd_low) + kCarry, (high >> 3) + kCarry};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) fragment[i] = placed[i] & 0x8E008E00;
-}
-
-struct Mxfp4Decoder : DecoderTraits<Codec::Mxfp4Half, 32> {
-  static __device__ __forceinline__ void widen(Fragment& fragment, const uint32_t* words,
-                                               const Fp4Factors& factors) {
-    widen_fp4(fragment, words[0], factors);
-    widen_fp4(fragment + 4, words[1], factors);
-  }
-};
-
-// Each run's FP8 scale goes into its weights. That is exact: the product has six bits, and is a
-// multiple of 2^-15 * 2^-9, which is the smallest fp16 number.
-struct Nvfp4Decoder : DecoderTraits<Codec::Nvfp4Half, 128> {
-  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes, uint32_t scales,
-                                                const Fp4Factors& factors) {
-    uint32_t words[8];
-    load_words(words, codes, 0);
-#pragma unroll
-    for (int run = 0; run < 8; ++run) {
-      const uint32_t pair = widen_fp8_pair(load_shared_2(scales + (kTileRows * run)));
-      uint32_t* four = fragment + (4 * run);
-      widen_fp4(four, words[run], factors);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) four[i] = multiply_fp16(four[i], both_fp16(pair, i % 2 != 0));
-    }
-  }
-};
-
-template <Codec kCodec, int kStep>
-struct ByteHalfDecoder : DecoderTraits<kCodec, kStep> {
-  static __device__ __forceinline__ void decode(uint32_t (&fragment)[kStep / 4], uint32_t codes,
-                                                int step, int2 zero_points = {0, 0}) {
-    uint32_t words[kStep / 8];
-    load_words(words, codes, step * (kStep / 8));
-#pragma unroll
-    for (int i = 0; i < kStep / 8; ++i) {
-      const int zero_point = i % 2 == 0 ? zero_points.x : zero_points.y;
-      const uint2 pairs = kCodec == Codec::Fp8Half
-                              ? widen_fp8(words[i])
-                              : widen_int8(words[i], (0xE480 + zero_point) * 0x10001U);
-      fragment[(4 * (i / 2)) + (i % 2)] = pairs.x;
-      fragment[(4 * (i / 2)) + (i % 2) + 2] = pairs.y;
-    }
-  }
-};
 
 }  // namespace moeq::cuda::sm90

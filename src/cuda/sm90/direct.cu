@@ -9,9 +9,9 @@
 #include <bit>
 
 #include "core/error.hpp"
+#include "cuda/common/direct_row.cuh"
 #include "cuda/sm90/direct_adder.cuh"
 #include "cuda/sm90/direct_multiplier.cuh"
-#include "cuda/sm90/direct_row.cuh"
 
 namespace moeq::cuda::sm90 {
 namespace {
@@ -111,6 +111,11 @@ __device__ __forceinline__ void delay_copies(const DirectArgs& args, uint32_t st
   }
 }
 
+__device__ __forceinline__ void share_row(int threads) {
+  fence_async_proxy();
+  sync_threads(1, threads);
+}
+
 __device__ __forceinline__ int own_warpgroup() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 128), 0);
 }
@@ -154,11 +159,13 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
       block += found.address.offset;
     }
   }
-  const DirectRow<Decoder::kCodec, 128 * kWarpgroups, kIsGeneral> row(args, share.choice, block);
+  const DirectRow<Decoder, 128 * kWarpgroups, kIsGeneral> row(args, args.layout.room, share.choice,
+                                                              block);
   if constexpr (!kIsGeneral) start_kernel(args.reads_x());
   wait_for_previous_kernel();
   if (threadIdx.x == (128 * kWarpgroups) - 1) barrier_arrive(input_ready());
   row.quantize();
+  share_row(128 * kWarpgroups);
   if (warpgroup >= kMultipliers) return;
   barrier_wait(first_stage, 0);
   if (__any_sync(kAllLanes, published().expert >= 0)) multiplier.run(share.tiles);
@@ -176,10 +183,12 @@ __device__ __forceinline__ void run_kind(const DirectArgs& args, const Share& sh
     return;
   }
   Multiplier<Decoder> multiplier(args, warpgroup);
-  const DirectRow<Decoder::kCodec, 128 * kWarpgroups, true> row(args, share.choice, block);
+  const DirectRow<Decoder, 128 * kWarpgroups, true> row(args, args.layout.room, share.choice,
+                                                        block);
   wait_for_previous_kernel();
   if (threadIdx.x == 0) barrier_arrive(input_ready());
   row.quantize();
+  share_row(128 * kWarpgroups);
   if (warpgroup < kMultipliers) multiplier.run(share.tiles);
 }
 
@@ -224,7 +233,7 @@ void launch(void (*kernel)(Args), const Args& all, const DirectArgs& args, cudaS
 
 }  // namespace
 
-void launch_direct(const DirectArgs& args, bool is_plain, cudaStream_t stream) {
+void launch_uniform_direct(const DirectArgs& args, bool is_plain, cudaStream_t stream) {
   with_decoder(args.codec, [&]<class Decoder>(Decoder /*type*/) {
     if constexpr (is_common(Decoder::kCodec)) {
       if (is_plain) return launch(direct_kernel<Decoder, false>, args, args, stream);

@@ -4,8 +4,8 @@
 
 #include <bit>
 
+#include "cuda/common/biases.cuh"
 #include "cuda/common/hidden.cuh"
-#include "cuda/sm90/biases.cuh"
 #include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/direct_ring.cuh"
 #include "cuda/sm90/row_units.cuh"
@@ -58,7 +58,7 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, std::uint16_t
                                            float2 pair, uint32_t biases) {
   const Epilogue& epilogue = args.epilogue;
   if (args.output_factors == nullptr) {
-    const float scale = __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
+    const float scale = __uint_as_float(load_shared_4(shared_start() + RowRoom::kRowScale));
     pair = {pair.x * scale, pair.y * scale};
   }
   if (kIsGeneral && epilogue.first_bias >= 0) {
@@ -133,7 +133,7 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
   const int outputs = matrix.gated ? kTilePairs : kTileRows;
   auto* row =
       static_cast<std::uint16_t*>(args.output.data) + (int64_t{share.choice} * args.output.pitch);
-  uint32_t biases = shared_start() + args.layout.biases_offset + (8 * lane);
+  uint32_t biases = shared_start() + args.layout.room.end + (8 * lane);
   if (kIsGeneral && args.epilogue.first_bias >= 0) copy_biases(args, share, block, biases);
   int column = (share.first_row_tile * outputs) + lane;
   int left_in_row = matrix.column_tiles;
@@ -146,6 +146,7 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
     for (int i = 0; i < kTiles * kGroups; ++i)
       results[i] = load_shared_16(ring.sums(i) + (16 * lane));
     __syncwarp();
+    fence_async_proxy();
     refill();
     if (left_in_row > kTiles) {
 #pragma unroll
@@ -166,7 +167,7 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
   }
   if (args.output_factors != nullptr && share.first_row_tile == 0 && lane == 0) {
     args.output_factors[share.choice] =
-        __uint_as_float(load_shared_4(shared_start() + DirectLayout::kRowScale));
+        __uint_as_float(load_shared_4(shared_start() + RowRoom::kRowScale));
   }
 }
 

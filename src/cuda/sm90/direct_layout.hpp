@@ -3,11 +3,10 @@
 
 #include <algorithm>
 
+#include "cuda/common/row_room.hpp"
 #include "cuda/sm90/kernel_shapes.hpp"
 
 namespace moeq::cuda::sm90 {
-
-inline constexpr int kWarpColumns = 256;  // What one warp rotates by itself.
 
 // A mixed kernel is built for each of the first, as the codec of a layer's smallest experts. It
 // also takes one kind of each of the others, which is what a budget or an ignored expert adds.
@@ -42,15 +41,11 @@ constexpr int direct_multipliers(Codec codec) {
 // Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
 // and a stage holds the next one for each multiplying warpgroup, with room for their sums.
 //
-//   | "input ready" | the expert | each warp's maximum | the row's scale | its groups' scales |
-//   | row | x as it is stored, if it is reordered | biases, if any | stages |
+//   | "input ready" | the expert | the rest of the RowRoom | biases, if any | stages |
 //
 //   stage: | full, empty | sums of each tile | tiles |
 struct DirectLayout {
   static constexpr int kFound = 16;
-  static constexpr int kMaxima = 32;
-  static constexpr int kRowScale = kMaxima + 64;
-  static constexpr int kGroupScales = kRowScale + 16;
   static constexpr int kSums = 128;
   static constexpr int kSumBytes = 16 * kTilePairs;
 
@@ -75,14 +70,8 @@ struct DirectLayout {
       layout.ctas = std::max(busy, sm_count);
       layout.total_bytes = shared_bytes_per_cta(2) + (matrix.ends_in_function ? 2048 : -2048);
     }
-    const int64_t planes = matrix.column_tiles * planes_per_tile(operand_of(codec));
-    layout.row_offset = static_cast<int>(round_up(kGroupScales + (4 * matrix.column_tiles), 128));
-    layout.raw_offset = layout.row_offset + static_cast<int>((planes + 1) * kPlaneRowBytes);
-    layout.biases_offset =
-        layout.raw_offset +
-        static_cast<int>(matrix.scheme.reordered ? 2 * kTileColumns * matrix.column_tiles : 0);
-    layout.ring_offset =
-        layout.biases_offset + static_cast<int>(has_biases ? 4 * kTileRows * share : 0);
+    layout.room = RowRoom::of(matrix, operand_of(codec));
+    layout.ring_offset = layout.room.end + static_cast<int>(has_biases ? 4 * kTileRows * share : 0);
     layout.stage_bytes = tiles_offset(codec) + (direct_multipliers(codec) * matrix.tile_bytes);
     layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;
     return layout;
@@ -90,9 +79,7 @@ struct DirectLayout {
 
   int ctas = 0;  // With spare ones, which have no choice.
   int ctas_per_choice = 0;
-  int row_offset = 0;
-  int raw_offset = 0;
-  int biases_offset = 0;
+  RowRoom room;
   int ring_offset = 0;
   int stage_bytes = 0;
   int stages = 0;

@@ -3,8 +3,8 @@
 
 #include <bit>
 
+#include "cuda/common/tile_reader.cuh"
 #include "cuda/sm90/direct_ring.cuh"
-#include "cuda/sm90/tile_reader.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace moeq::cuda::sm90 {
@@ -15,7 +15,7 @@ template <class Decoder>
 class Multiplier {
   static constexpr int kCount = direct_multipliers(Decoder::kCodec);
   static constexpr int kGroups = sums_per_tile(Decoder::kCodec);
-  static constexpr int kChunksPerTile = 2 * kGroups * Decoder::kWgmmas;
+  static constexpr int kChunksPerTile = 2 * kGroups * Decoder::kMmas;
   static_assert(kGroups * Decoder::kStep == kTileColumns);
   using Types = Product<Decoder, 8>;
 
@@ -34,7 +34,8 @@ class Multiplier {
     do {
       barrier_wait(ring.full(), ring.parity);
       multiply(ring);
-      release_to_copies(ring.empty());
+      // The sums that it has just stored depend on all that it loaded.
+      barrier_arrive(ring.empty());
       ring.advance(args_.layout);
       column_tile_ += stride_;
       if (column_tile_ >= args_.matrix.column_tiles) column_tile_ -= args_.matrix.column_tiles;
@@ -90,17 +91,17 @@ class Multiplier {
   template <bool kKeep = false, int kRegisters>
   __device__ __forceinline__ void start(typename Types::Sum (&sums)[Types::kRegisters],
                                         uint32_t (&fragment)[kRegisters], int step) const {
-    constexpr int kWgmmas = kRegisters / 4;
+    constexpr int kMmas = kRegisters / 4;
     pin(fragment);
     wgmma_fence();
-    const uint32_t row = (shared_start() + args_.layout.row_offset) / 16;
+    const uint32_t row = (shared_start() + args_.layout.room.row_offset) / 16;
     const auto token = [&](int i) {
       return single_token_descriptor(row + (column_tile_ * kChunksPerTile) +
-                                     (2 * ((step * kWgmmas) + i)));
+                                     (2 * ((step * kMmas) + i)));
     };
     Types::Instruction::template run<Decoder::kOperand, kKeep>(sums, fragment, token(0));
 #pragma unroll
-    for (int i = 1; i < kWgmmas; ++i) {
+    for (int i = 1; i < kMmas; ++i) {
       Types::Instruction::template run<Decoder::kOperand, true>(sums, fragment + (4 * i), token(i));
     }
     wgmma_commit();
@@ -110,8 +111,8 @@ class Multiplier {
     const float2 scales =
         Decoder::kHasRowScales ? reader_.row_scales(stage) : reader_.scales(stage, step);
     if constexpr (Decoder::kCodec != Codec::Fp8Block) return scales;
-    const float of_group = __uint_as_float(
-        load_shared_4(shared_start() + DirectLayout::kGroupScales + (4 * column_tile_)));
+    const float of_group =
+        __uint_as_float(load_shared_4(shared_start() + RowRoom::kGroupScales + (4 * column_tile_)));
     return {scales.x * of_group, scales.y * of_group};
   }
 

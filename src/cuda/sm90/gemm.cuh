@@ -56,7 +56,7 @@ __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, 
   // The shuffles and the vote let ptxas see that the warp agrees, and use uniform registers.
   const auto next_work = [&] {
     ring.wait_full();
-    const Work work = Work::of_stage(ring.stage);
+    const Work work = Work::load(ring.work());
     const auto agreed = [](int value) { return __shfl_sync(kAllLanes, value, 0); };
     return Work{agreed(work.first_row), agreed(work.rows), agreed(work.first_row_tile)};
   };
@@ -69,7 +69,7 @@ __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, 
 #pragma unroll 1
     for (int i = 0; i < args.matrix.column_tiles; ++i) {
       ring.wait_full();
-      release_to_copies(ring.empty());
+      barrier_arrive(ring.empty());
       ring.advance(args.stage);
     }
   }
@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kCtasPerSm)
     barrier_init(stage - StageLayout::kFull, 2);
     barrier_init(stage - StageLayout::kEmpty, 128 * Shape::kWarpgroups);
     barrier_init(stage - StageLayout::kAnnounced, 1);
+    store_shared_4(stage - StageLayout::kKey, stage - StageLayout::kEmpty);
     fence_async_proxy();
   }
   __syncthreads();

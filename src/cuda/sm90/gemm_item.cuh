@@ -1,9 +1,10 @@
 // One warpgroup's share of an item: the loop over the inputs.
 #pragma once
 
+#include "cuda/common/tile_reader.cuh"
+#include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/gemm_output.cuh"
 #include "cuda/sm90/row_units.cuh"
-#include "cuda/sm90/tile_reader.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace moeq::cuda::sm90 {
@@ -118,8 +119,8 @@ class Item {
     if (product % kParts == 0) pin(fragment);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < Decoder::kWgmmas; ++i) {
-      const int position = (step * Decoder::kWgmmas) + i;
+    for (int i = 0; i < Decoder::kMmas; ++i) {
+      const int position = (step * Decoder::kMmas) + i;
       const std::uint64_t descriptor = token_descriptor(
           tokens + (position / 4 * (args_.stage.plane_bytes / 16U)) + (2 * (position % 4)));
       if (i == 0 && Decoder::kScaledPerStep) {
@@ -170,8 +171,18 @@ class Item {
     }
   }
 
-  __device__ __forceinline__ void release_stage() {
-    release_to_copies(ring_.empty());
+  // An arrival does not wait for the warp's earlier loads, and behind the tensor cores' reads those
+  // can take so long that a copy refills the stage first. Loads end in order, so it is enough that
+  // the last has. That is of the weights, which wgmma has used, or of their scales, on which
+  // RowUnits has branched. Where it is neither, the barrier's own address is loaded last.
+  [[nodiscard]] __device__ __forceinline__ uint32_t release_key() const {
+    constexpr bool kLoadsAfterWeights =
+        kHasGroupScales || kGroups > 1 || (kDecodesAhead && !kIsFp16);
+    return kLoadsAfterWeights ? load_shared_4(ring_.stage - StageLayout::kKey) : ring_.empty();
+  }
+
+  __device__ __forceinline__ void release_stage(uint32_t key) {
+    barrier_arrive(key);
     ring_.advance(args_.stage);
   }
 
@@ -206,11 +217,16 @@ class Item {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) decode(next[tile], ahead.stage, tile);
     }
-    wgmma_wait();
-    constexpr bool kStillNeedsStage = kHasGroupScales && !kHoldsGroupScales;
-    if constexpr (!kStillNeedsStage) release_stage();
-    add(kProducts - 1, scales[kTiles - 1]);
-    if constexpr (kStillNeedsStage) release_stage();
+    if constexpr (kHasGroupScales && !kHoldsGroupScales) {
+      wgmma_wait();
+      add(kProducts - 1, scales[kTiles - 1]);
+      release_stage(release_key());
+    } else {
+      const uint32_t key = release_key();
+      wgmma_wait();
+      release_stage(key);
+      add(kProducts - 1, scales[kTiles - 1]);
+    }
   }
 
   __device__ __forceinline__ void multiply() {
@@ -257,8 +273,9 @@ class Item {
           finish(i);
         }
       }
+      const uint32_t key = release_key();
       wgmma_wait();
-      release_stage();
+      release_stage(key);
       finish(kLast);
       if (--left == 0) return;
       ring_.wait_full();
@@ -282,7 +299,7 @@ class Item {
           add(tile, scales);
         }
       }
-      release_stage();
+      release_stage(release_key());
       if (--left == 0) return;
       ring_.wait_full();
     }

@@ -6,8 +6,8 @@
 //   values[4j + 2], values[4j + 3]    row p + 32, the same tokens
 #pragma once
 
+#include "cuda/common/biases.cuh"
 #include "cuda/common/hidden.cuh"
-#include "cuda/sm90/biases.cuh"
 #include "cuda/sm90/gemm_pipeline.cuh"
 
 namespace moeq::cuda::sm90 {
@@ -77,7 +77,7 @@ class ItemOutput {
         return;
       }
     }
-    if (!kIsStaged || !args_.output.has_map) {
+    if (!kIsStaged || !args_.has_map) {
       store_plain(values, row_tile);
     } else if (args_.output.dtype == DType::Float16) {
       stage_plain(values, [](float low, float high) { return pack_fp16(low, high); });
@@ -220,7 +220,7 @@ class ItemOutput {
     fence_async_proxy();
     sync_threads(1 + warpgroup_, 128);
     const int first = 8 * __shfl_sync(kAllLanes, thread_in_warpgroup() / 32, 0);
-    if (!args_.output.has_map || !is_elected()) return;
+    if (!args_.has_map || !is_elected()) return;
     const std::uint64_t policy = store_policy(args_.output.stays_in_cache);
     const int outputs = args_.matrix.gated ? kTilePairs : kTileRows;
 #pragma unroll 1

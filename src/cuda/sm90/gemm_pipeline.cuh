@@ -1,6 +1,6 @@
 // The ring of shared-memory stages, and the two threads that fill it.
 //
-// A CTA works through items: one token tile times a few row tiles. Each stage holds 128 inputs of
+// A CTA works through items. Each stage holds 128 inputs of
 // an item. One thread picks the items and copies weights. Another follows it and copies tokens, so
 // that the weights can be on their way while the kernel that makes the tokens still runs.
 //
@@ -11,6 +11,7 @@
 #include <bit>
 
 #include "cuda/common/choices.cuh"
+#include "cuda/common/items.cuh"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/ptx.cuh"
 
@@ -29,68 +30,22 @@ struct Ring {
     }
   }
 
+  // An item's first stage says what it is.
+  [[nodiscard]] __device__ uint32_t work() const { return stage - StageLayout::kWork; }
   [[nodiscard]] __device__ uint32_t full() const { return stage - StageLayout::kFull; }
   [[nodiscard]] __device__ uint32_t empty() const { return stage - StageLayout::kEmpty; }
   [[nodiscard]] __device__ uint32_t announced() const { return stage - StageLayout::kAnnounced; }
   __device__ void wait_full() const { barrier_wait(full(), parity); }
-  __device__ void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+  // The fence orders the next copy, which is asynchronous, after the reads that released the stage.
+  __device__ void wait_empty() const {
+    barrier_wait(empty(), parity ^ 1);
+    fence_async_proxy();
+  }
   __device__ void wait_announced() const { barrier_wait(announced(), parity); }
 
   uint32_t stage;
   uint32_t parity = 0;
 };
-
-// An item's first stage says what it is. No rows means that the CTA is done.
-struct Work {
-  static __device__ __forceinline__ Work of_stage(uint32_t stage) {
-    const uint4 words = load_shared_16(stage - StageLayout::kWork);
-    return {static_cast<int>(words.x), static_cast<int>(words.y), static_cast<int>(words.z)};
-  }
-
-  __device__ __forceinline__ void publish(uint32_t stage) const {
-    store_shared_16(stage - StageLayout::kWork, make_uint4(first_row, rows, first_row_tile, 0));
-  }
-
-  int first_row;
-  int rows;
-  int first_row_tile;
-};
-
-__device__ __forceinline__ TokenTile token_tile(const Routing& routing, uint32_t index) {
-  TokenTile tile{};
-  if (routing.tiles == nullptr) {
-    const int most_rows = kMaxRunTiles * routing.tile_tokens;
-    const auto index_in_run = static_cast<int>(index % kMaxRunTiles);
-    tile.index_in_run = index_in_run;
-    tile.run_first_row = static_cast<int>(index / kMaxRunTiles) * most_rows;
-    tile.run_rows = min(most_rows, routing.dense_rows - tile.run_first_row);
-    tile.run_tiles =
-        min(kMaxRunTiles, routing.dense_tiles - static_cast<int>(index) + index_in_run);
-    return tile;
-  }
-  // Past the L1 cache, which may still hold the previous call's list.
-  const int4 words = __ldcg(reinterpret_cast<const int4*>(routing.tiles + index));
-  memcpy(&tile, &words, sizeof(tile));
-  return tile;
-}
-
-// `index` counts the items of the tile.
-template <int kRowTiles>
-__device__ __forceinline__ Work work_of(const TokenTile& tile, uint32_t index,
-                                        uint32_t items_per_tile) {
-  const int run_rows = tile.run_rows;
-  if (tile.run_tiles == 1) {
-    return {tile.run_first_row, run_rows, static_cast<int>(index) * kRowTiles};
-  }
-  const uint32_t run_tiles = tile.run_tiles;
-  const uint32_t item_in_run = (tile.index_in_run * items_per_tile) + index;
-  const uint32_t token_tile = item_in_run % run_tiles;
-  const uint32_t granules = (run_rows + kTileGranule - 1) / kTileGranule;
-  const auto begin = static_cast<int>(token_tile * granules / run_tiles * kTileGranule);
-  const auto end = static_cast<int>((token_tile + 1) * granules / run_tiles * kTileGranule);
-  return {tile.run_first_row + begin, min(end, run_rows) - begin,
-          static_cast<int>(item_in_run / run_tiles) * kRowTiles};
-}
 
 template <int kRowTiles>
 __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ring,
@@ -101,7 +56,7 @@ __device__ __forceinline__ void copy_item_weights(const GemmArgs& args, Ring& ri
                             (int64_t{work.first_row_tile} * row_tile_bytes);
   const std::uint64_t policy = load_policy(tile.run_tiles == 1);
   ring.wait_empty();
-  work.publish(ring.stage);
+  work.store(ring.work());
   store_shared_8(ring.stage - StageLayout::kBlockOffset, std::bit_cast<uint2>(tile.block_offset));
 #pragma unroll 1
   for (int left = args.matrix.column_tiles;;) {
@@ -153,14 +108,12 @@ __device__ __forceinline__ void copy_weights(const GemmArgs& args, Ring ring) {
 
   // The grid never reaches past the list's capacity, so this need not wait for the count.
   TokenTile tile = token_tile(routing, index);
-  const uint32_t items =
-      (routing.tiles == nullptr ? routing.dense_tiles : __ldcg(routing.tile_count)) *
-      items_per_tile;
+  const uint32_t items = count_tiles(routing) * items_per_tile;
   while (item < items) {
     if (static_cast<int>(tile.kind) == args.kind) {
       copy_item_weights<kRowTiles>(
           args, ring, tile,
-          work_of<kRowTiles>(tile, item - (index * items_per_tile), items_per_tile));
+          work_of(tile, item - (index * items_per_tile), items_per_tile, kRowTiles));
     }
     const bool claims = args.claimed_items != nullptr && items > gridDim.x;
     item = gridDim.x + (claims ? atomicAdd(args.claimed_items, 1) : item);
@@ -169,7 +122,7 @@ __device__ __forceinline__ void copy_weights(const GemmArgs& args, Ring ring) {
     tile = token_tile(routing, index);
   }
   ring.wait_empty();
-  Work{}.publish(ring.stage);
+  Work{}.store(ring.work());
   barrier_arrive(ring.full());
   barrier_arrive(ring.announced());
 }
@@ -183,7 +136,7 @@ __device__ __forceinline__ void copy_tokens(const GemmArgs& args, Ring ring) {
   const int64_t plane_stride = int64_t{args.input.rows} * kPlaneRowBytes;
   for (;;) {
     ring.wait_announced();
-    const Work work = Work::of_stage(ring.stage);
+    const Work work = Work::load(ring.work());
     const std::byte* source = args.input.planes + (int64_t{work.first_row} * kPlaneRowBytes);
     const float* scales = args.input.scales + work.first_row;
     const uint32_t plane_bytes = work.rows * kPlaneRowBytes;

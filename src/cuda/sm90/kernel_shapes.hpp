@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "cuda/sm90/codec.hpp"
+#include "cuda/common/codec.hpp"
 
 namespace moeq::cuda::sm90 {
 
@@ -63,10 +63,6 @@ inline constexpr std::array kShapes = {
     KernelShape{2, 1, 128, 1, false, false},  // kGeneral: has registers and memory for every type.
 };
 
-// Whether the type gets tuned shapes and every width. The rare ones get few, to keep the build
-// short.
-constexpr bool is_common(Codec codec) { return codec <= Codec::Nvfp4Half; }
-
 constexpr bool has_kernel(Codec codec, int shape) {
   const auto among = [&](auto... shapes) { return ((shape == shapes) || ...); };
   switch (codec) {
@@ -112,6 +108,7 @@ struct StageLayout {
   static constexpr unsigned kEmpty = 40;
   static constexpr unsigned kAnnounced = 32;
   static constexpr unsigned kBlockOffset = 24;
+  static constexpr unsigned kKey = 16;  // Holds the address of kEmpty: see Item::release_key.
   static constexpr int kSwizzleAlignment = 1024;
 
   static constexpr unsigned group_scales_offset(const KernelShape& shape, Codec codec) {

@@ -5,6 +5,6 @@
 namespace moeq::cuda::sm90 {
 
 // Schedule::launch, for any plan that fits the call.
-void run_layer(const Call& call, const Plan& plan);
+void run_layer(const Call& call, const Plan& plan, const Gpu& gpu);
 
 }  // namespace moeq::cuda::sm90

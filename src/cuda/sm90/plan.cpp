@@ -2,48 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <numeric>
 #include <utility>
 
 #include "core/error.hpp"
-#include "cuda/common/token_tiles.hpp"
+#include "cuda/common/workspace.hpp"
 
 namespace moeq::cuda::sm90 {
 namespace {
-
-// Those of a token's choices that are not another rank's. A rank may be sent only the tokens that
-// have one for it.
-double own_choices(const Problem& problem) {
-  return std::max(1.0, static_cast<double>(problem.top_k) / problem.layout.ranks());
-}
-
-// That a token chooses a given expert.
-double chance_of_expert(const Problem& problem) {
-  return std::min(1.0, own_choices(problem) / problem.layout.experts());
-}
-
-// The token tiles of a call, as shares of its experts. Routing is taken to be uniform, which makes
-// an expert's rows binomial. Skew does little harm, since a tile runs at the width of its actual
-// rows.
-struct TileMix {
-  TileMix(const Problem& problem, int tile_tokens) : active_experts(sm90::active_experts(problem)) {
-    const double mean =
-        static_cast<double>(problem.tokens) * own_choices(problem) / problem.layout.experts();
-    const double deviation = std::sqrt(mean * (1 - chance_of_expert(problem)));
-    // The middles of eight equally likely ranges of a normal distribution.
-    for (const double score : {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53}) {
-      const double rows = std::max({1.0, std::round(mean + (score * deviation))});
-      const double count = std::ceil(rows / tile_tokens);
-      const double granule = rows <= 8 ? 8 : kTileGranule;
-      tiles += active_experts / 8 * count;
-      widths += active_experts / 8 * std::ceil(rows / granule) * granule;
-    }
-  }
-
-  double active_experts;
-  double tiles = 0;
-  double widths = 0;  // Summed over the tiles.
-};
 
 // Instructions of a warp for one step: a 64 x 128 tile of weights times one token tile.
 struct StepCost {
@@ -70,13 +36,6 @@ StepCost step_cost(Codec codec) {
     case Codec::BFloat: break;
   }
   return {4, 0};
-}
-
-// Near the largest, and above it where others come close: bottlenecks never overlap perfectly.
-double soft_maximum(double power, std::initializer_list<double> values) {
-  double sum = 0;
-  for (const double value : values) sum += std::pow(value, power);
-  return std::pow(sum, 1 / power);
 }
 
 // Nanoseconds for one GEMM. The constants are fitted to moeq_tune's times on an H200, except for
@@ -123,12 +82,6 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   return soft_maximum(6, {compute / kCyclesPerNanosecond, memory}) + (tail / kCyclesPerNanosecond);
 }
 
-const BlockLayout& commonest_kind(const LayerLayout& layout) {
-  std::vector<int> counts(layout.kinds().size());
-  for (const ExpertAddress& address : layout.addresses()) ++counts[address.kind];
-  return layout.kinds()[std::ranges::max_element(counts) - counts.begin()];
-}
-
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its
 // choices, and their fixed shares of the work end further apart.
 bool is_direct_faster(const Problem& problem) {
@@ -172,27 +125,19 @@ bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
          (is_power_of_two(tile_tokens) || is_common(codec_of(matrix)));
 }
 
-double active_experts(const Problem& problem) {
-  return problem.layout.experts() * (1 - std::pow(1 - chance_of_expert(problem), problem.tokens));
-}
-
 bool can_run_direct(const Problem& problem) {
   const std::vector<BlockLayout>& kinds = problem.layout.kinds();
   const int64_t choices = problem.tokens * problem.top_k;
-  if (choices < 1 || choices > kMaxDirectChoices) return false;
+  if (!has_direct_rows(problem)) return false;
   const auto takes = [&](const MatrixLayout& matrix, std::size_t index) {
-    const int block = matrix.scheme.hadamard_block;
     return has_direct_kernel(matrix) &&
            (!problem.layout.is_mixed() || mixed_kinds(problem.layout, index)) &&
-           matrix.columns % 8 == 0 && matrix.end - matrix.offset <= INT32_MAX &&
-           (block == 1 || block >= kSmallestTensorBlock) &&
            DirectLayout::of(matrix, problem.layout.function().has_biases, static_cast<int>(choices),
                             problem.gpu.sm_count)
                    .stages >= 2;
   };
   return std::ranges::all_of(kinds, [&](const BlockLayout& kind) {
-    return takes(kind.matrices[0], 0) &&
-           (kind.is_dense() || (kind.matrices.size() == 2 && takes(kind.matrices[1], 1)));
+    return takes(kind.matrices[0], 0) && (kind.is_dense() || takes(kind.matrices[1], 1));
   });
 }
 
@@ -212,11 +157,6 @@ std::optional<MixedKinds> mixed_kinds(const LayerLayout& layout, std::size_t ind
       return std::nullopt;
   }
   return found;
-}
-
-int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens) {
-  const int64_t active = std::min<int64_t>(choices, experts);
-  return active + ((choices - active) / tile_tokens);
 }
 
 int grid_ctas(const Problem& problem, const MatrixLayout& matrix, int shape, int tile_tokens) {
@@ -242,28 +182,20 @@ int prefetch_bytes(const Problem& problem, const MatrixLayout& matrix, int shape
 
 Plan choose_plan(const Problem& problem) {
   if (problem.tokens == 0) return {};
-  constexpr double kNever = std::numeric_limits<double>::infinity();
+  std::array<int, kShapes.size()> all_shapes{};
+  std::iota(all_shapes.begin(), all_shapes.end(), 0);
   Plan best;
   double best_time = kNever;
   for (const int tile_tokens : kTileTokens) {
     const TileMix mix(problem, tile_tokens);
-    Plan plan{.tile_tokens = tile_tokens};
-    double time = 0;
-    for (const BlockLayout& kind : problem.layout.kinds()) {
-      for (const MatrixLayout& matrix : kind.matrices) {
-        std::array<double, kShapes.size()> estimates{};
-        for (int shape = 0; shape < std::ssize(kShapes); ++shape) {
-          estimates[shape] = fits(matrix, shape, tile_tokens)
-                                 ? estimate(problem, matrix, mix, shape, tile_tokens)
-                                 : kNever;
-        }
-        const auto* fastest = std::ranges::min_element(estimates);
-        plan.shapes.push_back(static_cast<int>(fastest - estimates.begin()));
-        time += *fastest;
-      }
-    }
+    const auto [shapes, time] =
+        fastest_shapes(problem.layout, all_shapes, [&](const MatrixLayout& matrix, int shape) {
+          return fits(matrix, shape, tile_tokens)
+                     ? estimate(problem, matrix, mix, shape, tile_tokens)
+                     : kNever;
+        });
     if (time < best_time) {
-      best = std::move(plan);
+      best = {tile_tokens, shapes};
       best_time = time;
     }
   }
@@ -276,19 +208,19 @@ Plan choose_plan(const Problem& problem) {
   return best;
 }
 
-std::vector<Plan> uniform_plans(const LayerLayout& layout) {
+std::vector<Plan> other_plans(const Problem& problem) {
   std::vector<Plan> plans;
+  if (can_run_direct(problem)) {
+    plans.push_back(choose_plan(problem));
+    plans.back().is_direct = !plans.back().is_direct;
+  }
   for (const int tile_tokens : kTileTokens) {
     for (int shape = 0; shape < std::ssize(kShapes); ++shape) {
-      Plan plan{.tile_tokens = tile_tokens};
-      bool all_fit = true;
-      for (const BlockLayout& kind : layout.kinds()) {
-        for (const MatrixLayout& matrix : kind.matrices) {
-          all_fit = all_fit && fits(matrix, shape, tile_tokens);
-          plan.shapes.push_back(shape);
-        }
-      }
-      if (all_fit) plans.push_back(std::move(plan));
+      const auto [shapes, time] =
+          fastest_shapes(problem.layout, std::array{shape}, [&](const MatrixLayout& matrix, int) {
+            return fits(matrix, shape, tile_tokens) ? 0 : kNever;
+          });
+      if (time < kNever) plans.push_back({tile_tokens, shapes});
     }
   }
   return plans;

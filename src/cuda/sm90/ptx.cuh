@@ -38,21 +38,13 @@ __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the TMA.
+// Orders the accesses to shared memory that this thread has made or waited for before the TMA's.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// Arrives on the barrier that lets a bulk copy overwrite what this thread has read. An arrival
-// alone does not wait for the thread's loads, and behind the tensor cores' reads those can take so
-// long that the copy comes first.
-__device__ __forceinline__ void release_to_copies(uint32_t barrier) {
-  fence_async_proxy();
-  barrier_arrive(barrier);
 }
 
 __device__ __forceinline__ void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {

@@ -14,7 +14,7 @@ class GpuPlansTest : public ::testing::TestWithParam<NamedScheme> {
 };
 
 TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
-  // Each expert gets rows for another wgmma width, and the last for more than one run of tiles.
+  // Each expert gets rows for another width, and the last for more than one run of tiles.
   const std::vector<int> rows = {1,  8,   9,   17,  33,  50,  65, 80,  96,
                                  97, 128, 129, 150, 170, 192, 0,  2200};
   Random random(3);
@@ -31,9 +31,7 @@ TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   const bool quantized = GetParam().scheme.activations != ActivationType::Unquantized;
   EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
                          quantized ? 0.04 : 0.008));
-  for (const cuda::sm90::Plan& plan : cuda::sm90::uniform_plans(layer.layout)) {
-    EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
-  }
+  expect_the_same_from_other_schedules(layer, inputs, chosen);
 }
 
 TEST_P(GpuPlansTest, AnotherFunctionGivesTheSameBitsInEveryPlan) {
@@ -44,9 +42,7 @@ TEST_P(GpuPlansTest, AnotherFunctionGivesTheSameBitsInEveryPlan) {
   const bool quantized = GetParam().scheme.activations != ActivationType::Unquantized;
   EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
                          quantized ? 0.04 : 0.008));
-  for (const cuda::sm90::Plan& plan : cuda::sm90::uniform_plans(layer.layout)) {
-    EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
-  }
+  expect_the_same_from_other_schedules(layer, inputs, chosen);
 }
 
 // Said here and not asked of the planner, so that no case can drop out unnoticed.
@@ -99,17 +95,17 @@ TEST_P(GpuDirectTest, GivesTheSameBitsAsTheSortedPath) {
                    << ", " << tokens << " tokens");
       Inputs inputs(layer.layout, tokens, layer.layout.is_dense() ? 1 : 4, random);
       if (!layer.layout.is_dense()) inputs.ids[1] = -1;
-      const cuda::Problem problem{layer.layout, tokens, inputs.top_k, cuda::describe_gpu(0)};
-      ASSERT_TRUE(cuda::sm90::can_run_direct(problem));
-      cuda::sm90::Plan plan = cuda::sm90::choose_plan(problem);
-      plan.is_direct = false;
-      const Output sorted = run_on_gpu(layer, inputs, plan);
+      const cuda::KernelFamily& family = cuda::family_for(0);
+      auto sorting = family.schedule(problem_on_gpu(layer, inputs));
+      auto direct = std::move(family.other_schedules(problem_on_gpu(layer, inputs)).front());
+      if (direct->has_sort()) std::swap(sorting, direct);
+      ASSERT_TRUE(sorting->has_sort() && !direct->has_sort());
+      const Output sorted = run_on_gpu(layer, inputs, sorting.get());
       const bool quantized =
           layer.layout.is_mixed() || GetParam().scheme.activations != ActivationType::Unquantized;
       EXPECT_TRUE(rows_match(sorted, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
                              quantized ? 0.04 : 0.008));
-      plan.is_direct = true;
-      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == sorted);
+      EXPECT_TRUE(run_on_gpu(layer, inputs, direct.get()) == sorted);
     }
   }
 }
@@ -123,9 +119,7 @@ TEST_P(GpuPlansTest, DenseLayersGiveTheSameBitsInEveryPlan) {
     const Output chosen = run_on_gpu(layer, inputs);
     // Among so many short rows, one may be a whole step of bf16 off in its largest values.
     EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference), 0x1p-7));
-    for (const cuda::sm90::Plan& plan : cuda::sm90::uniform_plans(layer.layout)) {
-      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == chosen) << plan.describe();
-    }
+    expect_the_same_from_other_schedules(layer, inputs, chosen);
   }
 }
 

@@ -51,15 +51,7 @@ class ScaleRangeTest : public ::testing::TestWithParam<Runner> {
     const Output found = GetParam().run(layer, inputs);
     const Output expected = run_on_cpu(layer, inputs, cpu::Kernels::Reference);
     EXPECT_TRUE(rows_match(by_output(found), by_output(expected), bound));
-    if (GetParam().name != "gpu") return;
-    cuda::sm90::Plan direct =
-        cuda::sm90::choose_plan({layer.layout, inputs.tokens, 1, cuda::describe_gpu(0)});
-    direct.is_direct = true;
-    std::vector<cuda::sm90::Plan> plans = cuda::sm90::uniform_plans(layer.layout);
-    if (cuda::sm90::can_run_direct({layer.layout, inputs.tokens, 1, cuda::describe_gpu(0)}))
-      plans.push_back(direct);
-    for (const cuda::sm90::Plan& plan : plans)
-      EXPECT_TRUE(run_on_gpu(layer, inputs, plan) == found) << plan.describe();
+    if (GetParam().name == "gpu") expect_the_same_from_other_schedules(layer, inputs, found);
   }
 
   Random random_{11};

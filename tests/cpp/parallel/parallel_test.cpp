@@ -11,6 +11,7 @@
 #include "cpu/exchange.hpp"
 #include "cuda/common/exchange.hpp"
 #include "cuda/runtime/upload.hpp"
+#include "cuda/sm90/plan.hpp"
 #include "parallel/slots.hpp"
 #include "quant/activations.hpp"
 #include "support/runners.hpp"
@@ -268,7 +269,10 @@ TEST(Crc32c, OfALongRunIsThatOfItsBytesOneByOne) {
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
   std::uint32_t expected = 7;
   for (const std::byte& byte : bytes) expected = crc32c({&byte, 1}, expected);
-  EXPECT_EQ(crc32c(bytes, 7), expected);
+  for (const std::size_t cut : {0, 1, 255, 256, 257, 511, 512, 30'001}) {
+    const std::span all(bytes);
+    EXPECT_EQ(crc32c(all.subspan(cut), crc32c(all.first(cut), 7)), expected) << cut;
+  }
 }
 
 TEST(GpuUpload, DeliversEveryPieceAndSurvivesAFailure) {

@@ -1,7 +1,7 @@
 #include "support/runners.hpp"
 
 #include "core/tensor.hpp"
-#include "cuda/sm90/workspace.hpp"
+#include "cuda/common/workspace.hpp"
 
 namespace moeq::testing {
 namespace {
@@ -27,8 +27,13 @@ Runner on_cpu(cpu::Kernels kernels) {
 
 }  // namespace
 
-Output run_on_gpu(const Layer& layer, const Inputs& inputs,
-                  const std::optional<cuda::sm90::Plan>& plan) {
+cuda::Problem problem_on_gpu(const Layer& layer, const Inputs& inputs) {
+  return {layer.layout, inputs.tokens, inputs.top_k, cuda::describe_gpu(0)};
+}
+
+Output run_on_gpu(const Layer& layer, const Inputs& inputs, const cuda::Schedule* schedule) {
+  const cuda::KernelFamily& family = cuda::family_for(0);
+  const auto chosen = family.schedule(problem_on_gpu(layer, inputs));
   Output output = poisoned_output(layer.layout, inputs);
   const Buffer blocks = upload(layer.bytes.get(), layer.size);
   const Buffer addresses =
@@ -42,15 +47,21 @@ Output run_on_gpu(const Layer& layer, const Inputs& inputs,
   batch.ids = ids.get();
   batch.weights = weights.get();
   const Buffer workspace = upload(std::vector<std::uint8_t>(
-      cuda::sm90::Workspace(layer.layout, batch.choices(), batch.dtype).bytes, 0xFF));
+      cuda::Workspace(layer.layout, batch.choices(), batch.dtype, family.operand_of).bytes, 0xFF));
   const AddressTable table{blocks.get() + layer.base, at_byte<ExpertAddress>(addresses.get(), 0),
                            layer.layout.experts()};
-  cuda::sm90::run_layer({layer.layout, table, batch, workspace.get(), 0, nullptr},
-                        plan ? *plan
-                             : cuda::sm90::choose_plan({layer.layout, batch.tokens, batch.top_k,
-                                                        cuda::describe_gpu(0)}));
+  (schedule != nullptr ? *schedule : *chosen)
+      .launch({layer.layout, table, batch, workspace.get(), 0, nullptr});
   cuda::copy(0, output.bits.data(), y.get(), 2 * std::ssize(output.bits));
   return output;
+}
+
+void expect_the_same_from_other_schedules(const Layer& layer, const Inputs& inputs,
+                                          const Output& chosen) {
+  const cuda::Schedules others = cuda::family_for(0).other_schedules(problem_on_gpu(layer, inputs));
+  EXPECT_GE(others.size(), 2);
+  for (const auto& other : others)
+    EXPECT_TRUE(run_on_gpu(layer, inputs, other.get()) == chosen) << other->describe();
 }
 
 const std::vector<Runner>& all_runners() {

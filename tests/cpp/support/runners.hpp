@@ -2,16 +2,21 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 
-#include "cuda/sm90/launcher.hpp"
+#include "cuda/families.hpp"
 #include "support/support.hpp"
 
 namespace moeq::testing {
 
-// The workspace starts as 0xFF bytes. Without a plan, the cost model chooses.
+// The workspace starts as 0xFF bytes. Without a schedule, the cost model chooses.
 Output run_on_gpu(const Layer& layer, const Inputs& inputs,
-                  const std::optional<cuda::sm90::Plan>& plan = std::nullopt);
+                  const cuda::Schedule* schedule = nullptr);
+
+cuda::Problem problem_on_gpu(const Layer& layer, const Inputs& inputs);
+
+// Of the GPU's family: see KernelFamily::other_schedules.
+void expect_the_same_from_other_schedules(const Layer& layer, const Inputs& inputs,
+                                          const Output& chosen);
 
 struct Runner {
   std::string name;

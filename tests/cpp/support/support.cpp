@@ -109,6 +109,11 @@ Scheme scheme_named(const std::string& name) {
   return std::ranges::find(all_schemes(), name, &NamedScheme::name)->scheme;
 }
 
+LayerLayout layout_for(const Scheme& scheme, int64_t hidden, int64_t intermediate, int experts) {
+  return LayerLayout(std::vector(
+      experts, BlockLayout::expert({scheme, scheme, scheme}, hidden, intermediate, true)));
+}
+
 MatrixSource random_matrix(const Scheme& scheme, int64_t rows, int64_t columns, Random& random) {
   auto plain = std::make_shared<QuantizedRows>(scheme, rows, columns);
   if (scheme.weights == WeightType::Fp4) {

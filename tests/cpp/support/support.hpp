@@ -29,6 +29,8 @@ struct NamedScheme {
 const std::vector<NamedScheme>& all_schemes();
 Scheme scheme_named(const std::string& name);
 
+LayerLayout layout_for(const Scheme& scheme, int64_t hidden, int64_t intermediate, int experts);
+
 inline std::string test_name(const ::testing::TestParamInfo<NamedScheme>& info) {
   return info.param.name;
 }

@@ -27,7 +27,8 @@ def test_inspect_shows_schemes_sizes_and_kernels(tiny, tmp_path):
         "  experts 0-5: gate and up w4afp8 g128; down w4afp8 g128 hadamard32",
         "  experts 3: bf16  (differs)",
         "  2 x q_proj: w8a8 channel",
-        "    Hopper: FP8 tensor cores",
+        "    Hopper (sm90 kernels): FP8 tensor cores",
+        "    other GPUs (sm80 kernels): fp16 tensor cores",
     ]:
         assert line in text.splitlines()
 

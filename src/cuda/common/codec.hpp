@@ -1,11 +1,11 @@
-// Which decoder Hopper's kernels take for a matrix.
+// Which decoder the GPU's kernels take for a matrix.
 #pragma once
 
 #include "core/error.hpp"
 #include "cuda/common/operand.hpp"
 #include "layout/layout.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 
 // Weight type and tensor-core operand type. Whatever has no 8-bit product of its own is computed in
 // fp16, which holds every code of weights and activations exactly.
@@ -52,7 +52,7 @@ inline Codec codec_of(const MatrixLayout& matrix) {
     case WeightType::BFloat16: return Codec::BFloat;
     case WeightType::Float32: break;
   }
-  fail("found ", scheme.describe(), ", expected weights that Hopper's kernels decode");
+  fail("found ", scheme.describe(), ", expected weights that the GPU's kernels decode");
 }
 
 constexpr Operand operand_of(Codec codec) {
@@ -75,6 +75,31 @@ constexpr Operand operand_of(Codec codec) {
   }
   return Operand::Half;
 }
+
+constexpr int weight_bits(Codec codec) {
+  switch (codec) {
+    case Codec::Int4Fp8:
+    case Codec::Int4Int8:
+    case Codec::Int4Half:
+    case Codec::Int4Half64:
+    case Codec::Int4Half32:
+    case Codec::Int4Half16:
+    case Codec::Mxfp4Half:
+    case Codec::Nvfp4Half: return 4;
+    case Codec::Int8Int8:
+    case Codec::Fp8Fp8:
+    case Codec::Fp8Block:
+    case Codec::Int8Half:
+    case Codec::Fp8Half: return 8;
+    case Codec::Half:
+    case Codec::BFloat: break;
+  }
+  return 16;
+}
+
+// Whether the type gets tuned shapes and every width. The rare ones get few, to keep the build
+// short.
+constexpr bool is_common(Codec codec) { return codec <= Codec::Nvfp4Half; }
 
 // Only these take zero points, and scales that are stored as fp16.
 constexpr bool is_integer_in_fp16(Codec codec) {
@@ -99,10 +124,10 @@ struct Fp4Factors {
 
 // Some 4-bit decoders yield a multiple of the code. This factor, folded into the token's scale,
 // undoes it.
-constexpr float decoder_correction(Codec codec) {
-  if (codec == Codec::Int4Fp8) return 256.0F;
+constexpr float decoder_correction(Codec codec, Operand operand) {
+  if (codec == Codec::Int4Fp8 && operand == Operand::Fp8) return 256.0F;
   if (codec == Codec::Mxfp4Half || codec == Codec::Nvfp4Half) return 0x1p14F;
   return codec == Codec::Int4Int8 ? 1.0F / 16 : 1.0F;
 }
 
-}  // namespace moeq::cuda::sm90
+}  // namespace moeq::cuda

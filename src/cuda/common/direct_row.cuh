@@ -9,24 +9,25 @@
 #pragma once
 
 #include "cuda/common/choices.cuh"
+#include "cuda/common/product.hpp"
 #include "cuda/common/quantizer.cuh"
 #include "cuda/common/rotation.cuh"
-#include "cuda/sm90/kernels.hpp"
-#include "cuda/sm90/ptx.cuh"
+#include "cuda/common/row_room.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 
-template <Codec kCodec, int kThreads, bool kIsGeneral>
+template <class Decoder, int kThreads, bool kIsGeneral>
 class DirectRow {
-  static constexpr bool kIsWide = planes_per_tile(operand_of(kCodec)) == 2;
-  static constexpr bool kPerGroup = kCodec == Codec::Fp8Block;
+  static constexpr bool kIsWide = planes_per_tile(Decoder::kOperand) == 2;
+  static constexpr bool kPerGroup = Decoder::kCodec == Codec::Fp8Block;
   static constexpr int kValues = 8;
   static constexpr int kStride = kValues * kThreads;
 
  public:
   // It reads nothing that the previous kernel writes. Only a general one needs the expert's block.
-  __device__ __forceinline__ DirectRow(const DirectArgs& args, int choice, const std::byte* block)
-      : args_(args) {
+  __device__ __forceinline__ DirectRow(const DirectProduct& args, const RowRoom& room, int choice,
+                                       const std::byte* block)
+      : args_(args), room_(room) {
     const auto thread = static_cast<int>(threadIdx.x);
     const bool reads_x = args.reads_x();
     source_ = static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden) +
@@ -44,6 +45,7 @@ class DirectRow {
     }
   }
 
+  // The threads must then meet, before they read the row.
   __device__ __forceinline__ void quantize() const {
     const int end = args_.matrix.column_tiles * kTileColumns;
     // Whole warps take part, since they shuffle.
@@ -68,8 +70,6 @@ class DirectRow {
       quantizer.divide(values, args_.format, args_.reads_x());
       if (first + column_ < end) store(values, first + column_, quantizer.scale);
     }
-    fence_async_proxy();
-    sync_threads(1, kThreads);
   }
 
  private:
@@ -94,7 +94,7 @@ class DirectRow {
   }
 
   [[nodiscard]] __device__ __forceinline__ uint32_t raw_row() const {
-    return shared_start() + args_.layout.raw_offset;
+    return shared_start() + room_.raw_offset;
   }
 
   [[nodiscard]] __device__ __forceinline__ uint4 read(int column) const {
@@ -148,7 +148,7 @@ class DirectRow {
   }
 
   static __device__ __forceinline__ uint32_t largest_in_cta(uint32_t in_thread) {
-    const uint32_t maxima = shared_start() + DirectLayout::kMaxima;
+    const uint32_t maxima = shared_start() + RowRoom::kMaxima;
     const uint32_t in_warp = __reduce_max_sync(kAllLanes, in_thread);
     if (threadIdx.x % 32 == 0) store_shared_4(maxima + (threadIdx.x / 32 * 4), in_warp);
     sync_threads(1, kThreads);
@@ -163,7 +163,7 @@ class DirectRow {
 
   __device__ __forceinline__ void store(const float (&values)[kValues], int column,
                                         float scale) const {
-    const uint32_t row = shared_start() + args_.layout.row_offset;
+    const uint32_t row = shared_start() + room_.row_offset;
     std::conditional_t<kIsWide, uint2, uint32_t> fours[2];
     pack_values<kIsWide>(values, args_.format, [&](int i, auto packed) { fours[i] = packed; });
     if constexpr (kIsWide) {
@@ -174,16 +174,17 @@ class DirectRow {
       store_shared_8(row + column, {fours[0], fours[1]});
     }
     if (column == 0) {
-      store_shared_4(shared_start() + DirectLayout::kRowScale,
+      store_shared_4(shared_start() + RowRoom::kRowScale,
                      __float_as_uint(kPerGroup ? 1.0F : scale));
     }
     if (kPerGroup && column % kTileColumns == 0) {
-      store_shared_4(shared_start() + DirectLayout::kGroupScales + (column / kTileColumns * 4),
+      store_shared_4(shared_start() + RowRoom::kGroupScales + (column / kTileColumns * 4),
                      __float_as_uint(scale));
     }
   }
 
-  const DirectArgs& args_;
+  const DirectProduct& args_;
+  const RowRoom& room_;
   const std::uint16_t* source_;
   int column_;
   TensorRotation rotation_;
@@ -192,4 +193,4 @@ class DirectRow {
   const int* order_ = nullptr;
 };
 
-}  // namespace moeq::cuda::sm90
+}  // namespace moeq::cuda

@@ -2,17 +2,19 @@
 
 #include <array>
 
+#include "cuda/common/operand.hpp"
 #include "layout/layer_layout.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 
 inline constexpr int64_t kWorkspaceAlignment = 256;
 inline constexpr int64_t kMaxChoices = int64_t{1} << 24;
+inline constexpr int64_t kMaxDirectChoices = 128;
 
 // The scratch memory of one call, as byte offsets. Nothing in it outlives the call or has to be
 // initialized, so one workspace serves every layer on a stream.
 struct Workspace {
-  Workspace(const LayerLayout& layout, int64_t choices, DType dtype);
+  Workspace(const LayerLayout& layout, int64_t choices, DType dtype, OperandOf operand_of);
 
   int rows = 0;  // Choices, and the padding between experts.
   int hidden_pitch = 0;
@@ -33,4 +35,4 @@ struct Workspace {
   int64_t bytes = 0;
 };
 
-}  // namespace moeq::cuda::sm90
+}  // namespace moeq::cuda

@@ -1,10 +1,10 @@
 // A thread's share of the weight tiles in shared memory: its codes, decoded, and its scales.
 #pragma once
 
-#include "cuda/sm90/decoders.cuh"
-#include "cuda/sm90/kernels.hpp"
+#include "cuda/common/decoders.cuh"
+#include "cuda/common/product.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 
 // All of a tile whose groups are short. Read at once, it takes one test of the scales' type.
 template <class Decoder>
@@ -29,14 +29,17 @@ struct GroupedTile {
 template <class Decoder>
 class TileReader {
  public:
-  // The methods take an address, and read the tile that lies `offset` from it.
-  __device__ __forceinline__ TileReader(const MatrixTiles& matrix, int offset) : matrix_(matrix) {
+  // The methods take an address, and read the tile that lies `offset` from it. `thread` is the
+  // one of the tile's 128 whose share it reads.
+  __device__ __forceinline__ TileReader(const MatrixTiles& matrix, int offset,
+                                        uint32_t thread = threadIdx.x % 128)
+      : matrix_(matrix), thread_(thread) {
     // Passing through a shuffle keeps them in registers; else every step computes them anew.
     const auto keep = [](uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); };
-    codes_ = keep(offset + (16 * thread()));
-    scales_ = keep(offset + matrix.scales_offset + (thread() / 4 * matrix.scale_format.pair_bytes));
+    codes_ = keep(offset + (16 * thread));
+    scales_ = keep(offset + matrix.scales_offset + (thread / 4 * matrix.scale_format.pair_bytes));
     if constexpr (Decoder::kHasZeroPoints)
-      zero_points_ = keep(offset + matrix.zero_points_offset + (thread() / 4 * 2));
+      zero_points_ = keep(offset + matrix.zero_points_offset + (thread / 4 * 2));
   }
 
   // What a step's sums of the two rows are multiplied by.
@@ -51,7 +54,7 @@ class TileReader {
       return stored_scales(address, 0);
     } else if constexpr (Decoder::kCodec == Codec::Nvfp4Half) {
       const uint4 words =
-          load_shared_16(address + codes_ - (16 * thread()) + matrix_.tensor_scales_offset);
+          load_shared_16(address + codes_ - (16 * thread_) + matrix_.tensor_scales_offset);
       double both[2];
       memcpy(both, &words, sizeof(both));
       return {static_cast<float>(both[0]), static_cast<float>(both[1])};
@@ -117,8 +120,6 @@ class TileReader {
   }
 
  private:
-  static __device__ __forceinline__ uint32_t thread() { return threadIdx.x % 128; }
-
   // fp32 and bf16 take no branch or predicate.
   [[nodiscard]] __device__ __forceinline__ float2 stored_scales(uint32_t address, int step) const {
     const ScaleFormat& format = matrix_.scale_format;
@@ -140,9 +141,10 @@ class TileReader {
   }
 
   const MatrixTiles& matrix_;
+  uint32_t thread_;
   uint32_t codes_;
   uint32_t scales_;
   uint32_t zero_points_ = 0;
 };
 
-}  // namespace moeq::cuda::sm90
+}  // namespace moeq::cuda

@@ -1,14 +1,14 @@
-#include "cuda/sm90/workspace.hpp"
+#include "cuda/common/workspace.hpp"
 
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "cuda/common/token_tiles.hpp"
-#include "cuda/sm90/plan.hpp"
+#include "cuda/common/estimates.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 
-Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
+Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype,
+                     OperandOf operand_of) {
   if (choices > kMaxChoices) {
     fail("found ", choices, " choices (tokens times top k), expected at most ", kMaxChoices);
   }
@@ -24,9 +24,9 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
   for (const BlockLayout& kind : layout.kinds()) {
     has_lone_up = has_lone_up || !kind.matrices.front().ends_in_function;
     for (const MatrixLayout& matrix : kind.matrices) {
-      plane_count = std::max(plane_count,
-                             matrix.column_tiles * planes_per_tile(operand_of(codec_of(matrix))));
-      if (codec_of(matrix) == Codec::Fp8Block) {
+      plane_count =
+          std::max(plane_count, matrix.column_tiles * planes_per_tile(operand_of(matrix)));
+      if (matrix.scheme.scaling == ActivationScaling::PerGroup) {
         scales_per_row = std::max(scales_per_row, matrix.column_tiles);
       }
     }
@@ -43,8 +43,8 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
   if (layout.is_dense()) return;
   tile_count = take(sizeof(int));
   claimed_items = take(4 * std::ssize(kProjections) * std::ssize(layout.kinds()));
-  tiles = take(max_token_tiles(choices, layout.experts(), kTileTokens.front()) *
-               int64_t{sizeof(TokenTile)});
+  tiles =
+      take(max_token_tiles(choices, layout.experts(), kTileGranule) * int64_t{sizeof(TokenTile)});
   row_of_choice = take(4 * choices);
   output_factors = take(int64_t{4} * rows);
 
@@ -60,4 +60,4 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype) {
   bytes = std::max(bytes, after_hidden);
 }
 
-}  // namespace moeq::cuda::sm90
+}  // namespace moeq::cuda

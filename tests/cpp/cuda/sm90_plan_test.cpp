@@ -1,17 +1,11 @@
-// The cost model and the workspace, which need no GPU.
+// Hopper's cost model and the workspace, which need no GPU.
 #include "cuda/sm90/plan.hpp"
 
-#include "cuda/families.hpp"
-#include "cuda/sm90/workspace.hpp"
+#include "cuda/common/workspace.hpp"
 #include "support/support.hpp"
 
 namespace moeq::testing {
 namespace {
-
-LayerLayout layout_for(const Scheme& scheme, int64_t hidden, int64_t intermediate, int experts) {
-  return LayerLayout(std::vector(
-      experts, BlockLayout::expert({scheme, scheme, scheme}, hidden, intermediate, true)));
-}
 
 TEST(Plan, EverySchemeAndSizeGetsKernelsThatExist) {
   Random random(2);
@@ -110,20 +104,7 @@ TEST(Plan, NoRoutingMakesMoreTilesThanTheListHolds) {
       choices += rows;
       tiles += ceil_div(rows, tile_tokens);
     }
-    ASSERT_LE(tiles, cuda::sm90::max_token_tiles(choices, experts, tile_tokens));
-  }
-}
-
-TEST(Families, AGpuWithoutOneIsToldWhatItNeeds) {
-  EXPECT_EQ(&cuda::family_for(cuda::Gpu{}, 0), &cuda::kernel_families().front());
-  try {
-    cuda::family_for({.major = 8, .minor = 6}, 1);
-    FAIL();
-  } catch (const Error& error) {
-    EXPECT_STREQ(
-        error.what(),
-        "cuda:1: found compute capability 8.6, expected 9.0 (Hopper: H100, H200, H20); the "
-        "CPU runs every checkpoint too");
+    ASSERT_LE(tiles, cuda::max_token_tiles(choices, experts, tile_tokens));
   }
 }
 
@@ -131,7 +112,7 @@ TEST(Workspace, StaysWithinItsDocumentedSize) {
   const LayerLayout layout = layout_for(scheme_named("w4afp8"), 7168, 2048, 256);
   for (const int64_t choices : {8, 1000, 304'000}) {
     const int64_t rows = choices + (8 * std::min<int64_t>(choices, 256));
-    EXPECT_LE(cuda::sm90::Workspace(layout, choices, DType::BFloat16).bytes,
+    EXPECT_LE(cuda::Workspace(layout, choices, DType::BFloat16, cuda::sm90::operand_for).bytes,
               (rows * ((3 * 7168) + 20)) + (std::min<int64_t>(choices, 128) * 2 * 2048) + 4096);
   }
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cuda/sm90/kernels.hpp"
+#include "cuda/common/product.hpp"
 
-namespace moeq::cuda::sm90 {
+namespace moeq::cuda {
 
 // Of row p of a tile, or of row p + 32. Zero for padding.
 __device__ __forceinline__ float load_bias(const Epilogue& epilogue, bool gated,
@@ -15,4 +15,10 @@ __device__ __forceinline__ float load_bias(const Epilogue& epilogue, bool gated,
                 (gated && second ? epilogue.rows : 0));
 }
 
-}  // namespace moeq::cuda::sm90
+__device__ __forceinline__ float2 load_biases(const Epilogue& epilogue, bool gated,
+                                              const std::byte* block, int row_tile, int pair) {
+  return {load_bias(epilogue, gated, block, row_tile, pair, false),
+          load_bias(epilogue, gated, block, row_tile, pair, true)};
+}
+
+}  // namespace moeq::cuda

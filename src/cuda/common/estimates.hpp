@@ -1,0 +1,64 @@
+// What the families' cost models share. None of it needs a GPU.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <limits>
+
+#include "cuda/common/kernel_family.hpp"
+#include "cuda/common/token_tiles.hpp"
+
+namespace moeq::cuda {
+
+// Those of a token's choices that are not another rank's. A rank may be sent only the tokens that
+// have one for it.
+double own_choices(const Problem& problem);
+
+// How many are expected to get a token, if routing is uniform.
+double active_experts(const Problem& problem);
+
+// The token tiles of a call, as shares of its experts. Routing is taken to be uniform, which makes
+// an expert's rows binomial. Skew does little harm, since a tile runs at the width of its actual
+// rows.
+struct TileMix {
+  TileMix(const Problem& problem, int tile_tokens);
+
+  double active_experts;
+  double tiles = 0;
+  double widths = 0;  // Summed over the tiles.
+};
+
+// No routing makes more token tiles.
+int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens);
+
+const BlockLayout& commonest_kind(const LayerLayout& layout);
+
+// Whether a direct kernel could make the inputs of all its matrices, and find room for their rows.
+bool has_direct_rows(const Problem& problem);
+
+inline constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// For each matrix of each kind, the shape with the least estimate; and the sum of those.
+template <class Shape, std::size_t kCount, class Estimate>
+std::pair<std::vector<Shape>, double> fastest_shapes(const LayerLayout& layout,
+                                                     const std::array<Shape, kCount>& shapes,
+                                                     const Estimate& estimate) {
+  std::vector<Shape> chosen;
+  double time = 0;
+  for (const BlockLayout& kind : layout.kinds()) {
+    for (const MatrixLayout& matrix : kind.matrices) {
+      std::array<double, kCount> times{};
+      for (std::size_t i = 0; i < kCount; ++i) times[i] = estimate(matrix, shapes[i]);
+      const auto fastest = std::ranges::min_element(times);
+      chosen.push_back(shapes[fastest - times.begin()]);
+      time += *fastest;
+    }
+  }
+  return {chosen, time};
+}
+
+// Near the largest, and above it where others come close: bottlenecks never overlap perfectly.
+double soft_maximum(double power, std::initializer_list<double> values);
+
+}  // namespace moeq::cuda

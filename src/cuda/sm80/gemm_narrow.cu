@@ -1,0 +1,9 @@
+#include "cuda/sm80/gemm.cuh"
+
+namespace moeq::cuda::sm80 {
+
+void launch_narrow_gemm(const MatrixLayout& matrix, const GemmArgs& args, const Grid& grid) {
+  launch_gemm<false>(matrix, args, grid);
+}
+
+}  // namespace moeq::cuda::sm80

@@ -1,0 +1,55 @@
+#include "cuda/sm80/launcher.hpp"
+
+#include "cuda/common/launcher.hpp"
+#include "cuda/sm80/kernels.hpp"
+
+namespace moeq::cuda::sm80 {
+namespace {
+
+class Launcher final : public ProductLauncher {
+ public:
+  Launcher(const Call& call, const Plan& plan, const Gpu& gpu)
+      : ProductLauncher(call, gpu), plan_(plan) {}
+
+  void launch_sorted(std::size_t gemm, const MatrixLayout& matrix,
+                     const SortedProduct& product) const override {
+    const Shape shape = plan_.shapes.at(gemm);
+    const GemmOutput& output = product.output;
+    const int64_t tiles = max_token_tiles(problem.tokens * problem.top_k, problem.layout.experts(),
+                                          plan_.tile_tokens);
+    const int64_t items_per_tile = ceil_div(matrix.row_tiles, shape.row_tiles);
+    const GemmArgs args{
+        product,
+        stages_of(problem.gpu, matrix, shape, plan_.tile_tokens),
+        int64_t{product.input.rows} * kPlaneRowBytes,
+        shape.row_tiles * kThreadsPerRowTile / 8,
+        static_cast<std::uint32_t>(items_per_tile),
+        static_cast<std::uint32_t>(tiles - 1),
+        output.dtype != DType::Float32 && output.pitch % 4 == 0 && is_aligned(output.data)};
+    const Grid grid{grid_ctas(problem.gpu, shape, tiles * items_per_tile),
+                    shape.row_tiles * kThreadsPerRowTile, stream};
+    (plan_.tile_tokens <= kNarrow.max_tokens ? launch_narrow_gemm : launch_wide_gemm)(matrix, args,
+                                                                                      grid);
+  }
+
+  // Each kind has a kernel, whose CTAs leave at once unless their choice is of it.
+  void launch_direct(std::size_t index, std::span<const DirectProduct> products) const override {
+    for (int kind = 0; kind < std::ssize(products); ++kind) {
+      const MatrixLayout& matrix = problem.layout.kinds()[kind].matrices[index];
+      launch_direct_kernel(
+          matrix, {products[kind], kind, RowRoom::of(matrix, operand_for(matrix))},
+          {problem.tokens * problem.top_k * matrix.row_tiles, kDirectThreads, stream});
+    }
+  }
+
+ private:
+  const Plan& plan_;
+};
+
+}  // namespace
+
+void run_layer(const Call& call, const Plan& plan, const Gpu& gpu) {
+  launch_layer(call, Launcher(call, plan, gpu), operand_for, plan.tile_tokens, plan.is_direct);
+}
+
+}  // namespace moeq::cuda::sm80

@@ -1,0 +1,133 @@
+// All the arithmetic of this family: a warp's product of one tile, and what becomes of its totals.
+// Every kernel calls these, so a token's bits are the same in each.
+//
+// A fragment is 8 pairs of a tile's rows. With 8 tokens, it leaves four values in lane 4g + c:
+//
+//   0, 1    the first row of pair g, tokens 2c and 2c + 1
+//   2, 3    its second row, the same tokens
+#pragma once
+
+#include "cuda/common/hidden.cuh"
+#include "cuda/common/tile_reader.cuh"
+#include "cuda/sm80/ptx.cuh"
+
+namespace moeq::cuda::sm80 {
+
+template <class Decoder>
+using TotalOf = std::conditional_t<Decoder::kHasRowScales, SumOf<Decoder::kOperand>, float>;
+
+template <class Decoder>
+inline constexpr bool kHasGroupScales = Decoder::kCodec == Codec::Fp8Block;
+
+// With the whole CTA, or with the warps of one row tile.
+template <class Decoder, int kThreads>
+__device__ __forceinline__ void copy_tile(uint32_t target, const std::byte* source, int own_offset,
+                                          int tile_bytes) {
+  constexpr int kCodeBytes = tile_code_bytes(weight_bits(Decoder::kCodec));
+#pragma unroll
+  for (int offset = 0; offset < kCodeBytes; offset += 16 * kThreads)
+    start_copy_16(target + offset, source + offset);
+  // At most, that is an fp32 scale and a zero point for each row and step.
+  constexpr int kRestBytes =
+      kTileRows * (Decoder::kCodec == Codec::Nvfp4Half ? 9 : 5 * kTileColumns / Decoder::kStep);
+#pragma unroll
+  for (int offset = kCodeBytes; offset < kCodeBytes + kRestBytes; offset += 16 * kThreads)
+    start_copy_16_if(offset + own_offset < tile_bytes, target + offset, source + offset);
+}
+
+// A fragment's share of a tile, decoded.
+template <class Decoder>
+struct Weights {
+  static constexpr int kSteps = kTileColumns / Decoder::kStep;
+
+  __device__ __forceinline__ void read(const TileReader<Decoder>& reader, uint32_t address) {
+    if constexpr (Decoder::kIsGrouped) {
+      const GroupedTile<Decoder> tile = reader.read_groups(address);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        tile.decode(codes[step], step);
+        scales[step] = tile.scales[step];
+      }
+    } else {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        scales[step] = reader.scales(address, step);
+        reader.decode(codes[step], address, step);
+      }
+    }
+  }
+
+  typename Decoder::Fragment codes[kSteps];
+  float2 scales[kSteps];
+};
+
+// Adds the products of each fragment with kEights times 8 tokens. tokens(eight, i) gives bytes 64i
+// to 64i + 63 of them, and group_scales(eight) the lane's two scales if they differ by tile.
+template <class Decoder, int kFragments, int kEights, class Tokens, class GroupScales>
+__device__ __forceinline__ void multiply(TotalOf<Decoder> (&totals)[kEights][kFragments][4],
+                                         const Weights<Decoder> (&weights)[kFragments],
+                                         const Tokens& tokens, const GroupScales& group_scales) {
+  const auto for_each = [](const auto& work) {
+#pragma unroll
+    for (int i = 0; i < kEights * kFragments; ++i) work(i / kFragments, i % kFragments);
+  };
+  uint4 inputs[kEights];
+#pragma unroll
+  for (int step = 0; step < Weights<Decoder>::kSteps; ++step) {
+    SumOf<Decoder::kOperand> sums[kEights][kFragments][4] = {};
+#pragma unroll
+    for (int i = 0; i < Decoder::kMmas; ++i) {
+      const int position = (step * Decoder::kMmas) + i;
+      for_each([&](int eight, int fragment) {
+        uint4& both = inputs[eight];
+        if (position % 2 == 0 && fragment == 0) both = tokens(eight, position / 2);
+        const uint2 half = position % 2 == 0 ? uint2{both.x, both.y} : uint2{both.z, both.w};
+        const uint32_t* codes = weights[fragment].codes[step] + (4 * i);
+        if constexpr (Decoder::kHasRowScales) {
+          mma<Decoder::kOperand>(totals[eight][fragment], codes, half);
+        } else {
+          mma<Decoder::kOperand>(sums[eight][fragment], codes, half);
+        }
+      });
+    }
+    if constexpr (!Decoder::kHasRowScales) {
+      float2 of_tokens{};
+      for_each([&](int eight, int fragment) {
+        if (kHasGroupScales<Decoder> && fragment == 0) of_tokens = group_scales(eight);
+        const float2 of_rows = weights[fragment].scales[step];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float factor = i < 2 ? of_rows.x : of_rows.y;
+          if (kHasGroupScales<Decoder>) factor *= i % 2 == 0 ? of_tokens.x : of_tokens.y;
+          float& total = totals[eight][fragment][i];
+          total = fmaf(static_cast<float>(sums[eight][fragment][i]), factor, total);
+        }
+      });
+    }
+  }
+}
+
+// Turns pairs of rows' scaled sums into outputs. Those of a gated matrix are the first of each
+// pair.
+template <int kCount, class Biases>
+__device__ __forceinline__ void finish(float2 (&pairs)[kCount], const Epilogue& epilogue,
+                                       bool gated, const Biases& biases_of) {
+  const auto for_each = [&](const auto& work) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) work(pairs[i], i);
+  };
+  if (epilogue.is_plain) {
+    if (gated) for_each([](float2& pair, int) { pair.x = swiglu(pair.x, pair.y); });
+    return;
+  }
+  for_each([&](float2& pair, int i) {
+    pair = {__fadd_rn(pair.x, biases_of(i).x), __fadd_rn(pair.y, biases_of(i).y)};
+  });
+  if (gated) {
+    for_each([&](float2& pair, int) { pair.x = hidden_value(epilogue.function, pair.x, pair.y); });
+  } else if (epilogue.squares_relu) {
+    for_each([](float2& pair, int) { pair = {squared_relu(pair.x), squared_relu(pair.y)}; });
+  }
+}
+
+}  // namespace moeq::cuda::sm80

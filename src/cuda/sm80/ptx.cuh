@@ -1,0 +1,71 @@
+// Thin wrappers of the instructions that only this family uses.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/common/operand.hpp"
+#include "cuda/common/ptx.cuh"
+
+namespace moeq::cuda::sm80 {
+
+template <Operand kOperand>
+using SumOf = std::conditional_t<kOperand == Operand::Int8, int, float>;
+
+// sums += 16 rows of weights times 8 tokens, over 32 bytes of K.
+template <Operand kOperand>
+__device__ __forceinline__ void mma(SumOf<kOperand> (&sums)[4], const uint32_t* weights,
+                                    uint2 tokens) {
+#define MOEQ_MMA(types, constraint)                                                                \
+  asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])         \
+      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(tokens.x),         \
+        "r"(tokens.y))
+  // NOLINTBEGIN(bugprone-branch-clone): the instructions differ.
+  if constexpr (kOperand == Operand::Int8) {
+    MOEQ_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else if constexpr (kOperand == Operand::Half) {
+    MOEQ_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+    static_assert(kOperand == Operand::BFloat);
+    MOEQ_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  }
+  // NOLINTEND(bugprone-branch-clone)
+#undef MOEQ_MMA
+}
+
+// Four matrices of 8 rows by 16 bytes. Lane 8m + i names row i of matrix m.
+__device__ __forceinline__ uint4 load_matrices(uint32_t address) {
+  uint4 matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+               : "r"(address));
+  return matrices;
+}
+
+// Of an 8 x 8 matrix of 16-bit values, in which lane 4r + c has columns 2c and 2c + 1 of row r.
+__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+__device__ __forceinline__ void store_global_8_if(bool condition, void* target, uint2 value,
+                                                  std::uint64_t cache_policy) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %0, 0;\n"
+      "@wanted st.global.L2::cache_hint.v2.u32 [%1], {%2, %3}, %4;\n"
+      "}" ::"r"(static_cast<uint32_t>(condition)),
+      "l"(target), "r"(value.x), "r"(value.y), "l"(cache_policy));
+}
+
+__device__ __forceinline__ void end_group_of_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kStillRunning>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
+
+}  // namespace moeq::cuda::sm80
