@@ -122,7 +122,7 @@ Schedules others_worth_timing(const Problem& problem) {
   const int64_t rows = std::clamp<int64_t>(
       problem.tokens * problem.top_k / problem.layout.experts(), 8, plans.back()->tile_tokens());
   // Dense layers have few items, so that every size of tile fills the SMs differently.
-  const int64_t least = problem.layout.is_dense() ? rows / 4 : 2 * rows / 3;
+  const int64_t least = problem.layout.is_dense() ? rows / 4 : 5 * rows / 6;
   std::erase_if(plans, [&](const auto& plan) {
     if (!plan->has_sort()) return problem.tokens > 8;
     return plan->tile_tokens() < least || plan->tile_tokens() > 2 * rows;

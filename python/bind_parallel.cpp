@@ -71,6 +71,10 @@ void bind_digests(nb::module_& module) {
     const nb::gil_scoped_release release;
     add_digest(data, seed, target, stream);
   });
+  module.def("assert_equal_digests", [](Tensor digests) {
+    const TensorView view = borrow("digests", digests);
+    assert_equal_digests(view, current_stream(digests, view.device));
+  });
 }
 
 void bind_exchange(nb::module_& module) {

@@ -107,6 +107,7 @@ set(sources
 if(with_cuda)
   set(kernels
     cuda/sm80/gemm_wide.cu
+    cuda/sm80/gemm_middle.cu
     cuda/sm80/gemm_narrow.cu
     cuda/sm80/direct.cu
     cuda/sm80/bare_products.cu
@@ -141,6 +142,12 @@ if(with_cuda)
     set_property(SOURCE cuda/families.cpp PROPERTY COMPILE_DEFINITIONS MOEQ_WITHOUT_SM90)
   endif()
   set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${gencode})
+  if(MOEQ_DEVELOP)
+    # No kernel of this family may spill a register or index one, on any GPU.
+    list(FILTER kernels INCLUDE REGEX sm80)
+    set_property(SOURCE ${kernels} APPEND PROPERTY COMPILE_OPTIONS
+      -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  endif()
   set_property(SOURCE ${sm90_kernels} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   set_property(SOURCE cuda/rounding/round_weights.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
   list(JOIN architectures , names)

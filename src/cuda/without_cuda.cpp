@@ -33,6 +33,10 @@ void add_digest(const exchange::Digest& /*digest*/, std::uint64_t* /*total*/, in
                 void* /*stream*/) {
   refuse();
 }
+void assert_equal_digests(const int64_t* /*digests*/, int /*count*/, int /*device*/,
+                          void* /*stream*/) {
+  refuse();
+}
 
 CurrentDevice::CurrentDevice(int /*device*/) { refuse(); }
 // NOLINTNEXTLINE(performance-trivially-destructible): not so with CUDA.

@@ -28,4 +28,11 @@ void add_digest(const TensorView& bytes, std::uint32_t seed, const TensorView& t
   });
 }
 
+void assert_equal_digests(const TensorView& digests, void* stream) {
+  require("digests", digests, digests.device, {DType::Int64}, {kAnySize});
+  cuda::family_for(digests.device.cuda_index);
+  cuda::assert_equal_digests(static_cast<const int64_t*>(digests.data),
+                             static_cast<int>(digests.shape[0]), digests.device.cuda_index, stream);
+}
+
 }  // namespace moeq

@@ -8,4 +8,7 @@ namespace moeq {
 // is queued on the stream.
 void add_digest(const TensorView& bytes, std::uint32_t seed, const TensorView& total, void* stream);
 
+// On a GPU, without waiting for it: see cuda/common/digest.hpp.
+void assert_equal_digests(const TensorView& digests, void* stream);
+
 }  // namespace moeq

@@ -123,11 +123,16 @@ struct ChooseExperts {
 
     int64_t* own_ids = ids + (token * top_k);
     int64_t last = INT64_MAX;
+    int first_own = 0;  // Usually a lane's only one. From memory it would take a microsecond.
     for (int choice = 0; choice < top_k; ++choice) {
       last = keys.best_below(last, 0, experts);
+      if (choice == team.lane) first_own = index_of(last);
       if (choice % Team::kLanes == team.lane) own_ids[choice] = index_of(last);
     }
-    const auto weight = [&](int choice) { return score(logit(static_cast<int>(own_ids[choice]))); };
+    const float first_weight = score(logit(first_own));
+    const auto weight = [&](int choice) {
+      return choice == team.lane ? first_weight : score(logit(static_cast<int>(own_ids[choice])));
+    };
     float sum = 0;
     for (int choice = team.lane; choice < top_k; choice += Team::kLanes) sum += weight(choice);
     sum = rule.normalizes ? std::max(team.sum(sum), rule.least_sum) : 1;

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache, StaticLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -58,6 +59,9 @@ def compiled_layers(model: Any, cache: Cache) -> Iterator[None]:
         module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
     ]
     with ExitStack() as stack:
+        # PyTorch's plain attention compiles to reductions, which need no copy of the cache for each
+        # head. With one token, its fused kernels take four times as long.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         # Each layer of mixed widths has a layout of its own.
         stack.enter_context(torch._dynamo.config.patch(recompile_limit=4 * len(layers)))
         for layer in layers:

@@ -41,7 +41,7 @@ def _digests(
 
 def _require_equal(digests: torch.Tensor, loads: torch.Tensor, may_wait: bool) -> None:
     if digests.is_cuda and (not may_wait or torch.cuda.is_current_stream_capturing()):
-        torch._assert_async((digests == digests[:1]).all(), f"moeq: {_WHY}")
+        _core.assert_equal_digests(digests)
         return
     found = [f"{value % 2**64:016x}" for value in digests.tolist()]
     for rank, value in enumerate(found):

@@ -16,7 +16,8 @@
 
 namespace moeq::cuda {
 
-template <class Decoder, int kThreads, bool kIsGeneral>
+// With kIsCopied, the row is first copied to shared memory. Few threads then wait for it only once.
+template <class Decoder, int kThreads, bool kIsGeneral, bool kIsCopied = false>
 class DirectRow {
   static constexpr bool kIsWide = planes_per_tile(Decoder::kOperand) == 2;
   static constexpr bool kPerGroup = Decoder::kCodec == Codec::Fp8Block;
@@ -29,10 +30,7 @@ class DirectRow {
                                        const std::byte* block)
       : args_(args), room_(room) {
     const auto thread = static_cast<int>(threadIdx.x);
-    const bool reads_x = args.reads_x();
-    source_ = static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden) +
-              (reads_x ? int64_t{choice / args.batch.top_k} * args.format.columns
-                       : int64_t{choice} * args.pitch);
+    source_ = source_of(args, choice);
     column_ = (thread / 8 * 64) + (thread % 4 * 16) + (thread / 4 % 2 * 8);
     if constexpr (kIsGeneral) {
       const InputFormat& format = args.format;
@@ -43,6 +41,16 @@ class DirectRow {
       order_ = reinterpret_cast<const int*>(block + format.order_offset);
       prefetch_line(order_ + min(32 * thread, format.columns - 1));
     }
+  }
+
+  // As copies that the threads must all have waited for, before they quantize.
+  static __device__ __forceinline__ void start_copies(const DirectProduct& args,
+                                                      const RowRoom& room, int choice) {
+    const std::uint16_t* source = source_of(args, choice);
+#pragma unroll 1
+    for (auto column = static_cast<int>(kValues * threadIdx.x); column < args.format.columns;
+         column += kStride)
+      start_copy_16(shared_start() + room.raw_offset + (2 * column), source + column);
   }
 
   // The threads must then meet, before they read the row.
@@ -73,6 +81,14 @@ class DirectRow {
   }
 
  private:
+  static __device__ __forceinline__ const std::uint16_t* source_of(const DirectProduct& args,
+                                                                   int choice) {
+    const bool reads_x = args.reads_x();
+    return static_cast<const std::uint16_t*>(reads_x ? args.batch.x : args.hidden) +
+           (reads_x ? int64_t{choice / args.batch.top_k} * args.format.columns
+                    : int64_t{choice} * args.pitch);
+  }
+
   [[nodiscard]] __device__ __forceinline__ bool is_reordered() const {
     return kIsGeneral && order_ != nullptr;
   }
@@ -83,7 +99,7 @@ class DirectRow {
       load_long_block(values, column);
     } else {
       const uint4 eight = gathers ? gather(column) : read(column);
-      if (is_reordered() && !gathers && column < args_.format.columns)
+      if (!kIsCopied && is_reordered() && !gathers && column < args_.format.columns)
         store_shared_16(raw_row() + (2 * column), eight);
       widen(values, eight);
     }
@@ -98,8 +114,9 @@ class DirectRow {
   }
 
   [[nodiscard]] __device__ __forceinline__ uint4 read(int column) const {
-    return column < args_.format.columns ? *reinterpret_cast<const uint4*>(source_ + column)
-                                         : uint4{};
+    if (column >= args_.format.columns) return {};
+    return kIsCopied ? load_shared_16(raw_row() + (2 * column))
+                     : *reinterpret_cast<const uint4*>(source_ + column);
   }
 
   // From where the search for the largest has left them. From the cache it takes microseconds.

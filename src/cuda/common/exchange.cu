@@ -1,5 +1,6 @@
 // The steps of routing/steps.hpp, with a warp for each row.
 #include "cuda/common/exchange.hpp"
+#include "cuda/common/ptx.cuh"
 #include "cuda/runtime/current_device.hpp"
 #include "cuda/runtime/launch.hpp"
 
@@ -32,6 +33,8 @@ struct Warp {
 
 template <class Step>
 __global__ void __launch_bounds__(kWarps* Warp::kLanes) run_rows(const Step step) {
+  // A layer's first kernel waits before it reads a result, and can be placed meanwhile.
+  if constexpr (std::is_same_v<Step, exchange::ChooseExperts>) allow_next_kernel();
   const int64_t row = (int64_t{blockIdx.x} * kWarps) + (threadIdx.x / Warp::kLanes);
   if (row < step.rows()) step(row, Warp{static_cast<int>(threadIdx.x % Warp::kLanes)});
 }

@@ -30,6 +30,12 @@ __device__ __forceinline__ uint32_t shared_start() {
   return shared_address(shared);
 }
 
+// A value that has passed through a shuffle stays in its register. Otherwise every turn of a loop
+// may compute it anew.
+__device__ __forceinline__ uint32_t keep(uint32_t value) {
+  return __shfl_xor_sync(kAllLanes, value, 0);
+}
+
 // These loads are volatile, which keeps them in order: see sm90's Item::release_key.
 __device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
   uint4 value;

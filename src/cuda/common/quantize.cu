@@ -110,7 +110,8 @@ bool has_plain_rows(const QuantizeArgs& args) {
          reinterpret_cast<std::uintptr_t>(args.batch.x) % 16 == 0;
 }
 
-// A team takes row after row, and loads the next while it quantizes one.
+// A team takes row after row, and loads the next while it quantizes one. That alone would leave
+// too few bytes on their way to keep the memory busy, so it also prefetches the one after.
 template <bool kWide>
 __global__ void __launch_bounds__(kMaxPlainThreads, 1)
     quantize_plain_rows(const __grid_constant__ QuantizeArgs args) {
@@ -126,6 +127,7 @@ __global__ void __launch_bounds__(kMaxPlainThreads, 1)
   start_kernel(args.waits_first);
   int row = row_of(args, choice);
   int next_row = row_of(args, choice + stride);
+  int later_row = row_of(args, choice + (2 * stride));
   wait_for_previous_kernel();
 
   RawRow raw;
@@ -143,7 +145,10 @@ __global__ void __launch_bounds__(kMaxPlainThreads, 1)
     load(next_row);
     const int current = row;
     row = next_row;
-    next_row = row_of(args, choice + (2 * stride));
+    next_row = later_row;
+    if (next_row >= 0 && 64 * team.rank < format.columns)
+      prefetch_line(matrix + (int64_t{next_row} * pitch) + (64 * team.rank));
+    later_row = row_of(args, choice + (3 * stride));
     quantize_row<kWide>(args, team, target, values, current, 0.0F, round);
   }
 }

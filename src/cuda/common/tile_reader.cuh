@@ -34,8 +34,6 @@ class TileReader {
   __device__ __forceinline__ TileReader(const MatrixTiles& matrix, int offset,
                                         uint32_t thread = threadIdx.x % 128)
       : matrix_(matrix), thread_(thread) {
-    // Passing through a shuffle keeps them in registers; else every step computes them anew.
-    const auto keep = [](uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); };
     codes_ = keep(offset + (16 * thread));
     scales_ = keep(offset + matrix.scales_offset + (thread / 4 * matrix.scale_format.pair_bytes));
     if constexpr (Decoder::kHasZeroPoints)

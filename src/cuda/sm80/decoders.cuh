@@ -19,9 +19,6 @@ struct ZigzagDecoder : DecoderTraits<Codec::Int4Fp8, 128, true, Operand::Half> {
   }
 };
 
-template <class Decoder>
-inline constexpr bool kHasShortestSteps = Decoder::kStep == 16;
-
 template <class Work>
 void with_decoder(const MatrixLayout& matrix, const Work& work) {
   switch (codec_of(matrix)) {
@@ -36,11 +33,11 @@ void with_decoder(const MatrixLayout& matrix, const Work& work) {
     case Codec::Mxfp4Half: return work(Mxfp4Decoder());
     case Codec::Nvfp4Half: return work(Nvfp4Decoder());
     case Codec::Int8Half:
-      if (has_shortest_steps(matrix)) return work(ByteHalfDecoder<Codec::Int8Half, 16>());
+      if (step_of(matrix) == kShortestStep) return work(ByteHalfDecoder<Codec::Int8Half, 16>());
       return work(ByteHalfDecoder<Codec::Int8Half, 128>());
     case Codec::Fp8Fp8:
     case Codec::Fp8Half:
-      if (has_shortest_steps(matrix)) return work(ByteHalfDecoder<Codec::Fp8Half, 16>());
+      if (step_of(matrix) == kShortestStep) return work(ByteHalfDecoder<Codec::Fp8Half, 16>());
       return work(ByteHalfDecoder<Codec::Fp8Half, 128>());
     case Codec::Half: return work(FloatDecoder<Codec::Half>());
     case Codec::BFloat: return work(FloatDecoder<Codec::BFloat>());

@@ -41,55 +41,70 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, int choice, i
 template <class Decoder>
 __global__ void __launch_bounds__(kDirectThreads, 4)
     direct_kernel(const __grid_constant__ DirectArgs args) {
-  constexpr int kStages = direct_stages(weight_bits(Decoder::kCodec));
+  using Row = DirectRow<Decoder, kDirectThreads, true, true>;
+  constexpr int kTiles = direct_tiles_per_stage(Decoder::kCodec);
   const MatrixTiles& matrix = args.matrix;
+  const DirectLayout& layout = args.layout;
   const auto choice = static_cast<int>(blockIdx.x / matrix.row_tiles);
   const auto row_tile = static_cast<int>(blockIdx.x % matrix.row_tiles);
   if (threadIdx.x < 32) prefetch_addresses(args.blocks, static_cast<int>(threadIdx.x));
   start_kernel(args.reads_x());
+  // x is there already, and comes before the weights. The hidden values come after them.
+  if (args.reads_x()) Row::start_copies(args, layout.room, choice);
+  end_group_of_copies();
   const int expert = early_expert_of(args.batch, choice, args.blocks.experts);
   const ExpertAddress address = early_address_of(args.blocks, max(expert, 0));
-  if (expert < 0 || address.kind != args.kind) return wait_for_previous_kernel();
+  if (__any_sync(kAllLanes, expert < 0 || address.kind != args.kind)) {
+    finish_copies_16();
+    return wait_for_previous_kernel();
+  }
   const std::byte* block = args.blocks.base + address.offset;
 
   const auto own_offset = static_cast<int>(16 * threadIdx.x);
   const std::byte* source = block + matrix.offset +
                             (int64_t{row_tile} * matrix.column_tiles * matrix.tile_bytes) +
                             own_offset;
-  const uint32_t ring = shared_start() + args.room.end;
-  const auto fill = [&](uint32_t stage, int column_tile) {
-    if (column_tile < matrix.column_tiles) {
-      copy_tile<Decoder, kDirectThreads>(stage + own_offset, source, own_offset, matrix.tile_bytes);
+  int uncopied = matrix.column_tiles;
+  const auto fill = [&](uint32_t stage) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i, --uncopied, source += matrix.tile_bytes) {
+      if (uncopied > 0)
+        copy_tile<Decoder, kDirectThreads>(stage + (i * matrix.tile_bytes) + own_offset, source,
+                                           own_offset, matrix.tile_bytes);
     }
-    source += matrix.tile_bytes;
     end_group_of_copies();
   };
+  const uint32_t ring = shared_start() + layout.room.end;
+  const uint32_t last = shared_start() + layout.total_bytes - layout.stage_bytes;
 #pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) fill(ring + (i * matrix.tile_bytes), i);
+  for (uint32_t stage = ring; stage != last; stage += layout.stage_bytes) fill(stage);
 
   float2 biases{};
   if (args.epilogue.first_bias >= 0)
     biases = load_biases(args.epilogue, matrix.gated, block, row_tile,
                          static_cast<int>(threadIdx.x / 4));
   const TileReader<Decoder> reader(matrix, 0);
-  const DirectRow<Decoder, kDirectThreads, true> row(args, args.room, choice, block);
+  const Row row(args, layout.room, choice, block);
   wait_for_previous_kernel();
+  if (args.reads_x()) {
+    wait_for_copies(layout.stages - 1);
+  } else {
+    Row::start_copies(args, layout.room, choice);
+    finish_copies_16();
+  }
+  __syncthreads();
   row.quantize();
 
   constexpr int kTileInputBytes = planes_per_tile(Decoder::kOperand) * kPlaneRowBytes;
-  const uint32_t inputs = shared_start() + args.room.row_offset + (threadIdx.x % 32 / 8 * 16);
-  const uint32_t last = ring + ((kStages - 1) * matrix.tile_bytes);
+  const uint32_t inputs =
+      keep(shared_start() + layout.room.row_offset + (threadIdx.x % 32 / 8 * 16));
   uint32_t stage = last;
   TotalOf<Decoder> totals[1][1][4] = {};
-#pragma unroll 1
-  for (int tile = 0; tile < matrix.column_tiles; ++tile) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();
-    const uint32_t emptied = stage;
-    stage = stage == last ? ring : stage + matrix.tile_bytes;
+  const auto add_tile = [&](int first, int index) {
+    const int tile = first + index;
     Weights<Decoder> weights[1];
-    weights->read(reader, stage);
-    multiply(
+    weights->read(reader, stage + (index * matrix.tile_bytes));
+    multiply<1, 1>(
         totals, weights,
         [&](int /*eight*/, int i) {
           return load_matrices(inputs + (tile * kTileInputBytes) + (64 * i));
@@ -97,8 +112,21 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
         [&](int /*eight*/) {
           const float scale = load_shared_float(RowRoom::kGroupScales + (4 * tile));
           return float2{scale, scale};
-        });
-    fill(emptied, tile + kStages - 1);
+        },
+        [](int /*eight*/) { return true; });
+  };
+#pragma unroll 1
+  for (int first = 0; first < matrix.column_tiles; first += kTiles) {
+    wait_for_copies(layout.stages - 2);
+    __syncthreads();
+    fill(stage);
+    stage = stage == last ? ring : stage + layout.stage_bytes;
+    if (kTiles == 2 && first + 1 < matrix.column_tiles) {
+      add_tile(first, 0);
+      add_tile(first, 1);
+    } else {
+      add_tile(first, 0);
+    }
   }
   const float2 scales = reader.row_scales(stage);
   store_pair(args, choice, row_tile,
@@ -111,11 +139,11 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
 
 void launch_direct_kernel(const MatrixLayout& matrix, const DirectArgs& args, const Grid& grid) {
   with_decoder(matrix, [&]<class Decoder>(Decoder /*type*/) {
-    if constexpr (kHasShortestSteps<Decoder>) {
+    if constexpr (Decoder::kStep == kShortestStep) {
       fail("no direct kernel was built for this weight type");
     } else {
       launch_dependent(reinterpret_cast<const void*>(direct_kernel<Decoder>), &args, grid.ctas,
-                       grid.threads, direct_shared_bytes(matrix), grid.stream);
+                       grid.threads, grid.shared_bytes, grid.stream);
     }
   });
 }

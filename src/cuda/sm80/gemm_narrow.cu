@@ -2,8 +2,6 @@
 
 namespace moeq::cuda::sm80 {
 
-void launch_narrow_gemm(const MatrixLayout& matrix, const GemmArgs& args, const Grid& grid) {
-  launch_gemm<false>(matrix, args, grid);
-}
+template void launch_gemm<Width::Narrow>(const MatrixLayout&, const GemmArgs&, const Grid&);
 
 }  // namespace moeq::cuda::sm80

@@ -1,10 +1,8 @@
 // The GEMM's epilogue: from a warp's totals to memory, 16 tokens at a time.
 #pragma once
 
-#include <bit>
-
 #include "cuda/common/biases.cuh"
-#include "cuda/sm80/gemm_loader.cuh"
+#include "cuda/sm80/gemm_ring.cuh"
 
 namespace moeq::cuda::sm80 {
 
@@ -26,22 +24,21 @@ class ItemOutput {
   using Totals = TotalOf<Decoder>[2][kFragments][4];
 
   // `stage` is the item's last.
-  __device__ __forceinline__ ItemOutput(const GemmArgs& args, uint32_t stage,
+  __device__ __forceinline__ ItemOutput(const GemmArgs& args, const Work& work,
+                                        const std::byte* block, uint32_t stage,
                                         const TileReader<Decoder> (&readers)[kFragments])
-      : args_(args), stage_(stage), work_(Work::load(stage)) {
-    row_tile_ = work_.first_row_tile + own_row_tile();
-    if (row_tile_ >= args.matrix.row_tiles) work_.rows = 0;
+      : args_(args), work_(work), row_tile_(work.first_row_tile + own_row_tile()) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) row_scales_[i] = readers[i].row_scales(stage);
     if (args.epilogue.first_bias < 0) return;
-    const std::byte* block =
-        args.blocks.base + std::bit_cast<int64_t>(load_shared_floats(stage + StageLayout::kBlock));
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
       biases_[i] = load_biases(args.epilogue, args.matrix.gated, block, row_tile_, own_pair(i));
   }
 
-  [[nodiscard]] __device__ int rows() const { return work_.rows; }
+  [[nodiscard]] __device__ bool exists() const {
+    return __any_sync(kAllLanes, row_tile_ < args_.matrix.row_tiles);
+  }
 
   __device__ __forceinline__ void store(const Totals& totals, int first_token) const {
     float2 pairs[8];
@@ -49,8 +46,8 @@ class ItemOutput {
     for (int eight = 0; eight < 2; ++eight) {
       float2 of_tokens = {1, 1};
       if (!kHasGroupScales<Decoder> && args_.scales_tokens) {
-        of_tokens = load_shared_floats(stage_ + StageLayout::kScales +
-                                       (4 * (first_token + (8 * eight))) + (8 * (threadIdx.x % 4)));
+        of_tokens = load_shared_floats(shared_start() + (4 * (first_token + (8 * eight))) +
+                                       (8 * (threadIdx.x % 4)));
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -128,8 +125,7 @@ class ItemOutput {
   }
 
   const GemmArgs& args_;
-  uint32_t stage_;
-  Work work_;
+  const Work& work_;
   int row_tile_;
   float2 row_scales_[kFragments] = {};
   float2 biases_[kFragments] = {};

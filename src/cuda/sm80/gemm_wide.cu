@@ -2,8 +2,6 @@
 
 namespace moeq::cuda::sm80 {
 
-void launch_wide_gemm(const MatrixLayout& matrix, const GemmArgs& args, const Grid& grid) {
-  launch_gemm<true>(matrix, args, grid);
-}
+template void launch_gemm<Width::Wide>(const MatrixLayout&, const GemmArgs&, const Grid&);
 
 }  // namespace moeq::cuda::sm80

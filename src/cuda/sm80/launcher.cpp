@@ -18,27 +18,31 @@ class Launcher final : public ProductLauncher {
     const int64_t tiles = max_token_tiles(problem.tokens * problem.top_k, problem.layout.experts(),
                                           plan_.tile_tokens);
     const int64_t items_per_tile = ceil_div(matrix.row_tiles, shape.row_tiles);
+    const int threads = shape.row_tiles * kThreadsPerRowTile;
     const GemmArgs args{
         product,
         stages_of(problem.gpu, matrix, shape, plan_.tile_tokens),
         int64_t{product.input.rows} * kPlaneRowBytes,
-        shape.row_tiles * kThreadsPerRowTile / 8,
+        threads / 8,
         static_cast<std::uint32_t>(items_per_tile),
-        static_cast<std::uint32_t>(tiles - 1),
         output.dtype != DType::Float32 && output.pitch % 4 == 0 && is_aligned(output.data)};
-    const Grid grid{grid_ctas(problem.gpu, shape, tiles * items_per_tile),
-                    shape.row_tiles * kThreadsPerRowTile, stream};
-    (plan_.tile_tokens <= kNarrow.max_tokens ? launch_narrow_gemm : launch_wide_gemm)(matrix, args,
-                                                                                      grid);
+    const Grid grid{tiles * items_per_tile, threads, room_of_cta(problem.gpu, shape.ctas_per_sm),
+                    stream};
+    switch (width_for(plan_.tile_tokens, step_of(matrix))) {
+      case Width::Narrow: return launch_gemm<Width::Narrow>(matrix, args, grid);
+      case Width::Middle: return launch_gemm<Width::Middle>(matrix, args, grid);
+      case Width::Wide: return launch_gemm<Width::Wide>(matrix, args, grid);
+    }
   }
 
   // Each kind has a kernel, whose CTAs leave at once unless their choice is of it.
   void launch_direct(std::size_t index, std::span<const DirectProduct> products) const override {
     for (int kind = 0; kind < std::ssize(products); ++kind) {
       const MatrixLayout& matrix = problem.layout.kinds()[kind].matrices[index];
+      const int room = room_of_direct_cta(problem, matrix);
       launch_direct_kernel(
-          matrix, {products[kind], kind, RowRoom::of(matrix, operand_for(matrix))},
-          {problem.tokens * problem.top_k * matrix.row_tiles, kDirectThreads, stream});
+          matrix, {products[kind], kind, DirectLayout::of(matrix, room)},
+          {problem.tokens * problem.top_k * matrix.row_tiles, kDirectThreads, room, stream});
     }
   }
 

@@ -61,48 +61,80 @@ struct Weights {
   float2 scales[kSteps];
 };
 
-// Adds the products of each fragment with kEights times 8 tokens. tokens(eight, i) gives bytes 64i
-// to 64i + 63 of them, and group_scales(eight) the lane's two scales if they differ by tile.
-template <class Decoder, int kFragments, int kEights, class Tokens, class GroupScales>
-__device__ __forceinline__ void multiply(TotalOf<Decoder> (&totals)[kEights][kFragments][4],
+// One tile's products of each fragment with up to kEights times 8 tokens, kAtOnce eights at a time.
+// tokens(eight, i) gives bytes 64i to 64i + 63 of them, and group_scales(eight) the lane's two
+// scales if they differ by tile. It stops before the first part for which exists(eight) is false.
+//
+// So that the tensor cores do not run empty at that branch, a part's first tokens are loaded during
+// the part before, and its last sums are added during the next.
+template <int kEights, int kAtOnce, class Decoder, int kFragments, class Tokens, class GroupScales,
+          class Exists>
+__device__ __forceinline__ void multiply(TotalOf<Decoder> (*totals)[kFragments][4],
                                          const Weights<Decoder> (&weights)[kFragments],
-                                         const Tokens& tokens, const GroupScales& group_scales) {
+                                         const Tokens& tokens, const GroupScales& group_scales,
+                                         const Exists& exists) {
+  constexpr int kSteps = Weights<Decoder>::kSteps;
+  constexpr int kLoads = kSteps * Decoder::kMmas / 2;
+  using Sums = SumOf<Decoder::kOperand>[kAtOnce][kFragments][4];
   const auto for_each = [](const auto& work) {
 #pragma unroll
-    for (int i = 0; i < kEights * kFragments; ++i) work(i / kFragments, i % kFragments);
+    for (int i = 0; i < kAtOnce * kFragments; ++i) work(i / kFragments, i % kFragments);
   };
-  uint4 inputs[kEights];
-#pragma unroll
-  for (int step = 0; step < Weights<Decoder>::kSteps; ++step) {
-    SumOf<Decoder::kOperand> sums[kEights][kFragments][4] = {};
-#pragma unroll
-    for (int i = 0; i < Decoder::kMmas; ++i) {
-      const int position = (step * Decoder::kMmas) + i;
-      for_each([&](int eight, int fragment) {
-        uint4& both = inputs[eight];
-        if (position % 2 == 0 && fragment == 0) both = tokens(eight, position / 2);
-        const uint2 half = position % 2 == 0 ? uint2{both.x, both.y} : uint2{both.z, both.w};
-        const uint32_t* codes = weights[fragment].codes[step] + (4 * i);
-        if constexpr (Decoder::kHasRowScales) {
-          mma<Decoder::kOperand>(totals[eight][fragment], codes, half);
-        } else {
-          mma<Decoder::kOperand>(sums[eight][fragment], codes, half);
-        }
-      });
-    }
+  // `turn` counts the steps of all parts.
+  const auto add = [&](const Sums& sums, int turn) {
     if constexpr (!Decoder::kHasRowScales) {
+      const int first = turn / kSteps * kAtOnce;
       float2 of_tokens{};
       for_each([&](int eight, int fragment) {
-        if (kHasGroupScales<Decoder> && fragment == 0) of_tokens = group_scales(eight);
-        const float2 of_rows = weights[fragment].scales[step];
+        if (kHasGroupScales<Decoder> && fragment == 0) of_tokens = group_scales(first + eight);
+        const float2 of_rows = weights[fragment].scales[turn % kSteps];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float factor = i < 2 ? of_rows.x : of_rows.y;
           if (kHasGroupScales<Decoder>) factor *= i % 2 == 0 ? of_tokens.x : of_tokens.y;
-          float& total = totals[eight][fragment][i];
+          float& total = totals[first + eight][fragment][i];
           total = fmaf(static_cast<float>(sums[eight][fragment][i]), factor, total);
         }
       });
+    }
+  };
+  uint4 inputs[2][kAtOnce];
+  // `index` counts the loads of all parts.
+  const auto load = [&](int index) {
+    const int first = index / kLoads * kAtOnce;
+#pragma unroll
+    for (int eight = 0; eight < kAtOnce && first < kEights; ++eight)
+      inputs[index % 2][eight] = tokens(first + eight, index % kLoads);
+  };
+
+  load(0);
+  Sums sums[2];
+  bool is_done =
+      false;  // With a return in its place, the last addition would have a variable index.
+#pragma unroll
+  for (int turn = 0; turn < kEights / kAtOnce * kSteps; ++turn) {
+    if (is_done) continue;
+    const int first = turn / kSteps * kAtOnce;
+    memset(sums[turn % 2], 0, sizeof(Sums));
+#pragma unroll
+    for (int i = 0; i < Decoder::kMmas; ++i) {
+      const int position = (turn * Decoder::kMmas) + i;
+      if (position % 2 == 0) load((position / 2) + 1);
+      for_each([&](int eight, int fragment) {
+        const uint4& both = inputs[position / 2 % 2][eight];
+        const uint2 half = position % 2 == 0 ? uint2{both.x, both.y} : uint2{both.z, both.w};
+        const uint32_t* codes = weights[fragment].codes[turn % kSteps] + (4 * i);
+        if constexpr (Decoder::kHasRowScales) {
+          mma<Decoder::kOperand>(totals[first + eight][fragment], codes, half);
+        } else {
+          mma<Decoder::kOperand>(sums[turn % 2][eight][fragment], codes, half);
+        }
+      });
+    }
+    if (turn > 0) add(sums[(turn + 1) % 2], turn - 1);
+    if ((turn + 1) % kSteps == 0 && (first + kAtOnce == kEights || !exists(first + kAtOnce))) {
+      add(sums[turn % 2], turn);
+      is_done = true;
     }
   }
 }

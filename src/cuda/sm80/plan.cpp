@@ -6,20 +6,27 @@
 namespace moeq::cuda::sm80 {
 namespace {
 
-constexpr std::array kShapes = {Shape{1, 6, false}, Shape{1, 4, false}, Shape{1, 2, false},
-                                Shape{1, 1, false}, Shape{2, 3, false}, Shape{2, 2, false},
-                                Shape{1, 6, true},  Shape{2, 3, true},  Shape{1, 4, true},
-                                Shape{2, 2, true},  Shape{2, 1, true},  Shape{4, 1, true}};
+// The fewest CTAs first, which wins a tie.
+constexpr std::array kShapes = {Shape{1, 1}, Shape{1, 2}, Shape{1, 3}, Shape{1, 4},
+                                Shape{1, 6}, Shape{1, 8}, Shape{2, 1}, Shape{2, 2},
+                                Shape{2, 3}, Shape{2, 4}, Shape{4, 1}};
 
 constexpr int kReservedSharedBytes = 1024;  // What each CTA costs beside what it asks for.
 
-// That an SM's quarter takes for one product of 16 rows, 8 tokens and 32 bytes. GeForce cards halve
-// the rate of products that sum in fp32.
-double cycles_per_mma(const Gpu& gpu, Operand operand) {
-  if (gpu.major == 9) return 6.4;
-  if (gpu.major == 10 || (gpu.major == 8 && gpu.minor == 0)) return 8;
-  return operand == Operand::Int8 ? 16 : 32;
+// The A100, Hopper and the B200, and not the chips that GeForce cards share with smaller servers.
+bool is_data_center(const Gpu& gpu) { return gpu.major <= 10 && (gpu.major > 8 || gpu.minor == 0); }
+
+// Cycles of an SM's quarter for so many products and other instructions. On Hopper a product keeps
+// all else from being issued, as measured. Elsewhere it is taken to run beside them, at the card's
+// published rate; GeForce cards halve that of products which sum in fp32.
+double cycles_for(const Gpu& gpu, Operand operand, double products, double others) {
+  if (gpu.major > 8 && is_data_center(gpu)) return (6 * products) + (1.15 * others);
+  const double each = is_data_center(gpu) ? 8 : operand == Operand::Int8 ? 16 : 32;
+  return soft_maximum(3, {each * products, (2 * products) + (1.15 * others)});
 }
+
+// To each SM, while all of them read.
+double bytes_from_cache_per_cycle(const Gpu& gpu) { return is_data_center(gpu) ? 36 : 15; }
 
 // Instructions of a warp for one fragment of a tile.
 double instructions_to_decode(Codec codec) {
@@ -43,49 +50,62 @@ double instructions_to_decode(Codec codec) {
   return 8;
 }
 
-// Nanoseconds for one GEMM.
+// Nanoseconds for one GEMM. The constants are fitted to moeq_tune's times on an H200.
 double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMix& mix, Shape shape,
                 int tile_tokens) {
-  constexpr double kBytesIntoSmPerCycle = 26;
-  constexpr double kCyclesToFillStage = 1400;
+  constexpr double kCyclesToFillStage = 1100;
+  constexpr double kCyclesToStart = 2500;
   const Gpu& gpu = problem.gpu;
   const Operand operand = operand_for(matrix);
   const double planes = planes_per_tile(operand);
-  const double width = mix.widths / mix.tiles;
+  const bool is_wide = width_for(tile_tokens, step_of(matrix)) == Width::Wide;
+  const double width = std::max(mix.widths / mix.tiles, is_wide ? 32.0 : 8.0);
   const auto column_tiles = static_cast<double>(matrix.column_tiles);
 
-  // Of one warp and one stage, in cycles.
-  const double tensor = planes * width * cycles_per_mma(gpu, operand);
-  const double serial = 90 + (2 * instructions_to_decode(codec_of(matrix))) +
-                        (planes * width / shape.row_tiles) + ((500 + (12 * width)) / column_tiles);
-  const double step = soft_maximum(2, {tensor, serial + (width * (1 + (2 * planes)))});
-  const double latency = 100 + (1.5 * serial) + std::max(tensor, 20 * width);
+  // Of one warp and one stage.
+  const double others = 60 + (2 * instructions_to_decode(codec_of(matrix))) +
+                        (width * ((kTileColumns / step_of(matrix)) + (planes / shape.row_tiles))) +
+                        ((300 + (10 * width)) / column_tiles);
+  const double step = cycles_for(gpu, operand, planes * width, others);
+  const int stages = stages_of(gpu, matrix, shape, tile_tokens).stages;
+  // Warps of one CTA stall at the same times, so only those of others fill the gaps.
+  const double stalls = 350 + (kCyclesToStart / column_tiles) +
+                        std::max(0.0, (kCyclesToFillStage / (stages - 1)) - step);
+  const double latency = (step * std::max(shape.row_tiles / 2, 1)) + stalls;
 
   const double items = mix.tiles * static_cast<double>(ceil_div(matrix.row_tiles, shape.row_tiles));
   const double items_per_sm = std::ceil((items / gpu.sm_count) - 1e-6);
-  const double rounds = std::ceil(items_per_sm / shape.ctas_per_sm);
-  const int stages = stages_of(gpu, matrix, shape, tile_tokens).stages;
   const double busy = items_per_sm * shape.row_tiles / 2 * step;
-  const double starting = shape.is_persistent ? 0 : 2 * kCyclesToFillStage / column_tiles;
-  const double waiting = rounds * (std::max(latency, kCyclesToFillStage / (stages - 1)) + starting);
+  const double waiting = std::ceil(items_per_sm / shape.ctas_per_sm) * latency;
   const double copying =
-      items_per_sm / kBytesIntoSmPerCycle *
+      items_per_sm / bytes_from_cache_per_cycle(gpu) *
       ((shape.row_tiles * matrix.tile_bytes) + (planes * width * kPlaneRowBytes));
   const double compute = column_tiles * soft_maximum(4, {busy, waiting, copying});
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
                         gpu.bytes_per_nanosecond;
-  return soft_maximum(6, {compute / gpu.cycles_per_nanosecond, memory});
+  // SMs run out of work up to an item apart.
+  const double time = soft_maximum(6, {compute / gpu.cycles_per_nanosecond, memory});
+  return time * (1 + (0.05 * shape.row_tiles / (1 + (items_per_sm * shape.row_tiles / 8))));
 }
 
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its
-// choices.
+// choices, and every CTA quantizes a row, which counts where memory is not the bound.
 bool is_direct_faster(const Problem& problem) {
-  const double saved_nanoseconds =
-      problem.layout.is_dense() ? 2000 : 5000 * static_cast<double>(problem.layout.kinds().size());
+  const Gpu& gpu = problem.gpu;
+  const double saved_nanoseconds = 8000 * static_cast<double>(problem.layout.kinds().size());
   const double own = static_cast<double>(problem.tokens) * own_choices(problem);
-  const double read =
-      static_cast<double>(commonest_kind(problem.layout).bytes) / problem.gpu.bytes_per_nanosecond;
-  return (own - active_experts(problem)) * read < saved_nanoseconds && problem.tokens <= 8;
+  double lost = 0;
+  for (const MatrixLayout& matrix : commonest_kind(problem.layout).matrices) {
+    const double read = static_cast<double>(matrix.end - matrix.offset) / gpu.bytes_per_nanosecond;
+    const double per_instruction = 1.4 * own * static_cast<double>(matrix.row_tiles) /
+                                   gpu.sm_count / gpu.cycles_per_nanosecond;
+    const double of_row = per_instruction * (1000 + (0.2 * static_cast<double>(matrix.columns)));
+    const double of_tiles = per_instruction * static_cast<double>(matrix.column_tiles) *
+                            (70 + instructions_to_decode(codec_of(matrix)));
+    lost += std::max(own * read, of_row + of_tiles) -
+            std::max(active_experts(problem) * read, of_tiles);
+  }
+  return lost < saved_nanoseconds;
 }
 
 }  // namespace
@@ -95,35 +115,45 @@ std::string Plan::describe() const {
   std::string text;
   for (const Shape& shape : shapes) {
     text += concat(text.empty() ? "" : ", ", shape.row_tiles * kTileRows, "x", tile_tokens,
-                   shape.is_persistent ? "p" : "",
+
                    shape.ctas_per_sm > 1 ? concat("/", shape.ctas_per_sm) : "");
   }
   return text;
 }
 
+int room_of_cta(const Gpu& gpu, int ctas_per_sm) {
+  constexpr int kGranule = 128;
+  return (gpu.shared_bytes / ctas_per_sm / kGranule * kGranule) - kReservedSharedBytes;
+}
+
 StageLayout stages_of(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_tokens) {
-  return StageLayout::of(matrix, tile_tokens, shape.row_tiles,
-                         (gpu.shared_bytes / shape.ctas_per_sm) - kReservedSharedBytes);
+  return StageLayout::of(matrix, tile_tokens, shape.row_tiles, room_of_cta(gpu, shape.ctas_per_sm));
 }
 
 bool fits(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_tokens) {
-  const Width& width = width_for(tile_tokens);
-  return tile_tokens <= (has_shortest_steps(matrix) ? kNarrow : kWide).max_tokens &&
-         shape.row_tiles <= width.max_row_tiles &&
-         2 * shape.row_tiles * shape.ctas_per_sm <= width.warps_per_sm &&
-         stages_of(gpu, matrix, shape, tile_tokens).stages > 0;
+  const Limits limits = limits_of(width_for(tile_tokens, step_of(matrix)), step_of(matrix));
+  return tile_tokens <= limits.tokens && shape.row_tiles <= limits.row_tiles &&
+         2 * shape.row_tiles * shape.ctas_per_sm <= limits.warps &&
+         stages_of(gpu, matrix, shape, tile_tokens).stages >= 2;
 }
 
-int64_t grid_ctas(const Gpu& gpu, Shape shape, int64_t most_items) {
-  constexpr int64_t kMostRounds = 1024;
-  return std::min(most_items,
-                  (shape.is_persistent ? 1 : kMostRounds) * gpu.sm_count * shape.ctas_per_sm);
+// All CTAs run at once, if that leaves their rings three stages.
+int room_of_direct_cta(const Problem& problem, const MatrixLayout& matrix) {
+  constexpr int64_t kMostCtas = 6;
+  const int64_t ctas = problem.tokens * problem.top_k * matrix.row_tiles;
+  for (auto per_sm = static_cast<int>(std::min(ceil_div(ctas, problem.gpu.sm_count), kMostCtas));;
+       --per_sm) {
+    const int room = room_of_cta(problem.gpu, per_sm);
+    if (per_sm == 1 || DirectLayout::of(matrix, room).stages >=
+                           std::min<int64_t>(3, 1 + (matrix.column_tiles + 1) / 2))
+      return room;
+  }
 }
 
 bool can_run_direct(const Problem& problem) {
   const auto takes = [&](const MatrixLayout& matrix) {
-    return !has_shortest_steps(matrix) &&
-           direct_shared_bytes(matrix) + kReservedSharedBytes <= problem.gpu.shared_bytes;
+    return step_of(matrix) != kShortestStep &&
+           DirectLayout::of(matrix, room_of_cta(problem.gpu, 1)).stages >= 2;
   };
   return has_direct_rows(problem) &&
          std::ranges::all_of(problem.layout.kinds(), [&](const BlockLayout& kind) {
@@ -135,8 +165,7 @@ Plan choose_plan(const Problem& problem) {
   if (problem.tokens == 0) return {};
   Plan best;
   double best_time = kNever;
-  for (int tile_tokens = kTileGranule; tile_tokens <= kWide.max_tokens;
-       tile_tokens += kTileGranule) {
+  for (int tile_tokens = kTileGranule; tile_tokens <= kMaxTokens; tile_tokens += kTileGranule) {
     const TileMix mix(problem, tile_tokens);
     const auto [shapes, time] =
         fastest_shapes(problem.layout, kShapes, [&](const MatrixLayout& matrix, Shape shape) {
@@ -159,8 +188,7 @@ std::vector<Plan> other_plans(const Problem& problem) {
     plans.push_back(choose_plan(problem));
     plans.back().is_direct = !plans.back().is_direct;
   }
-  for (int tile_tokens = kTileGranule; tile_tokens <= kWide.max_tokens;
-       tile_tokens += kTileGranule) {
+  for (int tile_tokens = kTileGranule; tile_tokens <= kMaxTokens; tile_tokens += kTileGranule) {
     for (const Shape shape : kShapes) {
       const auto [shapes, time] =
           fastest_shapes(problem.layout, std::array{shape}, [&](const MatrixLayout& matrix, Shape) {

@@ -12,9 +12,6 @@ namespace moeq::cuda::sm80 {
 struct Shape {
   int row_tiles = 0;  // Of a CTA.
   int ctas_per_sm = 0;
-  // Whether CTAs stay for further items, whose first stages then hide behind the last ones.
-  // Otherwise the GPU hands the items out, which balances them better.
-  bool is_persistent = false;
 };
 
 struct Plan {
@@ -25,12 +22,15 @@ struct Plan {
   [[nodiscard]] std::string describe() const;
 };
 
+// The shared memory that a CTA asks for, even if it needs less. CTAs that start while the previous
+// kernel runs would otherwise crowd onto the SMs that have room first.
+int room_of_cta(const Gpu& gpu, int ctas_per_sm);
+int room_of_direct_cta(const Problem& problem, const MatrixLayout& matrix);
+
 StageLayout stages_of(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_tokens);
 
 // Whether a kernel exists for the matrix, and the card holds so many CTAs of it.
 bool fits(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_tokens);
-
-int64_t grid_ctas(const Gpu& gpu, Shape shape, int64_t most_items);
 
 bool can_run_direct(const Problem& problem);
 

@@ -1,7 +1,7 @@
 // Which kernels exist, and their shared memory. Plain C++, shared by them and by the planner.
 #pragma once
 
-#include <array>
+#include <algorithm>
 
 #include "cuda/common/codec.hpp"
 #include "cuda/common/row_room.hpp"
@@ -14,72 +14,99 @@ inline Operand operand_for(const MatrixLayout& matrix) {
   return operand == Operand::Fp8 ? Operand::Half : operand;
 }
 
-// Whether each product of 16 inputs is scaled by itself. Such rare types have only a narrow GEMM.
-inline bool has_shortest_steps(const MatrixLayout& matrix) {
-  return !is_common(codec_of(matrix)) && matrix.groups_per_tile > 1;
+// The inputs of a product whose sums are scaled by themselves. Rare types with short groups take
+// the shortest step, and have neither a wide GEMM nor a direct kernel.
+inline constexpr int kShortestStep = 16;
+
+inline int step_of(const MatrixLayout& matrix) {
+  const Codec codec = codec_of(matrix);
+  if (is_common(codec)) return kTileColumns / sums_per_tile(codec);
+  return matrix.groups_per_tile > 1 ? kShortestStep : kTileColumns;
 }
 
-// A GEMM is compiled twice. Two warps share a row tile, and the number of warps is free.
-struct Width {
-  int max_tokens;
-  int granule;        // Tokens that are multiplied, or left out, together.
-  int max_row_tiles;  // Of a CTA.
-  int warps_per_sm;   // That its registers allow.
+// The GEMM is compiled in three widths. Two warps share a row tile, and the number of row tiles is
+// free.
+enum class Width : std::uint8_t { Narrow, Middle, Wide };
+
+inline constexpr int kThreadsPerRowTile = 64;
+inline constexpr int kMaxTokens = 96;
+
+// What the registers allow. Shorter steps take more of them, for their scales.
+struct Limits {
+  int tokens = 0;     // None if there is no such kernel.
+  int row_tiles = 0;  // Of a CTA.
+  int warps = 0;      // Of an SM.
 };
 
-#ifndef MOEQ_WIDE
-#define MOEQ_WIDE 96
-#endif
-inline constexpr Width kNarrow{32, 8, 2, 12};
-inline constexpr Width kWide{MOEQ_WIDE, 16, 4, 8};
-inline constexpr int kThreadsPerRowTile = 64;
-
-constexpr const Width& width_for(int tile_tokens) {
-  return tile_tokens <= kNarrow.max_tokens ? kNarrow : kWide;
+constexpr Limits limits_of(Width width, int step) {
+  const bool is_whole = step == kTileColumns;
+  if (width == Width::Narrow) return {16, 2, is_whole ? 16 : 12};
+  if (step == kShortestStep) return width == Width::Middle ? Limits{32, 2, 8} : Limits{};
+  if (width == Width::Middle) return is_whole ? Limits{32, 2, 12} : Limits{};
+  return {is_whole ? kMaxTokens : 80, 4, 8};
 }
 
-// The instruction that waits for copies has their number in it.
-inline constexpr std::array kStageCounts = {2, 3, 4, 6};
-
-// A stage holds 128 inputs of an item:
-//
-//   | the item | its block's offset | the tokens' scales | tokens, each with its planes | tiles |
-struct StageLayout {
-  static constexpr int kBlock = 16;
-  static constexpr int kScales = 32;
-
-  static constexpr int tokens_offset(const Width& width) {
-    return static_cast<int>(round_up(kScales + (4 * width.max_tokens), kPlaneRowBytes));
+constexpr Width width_for(int tile_tokens, int step) {
+  for (const Width width : {Width::Narrow, Width::Middle}) {
+    if (tile_tokens <= limits_of(width, step).tokens) return width;
   }
+  return Width::Wide;
+}
 
-  // With no stages, if two would take more than `room`.
+inline constexpr int kMaxStages = 8;
+
+// Shared memory of one CTA is the tokens' scales, and then the stages. Each holds 128 inputs:
+//
+//   | tokens, each with its planes | their scales for these inputs, if they have such | tiles |
+struct StageLayout {
+  static constexpr int kScalesBytes = 512;
+  static_assert(4 * kMaxTokens <= kScalesBytes);
+
+  // With as many stages as `room` has, or as the matrix needs.
   static StageLayout of(const MatrixLayout& matrix, int tile_tokens, int row_tiles, int room) {
     StageLayout layout;
-    layout.tiles_offset = tokens_offset(width_for(tile_tokens)) +
-                          (tile_tokens * planes_per_tile(operand_for(matrix)) * kPlaneRowBytes);
+    layout.group_scales_offset =
+        tile_tokens * planes_per_tile(operand_for(matrix)) * kPlaneRowBytes;
+    layout.tiles_offset = layout.group_scales_offset;
+    if (codec_of(matrix) == Codec::Fp8Block)
+      layout.tiles_offset += static_cast<int>(round_up(4 * tile_tokens, kPlaneRowBytes));
     layout.stage_bytes = static_cast<int>(
         round_up(layout.tiles_offset + (row_tiles * matrix.tile_bytes), kPlaneRowBytes));
-    for (const int count : kStageCounts) {
-      if (count * layout.stage_bytes <= room) layout.stages = count;
-    }
-    layout.total_bytes = layout.stages * layout.stage_bytes;
+    layout.stages = std::min({kMaxStages, static_cast<int>(matrix.column_tiles) + 1,
+                              (room - kScalesBytes) / layout.stage_bytes});
+    layout.total_bytes = kScalesBytes + (layout.stages * layout.stage_bytes);
     return layout;
   }
 
+  int group_scales_offset = 0;
   int tiles_offset = 0;
   int stage_bytes = 0;
   int stages = 0;
   int total_bytes = 0;
 };
 
-// A CTA of the direct kernel has one row tile of one choice: | RowRoom | a tile in each stage |
+// A CTA of the direct kernel has one row tile of one choice: | RowRoom | stages of a few tiles |
 inline constexpr int kDirectThreads = 128;
 
-constexpr int direct_stages(int weight_bits) { return 1 + (32 / weight_bits); }
+// With more than one tile in a turn, a warp has work while it waits for a product.
+constexpr int direct_tiles_per_stage(Codec codec) { return weight_bits(codec) == 16 ? 1 : 2; }
 
-inline int direct_shared_bytes(const MatrixLayout& matrix) {
-  return RowRoom::of(matrix, operand_for(matrix)).end +
-         (direct_stages(matrix.scheme.weight_bits()) * matrix.tile_bytes);
-}
+struct DirectLayout {
+  static DirectLayout of(const MatrixLayout& matrix, int most_bytes) {
+    DirectLayout layout{RowRoom::of(matrix, operand_for(matrix), true)};
+    const int tiles = direct_tiles_per_stage(codec_of(matrix));
+    layout.stage_bytes = tiles * matrix.tile_bytes;
+    layout.stages =
+        std::min({kMaxStages, static_cast<int>(ceil_div(matrix.column_tiles, tiles)) + 1,
+                  (most_bytes - layout.room.end) / layout.stage_bytes});
+    layout.total_bytes = layout.room.end + (layout.stages * layout.stage_bytes);
+    return layout;
+  }
+
+  RowRoom room;
+  int stage_bytes = 0;
+  int stages = 0;
+  int total_bytes = 0;
+};
 
 }  // namespace moeq::cuda::sm80

@@ -70,7 +70,7 @@ struct DirectLayout {
       layout.ctas = std::max(busy, sm_count);
       layout.total_bytes = shared_bytes_per_cta(2) + (matrix.ends_in_function ? 2048 : -2048);
     }
-    layout.room = RowRoom::of(matrix, operand_of(codec));
+    layout.room = RowRoom::of(matrix, operand_of(codec), matrix.scheme.reordered);
     layout.ring_offset = layout.room.end + static_cast<int>(has_biases ? 4 * kTileRows * share : 0);
     layout.stage_bytes = tiles_offset(codec) + (direct_multipliers(codec) * matrix.tile_bytes);
     layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;

@@ -210,6 +210,8 @@ class Item {
       wgmma_wait<1>();
       add(0, scales[0]);
     }
+    constexpr bool kStillNeedsStage = kHasGroupScales && !kHoldsGroupScales;
+    const uint32_t key = kStillNeedsStage ? 0 : release_key();
     if (kDecodesAhead && !is_last) {
       Ring ahead = ring_;
       ahead.advance(args_.stage);
@@ -217,16 +219,10 @@ class Item {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) decode(next[tile], ahead.stage, tile);
     }
-    if constexpr (kHasGroupScales && !kHoldsGroupScales) {
-      wgmma_wait();
-      add(kProducts - 1, scales[kTiles - 1]);
-      release_stage(release_key());
-    } else {
-      const uint32_t key = release_key();
-      wgmma_wait();
-      release_stage(key);
-      add(kProducts - 1, scales[kTiles - 1]);
-    }
+    wgmma_wait();
+    if constexpr (!kStillNeedsStage) release_stage(key);
+    add(kProducts - 1, scales[kTiles - 1]);
+    if constexpr (kStillNeedsStage) release_stage(release_key());
   }
 
   __device__ __forceinline__ void multiply() {

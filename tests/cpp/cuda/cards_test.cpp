@@ -47,16 +47,21 @@ TEST_P(CardTest, EverySchemeAndSizeGetsAPlanThatItHolds) {
       const int hidden = round == 0 ? kMaxColumns : 8 * up_to(12);
       const int intermediate = 8 * up_to(12);
       const LayerLayout layout = layout_for(named.scheme, hidden, intermediate, up_to(9));
-      const sm80::Plan plan = plan_for(layout, round == 0 ? 1 : up_to(17), 4);
+      const cuda::Problem problem{layout, round == 0 ? 1 : up_to(17), 4, gpu};
+      const sm80::Plan plan = sm80::choose_plan(problem);
       ASSERT_EQ(plan.shapes.size(), 2) << named.name;
       for (int i = 0; i < 2; ++i) {
         const MatrixLayout& matrix = layout.block(0).matrices[i];
         const sm80::StageLayout ring =
             sm80::stages_of(gpu, matrix, plan.shapes[i], plan.tile_tokens);
         ASSERT_GE(ring.stages, 2) << named.name;
-        ASSERT_LE(ring.total_bytes, most_bytes) << named.name;
+        ASSERT_LE(ring.total_bytes, sm80::room_of_cta(gpu, plan.shapes[i].ctas_per_sm));
+        ASSERT_LE(sm80::room_of_cta(gpu, plan.shapes[i].ctas_per_sm), most_bytes);
         ASSERT_LE(plan.shapes[i].ctas_per_sm * (ring.total_bytes + 1024), gpu.shared_bytes);
-        ASSERT_LE(plan.is_direct ? sm80::direct_shared_bytes(matrix) : 0, most_bytes) << named.name;
+        if (!plan.is_direct) continue;
+        const int room = sm80::room_of_direct_cta(problem, matrix);
+        ASSERT_LE(room, most_bytes);
+        ASSERT_GE(sm80::DirectLayout::of(matrix, room).stages, 2) << named.name;
       }
     }
   }
@@ -66,7 +71,7 @@ TEST_P(CardTest, TilesGrowWithTheRowsOfAnExpert) {
   for (const char* scheme : {"w4afp8", "w4a16", "w8a8", "fp8_block", "mxfp4"}) {
     SCOPED_TRACE(scheme);
     const LayerLayout layout = layout_for(scheme_named(scheme), 4096, 1536, 128);
-    EXPECT_TRUE(plan_for(layout, 1).is_direct);
+    EXPECT_TRUE(plan_for(layout_for(scheme_named(scheme), 2048, 768, 128), 1).is_direct);
     EXPECT_FALSE(plan_for(layout, 16).is_direct);
     EXPECT_LE(plan_for(layout, 16).tile_tokens, 32);
     EXPECT_GE(plan_for(layout, 8192).tile_tokens, 48);
