@@ -5,7 +5,7 @@ set(MOEQ_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if nvcc
 set(MOEQ_CUDA_ARCHITECTURES "" CACHE STRING "The GPUs to build for, such as 86,90; if empty, all")
 option(MOEQ_PYTHON "Build the Python extension" OFF)
 option(MOEQ_BUNDLE_OPENMP "Put libgomp into the wheel, for systems that have none" OFF)
-option(MOEQ_UNITY "Compile the files that read and write checkpoints in a few large units" ON)
+option(MOEQ_UNITY "Compile most files in a few large units" ON)
 option(MOEQ_DEVELOP "Build the tests, the example and the tuning tool; warnings are errors" OFF)
 set(MOEQ_SANITIZE "" CACHE STRING "Sanitizers for a build without CUDA, such as address,undefined")
 

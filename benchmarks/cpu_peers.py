@@ -67,7 +67,7 @@ def compare(
             torch.set_num_threads(threads)
             ggml.set_threads(threads)
             own, peer, reading = time_in_turns([*contenders, [read]], options.rounds)
-            size = batch.bytes(len(ours.experts.blocks) // workload.experts)
+            size = batch.bytes(ours.sizes)
             share = size / own / (read_bytes / reading)
             yield [
                 *(workload.name, f"`{scheme}`, {peer_name}", threads, tokens),

@@ -49,7 +49,7 @@ class _Gemm:
             tuning = Sm80Heuristics.get_config(
                 self.config, slots, gemm_type=GemmType(mode.gemm_type)
             )
-            return tuning | {"mma_type": "mma", "use_pdl": True}
+            return dict(tuning) | {"mma_type": "mma", "use_pdl": True}
         return dict(get_heuristics_config(self.config, slots, **vars(mode)))
 
 

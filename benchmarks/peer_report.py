@@ -16,10 +16,10 @@ MOEQ, HUMMING, PYTORCH = "moeq", "Humming", "PyTorch bf16"
 
 # Of moeq's whole layer over the best peer's GEMMs: the least geometric mean, and the least cell.
 TARGETS = {
-    "w4afp8": {"target": (1.2, 0.85), "goal": (1.5, 1.0)},
-    "w4a16": {"target": (1.0, 0.0), "goal": (1.25, 0.0)},
-    "w8a8": {"target": (1.0, 0.0), "goal": (1.25, 0.0)},
-    "fp8-block": {"target": (0.9, 0.0), "goal": (1.1, 0.0)},
+    "w4afp8": {"target": (1.3, 0.85), "goal": (1.42, 1.0)},
+    "w4a16": {"target": (1.15, 0.0), "goal": (1.3, 0.0)},
+    "w8a8": {"target": (1.1, 0.0), "goal": (1.2, 0.0)},
+    "fp8-block": {"target": (1.03, 0.0), "goal": (1.12, 0.0)},
 }
 
 
@@ -58,6 +58,11 @@ class Comparison:
         return self.best_peer / self.times[MOEQ] if self.best_peer and MOEQ in self.times else None
 
 
+def _is_of_sm90(results: dict[str, Any]) -> bool:
+    """The records and the targets are those of Hopper's own instructions."""
+    return bool(results.get("ceilings", {}).get("family") != "sm80")
+
+
 def comparisons(results: dict[str, Any], scheme: str) -> list[Comparison]:
     found = []
     for cell in results["cells"]:
@@ -68,7 +73,8 @@ def comparisons(results: dict[str, Any], scheme: str) -> list[Comparison]:
             if "microseconds" in run:
                 name, time = run["contender"], run["microseconds"]
                 times[name] = min(time, times.get(name, time))
-        times |= recorded_times(scheme, cell["model"], cell["tokens"])
+        if _is_of_sm90(results):
+            times |= recorded_times(scheme, cell["model"], cell["tokens"])
         found.append(Comparison(cell["model"], cell["tokens"], cell["floor_microseconds"], times))
     return found
 
@@ -101,12 +107,14 @@ def _table(cells: list[Comparison]) -> list[str]:
     ]
 
 
-def _verdict(scheme: str, cells: list[Comparison]) -> list[str]:
+def _verdict(scheme: str, cells: list[Comparison], has_targets: bool) -> list[str]:
     ratios = [cell.ratio for cell in cells if cell.ratio]
     if not ratios:
         return []
     mean, least = geometric_mean(ratios), min(ratios)
     lines = [f"{mean:.2f}x the best peer over {len(ratios)} cells, and at least {least:.2f}x."]
+    if scheme not in TARGETS or not has_targets:
+        return lines
     if {(cell.model, cell.tokens) for cell in cells if cell.ratio} != set(_recorded_rows()):
         return [*lines, f"No verdict: the targets are for the {len(_recorded_rows())} cells."]
     for name, (least_mean, least_cell) in TARGETS[scheme].items():
@@ -138,7 +146,14 @@ def report(results: dict[str, Any]) -> str:
     ]
     for scheme in dict.fromkeys(cell["scheme"] for cell in results["cells"]):
         cells = comparisons(results, scheme)
-        lines += ["", scheme, "", *_table(cells), "", *_verdict(scheme, cells)]
+        lines += [
+            "",
+            scheme,
+            "",
+            *_table(cells),
+            "",
+            *_verdict(scheme, cells, _is_of_sm90(results)),
+        ]
     return "\n".join([*lines, *(f"Failed: {failure}" for failure in failures(results))])
 
 

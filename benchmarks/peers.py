@@ -23,19 +23,22 @@ from typing import Any
 import torch
 from humming_formats import FORMATS
 from isolation import Child, JobError
-from moeq import _core
 from moeq._bench.experts import CheckedLayer, time_pytorch
 from moeq._bench.table import describe_machine
 from moeq._bench.timing import Roofline, release_cached_memory
 from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
-from moeq._sources import parse_quantization
-from moeq._torch import ops
 from peer_report import HUMMING, MOEQ, PYTORCH, TARGETS, failures, report
 
 Run = dict[str, Any]
 
 _GPU = torch.device("cuda", 0)
 _SECONDS_PER_JOB = 60
+MIXED = ["w4afp8+w8a8", "w4a16+w8a8"]
+
+
+def usual_scheme(scheme: str) -> str:
+    """Humming has one scheme for a layer, so it gets the smaller of a mixed one's."""
+    return scheme.partition("+")[0]
 
 
 # Jobs for the child processes. Only they import Humming.
@@ -56,15 +59,8 @@ def _measure_machine() -> tuple[str, Roofline]:
 
 
 def _floor(workload: Workload, scheme: str, tokens: int, roofline: Roofline) -> float:
-    # The layout alone gives an expert's size. No weight is read.
-    gate_up = torch.empty(1, 2 * workload.size, workload.hidden)
-    down = torch.empty(1, workload.hidden, workload.size)
-    quantization = parse_quantization(scheme)
-    assert quantization is not None
-    layout = _core.LayerSource.quantizing(gate_up, down, quantization).layout
-    batch = _batch(workload, tokens)
-    size = batch.bytes(ops.layer_of(layout).bytes)
-    return roofline.microseconds(size, batch.operations(), ops.layer_of(layout).activations)
+    floor: float = _layer(CheckedLayer, workload, scheme).floor(_batch(workload, tokens), roofline)
+    return floor
 
 
 def _time_pytorch(workload: Workload, tokens: int) -> Run:
@@ -94,11 +90,12 @@ def _compile_humming(options: argparse.Namespace) -> None:
     """In processes, as a good part of each compilation is Python."""
     started = time.monotonic()
     context = multiprocessing.get_context("spawn")
+    schemes = dict.fromkeys(map(usual_scheme, options.scheme))
     # Equal kernels come from nearby token counts, and side by side one would wait for the other.
     jobs = [
         (workload, scheme, is_down, tokens, mode)
         for tokens in sorted(options.tokens, reverse=True)
-        for workload, scheme, is_down in product(options.model, options.scheme, (False, True))
+        for workload, scheme, is_down in product(options.model, schemes, (False, True))
         for mode in FORMATS[scheme].modes
     ]
     with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), len(jobs)), context) as pool:
@@ -159,8 +156,9 @@ class _Comparison:
         if "moeq" in only:
             job = (_time_moeq, workload, scheme, tokens, self._ceilings)
             self._record(cell, self._run(label, MOEQ, "", *job))
-        for mode in FORMATS[scheme].modes if "humming" in only else ():
-            run = self._run(label, HUMMING, mode, _time_humming, workload, scheme, tokens, mode)
+        usual = usual_scheme(scheme)
+        for mode in FORMATS[usual].modes if "humming" in only else ():
+            run = self._run(label, HUMMING, mode, _time_humming, workload, usual, tokens, mode)
             self._record(cell, run)
         if "pytorch" in only:
             if (workload, tokens) not in self._pytorch_runs:
@@ -172,7 +170,7 @@ class _Comparison:
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("results", type=Path, help="the JSON file to write")
-    parser.add_argument("--scheme", nargs="+", choices=TARGETS, default=[*TARGETS])
+    parser.add_argument("--scheme", nargs="+", choices=[*TARGETS, *MIXED], default=[*TARGETS])
     parser.add_argument(
         "--model", nargs="+", type=Workload.parse, default=[*map(Workload.parse, TARGET_MODELS)]
     )

@@ -1,7 +1,7 @@
 """Decoding inside vLLM, under its default torch.compile and CUDA graphs: moeq's experts and bf16.
 
-The model has Qwen3-30B-A3B's size and random weights. Both engines start side by side, which takes
-80 GB of GPU memory, and are timed in turn. The work folder grows to 22 GB.
+The model has Qwen3-30B-A3B's size and random weights. The engines start side by side, which takes
+100 GB of GPU memory, and are timed in turn. The work folder grows to 40 GB.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ ENVIRONMENT = {
 }
 
 Decoded = tuple[list[int], list[float]]  # All tokens, and the log-probabilities of the new ones.
-_engine: Any = None  # In each of the two processes.
+_engine: Any = None  # In each engine's process.
 
 
 def randomize(model: torch.nn.Module) -> None:
@@ -58,21 +59,31 @@ def randomize(model: torch.nn.Module) -> None:
             parameter.data.normal_(std=1 if "embed" in name else 0.002 if "attn" in name else 0.02)
 
 
-def write_packed(work: Path, layers: int) -> Path:
-    """Every layer is a copy of one, in a file of its own."""
+def write_source(work: Path) -> None:
     config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=1)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
     model.save_pretrained(work / "source")
-    if command(["quantize", str(work / "source"), str(work / "layer")]):
+
+
+def write_packed(source: Path, work: Path, layers: int, flags: list[str]) -> Path:
+    """Every layer is a copy of the source's one, in a file of its own."""
+    work.mkdir()
+    if command(["quantize", str(source), str(work / "layer"), *flags]):
         raise SystemExit(1)
     with safe_open(work / "layer" / "model.safetensors", "pt") as file:
         metadata = file.metadata()
     tensors = load_file(work / "layer" / "model.safetensors")
     settings = json.loads((work / "layer" / "config.json").read_text())
     settings["num_hidden_layers"] = layers
-    settings["quantization_config"]["experts"] = {str(layer): 0 for layer in range(layers)}
+    packing = settings["quantization_config"]
+    packing["experts"] = {str(layer): packing["experts"]["0"] for layer in range(layers)}
+    packing["linears"] = {
+        name.replace(".layers.0.", f".layers.{layer}."): kind
+        for name, kind in packing["linears"].items()
+        for layer in range(layers)
+    }
 
     folder = work / "packed"
     files: dict[str, str] = {}
@@ -89,7 +100,7 @@ def write_packed(work: Path, layers: int) -> Path:
         files |= dict.fromkeys(names, path.name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "config.json").write_text(json.dumps(settings))
-    shutil.rmtree(work / "source")
+    shutil.rmtree(work / "layer")
     return folder
 
 
@@ -167,29 +178,34 @@ def check(folder: Path, answers: list[Decoded]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
+    parser.add_argument("--dense", default="w4afp8", help="of the third engine's dense layers")
     parser.add_argument("--layers", type=int, default=48)
     options = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     context = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory(dir=options.work) as scratch,
-        ProcessPoolExecutor(1, context) as theirs,
-        ProcessPoolExecutor(1, context) as ours,
-    ):
-        work = Path(scratch)
+    with ExitStack() as stack:
+        work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.work)))
+        engines = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(3)]
         config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=options.layers)
         config.save_pretrained(work / "bf16")
-        starting = theirs.submit(start, work / "bf16", False)
-        folder = write_packed(work, options.layers)
-        ours.submit(start, folder, True).result()
-        starting.result()
+        starts = [engines[0].submit(start, work / "bf16", False)]
+        write_source(work)
+        folders = []
+        for name, flags in (("experts", []), ("dense", ["--dense", options.dense])):
+            folders.append(write_packed(work / "source", work / name, options.layers, flags))
+            starts.append(engines[len(folders)].submit(start, folders[-1], True))
+        for each in starts:
+            each.result()
 
         print(f"{torch.cuda.get_device_name()}, tokens/s\n")
-        print("| Batch | vLLM's bf16 | moeq's W4AFP8 | Ratio |\n|--:|--:|--:|--:|")
+        print(f"| Batch | vLLM's bf16 | moeq's W4AFP8 | With {options.dense} dense layers |")
+        print("|--:|--:|--:|--:|")
         for batch in BATCHES:
-            plain, own = (each.submit(tokens_per_second, batch).result() for each in (theirs, ours))
-            print(f"| {batch} | {plain:,.0f} | {own:,.0f} | {own / plain:.2f}x |", flush=True)
-        check(folder, [ours.submit(decode, batch).result() for batch in BATCHES])
+            plain, *own = (each.submit(tokens_per_second, batch).result() for each in engines)
+            cells = " | ".join(f"{rate:,.0f} ({rate / plain:.2f}x)" for rate in own)
+            print(f"| {batch} | {plain:,.0f} | {cells} |", flush=True)
+        for folder, engine in zip(folders, engines[1:], strict=True):
+            check(folder, [engine.submit(decode, batch).result() for batch in BATCHES])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp bind_matrices.cpp bind_parallel.cpp
   bind_writing.cpp)
 target_link_libraries(_core PRIVATE moeq_internal)
+set_target_properties(_core PROPERTIES UNITY_BUILD ${MOEQ_UNITY})
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION moeq COMPONENT python)

@@ -156,8 +156,6 @@ if(with_cuda)
 else()
   list(APPEND sources cuda/without_cuda.cpp)
 endif()
-set_source_files_properties(convert/writer.cpp
-  PROPERTIES COMPILE_DEFINITIONS MOEQ_VERSION="${PROJECT_VERSION}")
 
 # The one file that sees Boost.
 add_library(moeq_pattern OBJECT model/pattern.cpp)
@@ -167,6 +165,7 @@ target_link_libraries(moeq_pattern PRIVATE boost_regex_headers)
 # Everything, with its internal headers: for the binding, the tests and the public library.
 add_library(moeq_internal STATIC ${sources} $<TARGET_OBJECTS:moeq_pattern>)
 target_include_directories(moeq_internal PUBLIC . ../include)
+target_compile_definitions(moeq_internal PRIVATE MOEQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX json_headers)
 # Unfused arithmetic makes a quantized checkpoint the same bytes on every processor.
 target_compile_options(moeq_internal PRIVATE
@@ -181,15 +180,19 @@ if(with_cuda)
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 endif()
 
-# These spend most of their time on the same JSON templates. Each format.cpp has its own `open`.
+# These spend most of their time on the same headers and templates.
 set_target_properties(moeq_internal PROPERTIES UNITY_BUILD ${MOEQ_UNITY} UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
-  if(source MATCHES "^(io|model)/")
+  if(source MATCHES "^(core|quant|layout|routing)/")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP core)
+  elseif(source MATCHES "^(io|model)/")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP io)
-  elseif(source MATCHES "^formats/" AND NOT source MATCHES "/format.cpp$")
+  elseif(source MATCHES "^formats/")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP formats)
-  elseif(source MATCHES "^(convert|moe)/")
+  elseif(source MATCHES "^(convert|parallel|moe)/")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP convert)
+  elseif(source MATCHES "^cuda/.*cpp$" AND NOT source MATCHES "family.cpp$")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP cuda)
   endif()
 endforeach()
 
@@ -206,6 +209,7 @@ endif()
 if(MOEQ_DEVELOP OR NOT SKBUILD)
   add_library(moeq_api OBJECT api/checkpoint.cpp api/layers.cpp api/loaded_layer.cpp api/parallel.cpp)
   target_link_libraries(moeq_api PUBLIC moeq_internal)
+  set_target_properties(moeq_api PROPERTIES UNITY_BUILD ${MOEQ_UNITY})
   add_library(moeq SHARED $<TARGET_OBJECTS:moeq_api>)
   add_library(moeq::moeq ALIAS moeq)
   target_link_libraries(moeq PRIVATE moeq_internal)

@@ -1,4 +1,4 @@
-// moeq: quantized Mixture-of-Experts layers for Hopper GPUs and CPUs. Failures throw moeq::Error.
+// moeq: quantized Mixture-of-Experts layers for NVIDIA GPUs and CPUs. Failures throw moeq::Error.
 // It needs C++17.
 #pragma once
 

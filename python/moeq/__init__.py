@@ -1,4 +1,4 @@
-"""Quantized Mixture-of-Experts layers for Hopper GPUs and CPUs."""
+"""Quantized Mixture-of-Experts layers for NVIDIA GPUs and CPUs."""
 
 import importlib as _importlib
 import typing as _typing

@@ -22,6 +22,6 @@ add_executable(moeq_tests
 target_include_directories(moeq_tests PRIVATE .)
 target_compile_options(moeq_tests PRIVATE -O1)
 target_link_libraries(moeq_tests PRIVATE moeq_api GTest::gtest_main)
-set_source_files_properties(api/api_test.cpp
-  PROPERTIES COMPILE_DEFINITIONS MOEQ_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_compile_definitions(moeq_tests PRIVATE MOEQ_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+set_target_properties(moeq_tests PROPERTIES UNITY_BUILD ${MOEQ_UNITY} UNITY_BUILD_BATCH_SIZE 9)
 add_test(NAME moeq_tests COMMAND moeq_tests --gtest_brief=1)

@@ -1,6 +1,7 @@
 """`moeq bench`: the layers beside PyTorch in bf16, each result checked."""
 
 import json
+import sys
 from dataclasses import asdict
 from itertools import chain
 
@@ -52,7 +53,7 @@ def bench(
     routings = routings or default_routings
     workloads = [Workload.parse(name) for name in models if name not in ("dense", "host")]
     schemes = schemes or ["w4afp8"]
-    for scheme in schemes:
+    for scheme in chain(*(scheme.split("+", 1) for scheme in schemes)):
         # A misspelt name should not cost a whole run.
         quantize_experts(torch.ones(1, 2, 1), torch.ones(1, 1, 1), scheme)
     if on_gpu:
@@ -67,9 +68,19 @@ def bench(
         print(table.describe_machine(machine, roofline))
         if models != ["host"]:
             print(table.header(stages=stages and on_gpu, tiles=on_gpu))
+    has_grouped_gemm = not on_gpu or torch.cuda.get_device_capability(target)[0] in (9, 10)
+    if baseline and workloads and not has_grouped_gemm:
+        print("moeq: no bf16 experts: on this GPU, PyTorch's cannot be captured", file=sys.stderr)
     runs = [
         expert_cells(
-            w, schemes, token_counts, routings, target, roofline, baseline=baseline, stages=stages
+            w,
+            schemes,
+            token_counts,
+            routings,
+            target,
+            roofline,
+            baseline=baseline and has_grouped_gemm,
+            stages=stages,
         )
         for w in workloads
     ]

@@ -1,12 +1,14 @@
 """Times the whole expert layer."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from moeq import _core
 from moeq._bench.cell import Cell, check, check_repeats, describe_tiles
 from moeq._bench.shuffling import shuffle_rows
 from moeq._bench.timing import Roofline, as_loaded, release_cached_memory, time_calls
@@ -32,11 +34,24 @@ def _runner(experts: Experts, *, reference: bool) -> Callable[..., torch.Tensor]
     )
 
 
+def parts_of(workload: Workload, scheme: str) -> list[tuple[Workload, str]]:
+    """`USUAL+WIDE` gives the last sixteenth of the experts the second scheme."""
+    usual, plus, wide = scheme.partition("+")
+    if not plus:
+        return [(workload, scheme)]
+    if workload.experts < 2:
+        raise _core.Error(f"{scheme}: found one expert, expected at least two")
+    count = math.ceil(workload.experts / 16)
+    counts = {usual: workload.experts - count, wide: count}
+    if len(counts) < 2:
+        raise _core.Error(f"found {scheme}, expected two different schemes")
+    return [(replace(workload, experts=n), name) for name, n in counts.items()]
+
+
 class QuantizedLayer:
     """A workload's experts in one scheme, as copies of its distinct ones."""
 
     def __init__(self, workload: Workload, scheme: str, device: torch.device) -> None:
-        self.scheme = scheme
         gate_up, down = workload.distinct_weights(device)
         distinct = quantize_experts(gate_up.cpu(), down.cpu(), scheme)
         layout = _layout_with(distinct, workload.experts)
@@ -45,27 +60,58 @@ class QuantizedLayer:
         self.experts.blocks = as_loaded(workload.replicate(blocks).flatten())
 
 
-class CheckedLayer(QuantizedLayer):
+def _joined(parts: list[Experts]) -> Experts:
+    if len(parts) == 1:
+        return parts[0]
+    layouts = [json.loads(part._layout) for part in parts]
+    kinds = [index for index, layout in enumerate(layouts) for _ in range(layout["count"])]
+    layout = layouts[0] | {
+        "format_version": max(each["format_version"] for each in layouts),
+        "kinds": [each["kinds"][0] for each in layouts],
+        "count": len(kinds),
+        "blocks": kinds,
+    }
+    experts = Experts(json.dumps(layout), torch.device("meta"), False)
+    experts.blocks = as_loaded(torch.cat([part.blocks for part in parts]))
+    return experts
+
+
+def _evaluate(layout: str, block: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """One expert on the reference back end, which is all that the host holds."""
+    own = Experts(layout, torch.device("cpu"), True)
+    own.blocks.copy_(block)
+    return _runner(own, reference=True)(x, torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1))
+
+
+class CheckedLayer:
     """No two of its experts are alike, so that its check notices any wrong id."""
 
     def __init__(self, workload: Workload, scheme: str, device: torch.device) -> None:
-        super().__init__(workload, scheme, device)
-        self._blocks = self.experts.blocks.view(workload.experts, -1)
-        shuffle_rows(self._blocks, self.experts._layout)
+        self.scheme = scheme
+        parts = [QuantizedLayer(*part, device).experts for part in parts_of(workload, scheme)]
+        self._layouts: list[str] = []
+        for part in parts:
+            count = json.loads(part._layout)["count"]
+            shuffle_rows(part.blocks.view(count, -1), part._layout)
+            self._layouts += [_layout_with(part, 1)] * count
+        self.experts = _joined(parts)
+        self.sizes = torch.tensor([ops.layer_of(layout).bytes for layout in self._layouts])
+        self._blocks = self.experts.blocks.split(self.sizes.tolist())
 
     def reference(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
-        """Each token meets a layer of its own experts only, which is all that the host holds."""
-        top_k = batch.workload.top_k
-        own = Experts(_layout_with(self.experts, top_k), torch.device("cpu"), reference=True)
-        in_order = torch.arange(top_k)[None]
-        chosen = own.blocks.view(top_k, -1)
         outputs = []
-        inputs = (tensor[rows].cpu().split(1) for tensor in (batch.x, *batch.choices[-1]))
+        inputs = (tensor[rows].cpu() for tensor in (batch.x, *batch.choices[-1]))
         for x, ids, weights in zip(*inputs, strict=True):
-            for block, expert in zip(chosen, ids[0].tolist(), strict=True):
-                block.copy_(self._blocks[expert])
-            outputs.append(_runner(own, reference=True)(x.float(), in_order, weights))
-        return torch.cat(outputs)
+            each = [
+                _evaluate(self._layouts[e], self._blocks[e], x[None].float()) for e in ids.tolist()
+            ]
+            outputs.append(weights @ torch.cat(each))
+        return torch.stack(outputs)
+
+    def floor(self, batch: Batch, roofline: Roofline) -> float:
+        """The arithmetic counts at the usual experts' rate."""
+        activations = ops.layer_of(self._layouts[0]).activations
+        return roofline.microseconds(batch.bytes(self.sizes), batch.operations(), activations)
 
     def measure(self, batch: Batch, roofline: Roofline, *, stages: bool) -> Cell:
         workload, layout, x = batch.workload, self.experts._layout, batch.x
@@ -73,16 +119,15 @@ class CheckedLayer(QuantizedLayer):
         timing = time_calls(calls, x.device)
 
         name = f"{self.scheme}, {workload.name}, {batch.routing} routing"
-        distance = check(name, timing.output, layout, partial(self.reference, batch))
+        distance = check(name, timing.output, self._layouts[0], partial(self.reference, batch))
         check_repeats(name, timing.output, calls[-1])
 
-        size = batch.bytes(len(self.experts.blocks) // workload.experts)
         return Cell(
             self.scheme,
             workload.name,
             len(x),
             timing.microseconds,
-            roofline.microseconds(size, batch.operations(), ops.layer_of(layout).activations),
+            self.floor(batch, roofline),
             None,
             distance,
             self._stages(batch, timing.microseconds) if stages and x.is_cuda else {},

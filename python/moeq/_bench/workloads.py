@@ -26,7 +26,14 @@ CLIFF_MODELS = {
 }
 CLIFF_TOKENS = [3, 48, 300, 3000]
 
-MODELS = TARGET_MODELS | CLIFF_MODELS
+# What one rank of a server runs under tensor parallelism.
+SHARD_MODELS = {
+    "qwen3-30b-tp2": (2048, 384, 128, 8),
+    "qwen3-235b-tp4": (4096, 384, 128, 8),
+    "deepseek-v3-tp8": CLIFF_MODELS["deepseek-v3-tp8"],
+}
+
+MODELS = TARGET_MODELS | CLIFF_MODELS | SHARD_MODELS
 
 # Quantizing them all would take most of a run.
 _DISTINCT_EXPERTS = 3
@@ -99,10 +106,12 @@ class Batch:
         x = torch.randn(tokens, workload.hidden, device=device, generator=generator).bfloat16()
         return Batch(workload, routing, x, [choose() for _ in range(16 if tokens <= 16 else 2)])
 
-    def bytes(self, expert_bytes: int) -> float:
+    def bytes(self, of_experts: torch.Tensor) -> float:
         """Of the active experts, the input and the output."""
-        active = statistics.fmean(ids.unique().numel() for ids, _ in self.choices)
-        return active * expert_bytes + 2 * self.x.nbytes
+        active = statistics.fmean(
+            int(of_experts[ids.unique().cpu()].sum()) for ids, _ in self.choices
+        )
+        return active + 2 * self.x.nbytes
 
     def operations(self) -> int:
         return 2 * self.x.numel() * self.workload.top_k * 3 * self.workload.size

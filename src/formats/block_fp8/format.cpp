@@ -28,7 +28,7 @@ class TensorFp8Reader final : public ModuleReader {
   bool is_static_;
 };
 
-std::unique_ptr<Reader> open(const Folder& folder, const Json& settings) {
+std::unique_ptr<Reader> open_fp8(const Folder& folder, const Json& settings) {
   // The scripts that cast such a model to bf16 leave its config as it was.
   const auto is_quantized = [](const StoredTensor& tensor) {
     return tensor.type.starts_with("F8") || leaf_of(tensor.name).starts_with("weight_");
@@ -52,10 +52,10 @@ std::unique_ptr<Reader> open(const Folder& folder, const Json& settings) {
 }  // namespace
 
 Format block_fp8_format() {
-  return {
-      .method = "fp8", .open = [](const Folder& folder, const Request&) {
-        return folder.with_settings([&](const Json& settings) { return open(folder, settings); });
-      }};
+  return {.method = "fp8", .open = [](const Folder& folder, const Request&) {
+            return folder.with_settings(
+                [&](const Json& settings) { return open_fp8(folder, settings); });
+          }};
 }
 
 }  // namespace moeq

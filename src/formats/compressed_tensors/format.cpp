@@ -21,7 +21,7 @@ bool has_groups_alone(const Folder& folder) {
   return member(settings, "quant_method").is_null() && settings.contains("config_groups");
 }
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
+std::unique_ptr<Reader> open_compressed_tensors(const Folder& folder, const Request& /*request*/) {
   return folder.with_settings(
       [&](const Json& settings) { return open_compressed_tensors(folder, settings); });
 }
@@ -40,7 +40,7 @@ Format compressed_tensors_format() {
   return {.translate = find_old_settings,
           .method = kName,
           .recognizes = has_groups_alone,
-          .open = open,
+          .open = open_compressed_tensors,
           .code_tensors = {"weight_packed"},
           // An export may name experts that do not exist, to stop transformers.
           .config_keys = {kOldKey, "experts_implementation"},

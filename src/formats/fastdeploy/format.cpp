@@ -53,7 +53,7 @@ void require_same_experts(const MixQuant& given, const MixQuant& declared) {
   require("is_permuted", given.is_permuted, declared.is_permuted);
 }
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& request) {
+std::unique_ptr<Reader> open_fastdeploy(const Folder& folder, const Request& request) {
   const std::optional<MixQuant> declared = declared_in(folder);
   const Quantization asked = request.quantization.value_or(Quantization{});
   // Settings in a request describe experts that are stored already, and ask for nothing of them.
@@ -124,7 +124,7 @@ Format fastdeploy_format() {
       .translate =
           [](Folder& folder) { show_under_torch_names(folder.store, folder.config, folder.shape); },
       .recognizes = recognizes,
-      .open = open,
+      .open = open_fastdeploy,
       .recipe_defaults = recipe_defaults,
       .code_tensors = {"quant_weight"},
       .config_keys = {"is_quantized", "is_moe_quantized", "is_permuted", "moe_dynamic_quant"},

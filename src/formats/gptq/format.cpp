@@ -177,7 +177,7 @@ bool has_settings_file_alone(const Folder& folder) {
   return folder.settings().is_null() && settings_file_of(folder) && has_codes(folder);
 }
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
+std::unique_ptr<Reader> open_gptq(const Folder& folder, const Request& /*request*/) {
   if (!has_codes(folder)) return open_floats(folder);
   const std::optional<Path> path = settings_file_of(folder);
   if (!folder.settings().is_null() || !path) {
@@ -192,13 +192,13 @@ std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
 Format gptq_format() {
   return {.method = "gptq",
           .recognizes = has_settings_file_alone,
-          .open = open,
+          .open = open_gptq,
           .code_tensors = {"qweight"},
           .settings_files = kSettingsFiles};
 }
 
-Format awq_format() { return {.method = "awq", .open = open}; }
+Format awq_format() { return {.method = "awq", .open = open_gptq}; }
 
-Format auto_round_format() { return {.method = "auto-round", .open = open}; }
+Format auto_round_format() { return {.method = "auto-round", .open = open_gptq}; }
 
 }  // namespace moeq

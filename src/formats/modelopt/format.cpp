@@ -7,7 +7,7 @@ namespace moeq {
 namespace {
 
 // Older exports have their settings only here.
-constexpr const char* kSettingsFile = "hf_quant_config.json";
+constexpr const char* kModeloptFile = "hf_quant_config.json";
 
 // Its lists of excluded modules have changed their syntax, so the tensors decide.
 class ModelOptReader final : public ModuleReader {
@@ -39,21 +39,21 @@ class ModelOptReader final : public ModuleReader {
 };
 
 // TensorRT-LLM's W4AFP8 has the same file, and other tensors.
-bool has_settings_file_alone(const Folder& folder) {
+bool has_modelopt_file_alone(const Folder& folder) {
   const auto is_own = [](const StoredTensor& tensor) {
     return leaf_of(tensor.name) == "weight_scale";
   };
-  return folder.settings().is_null() && exists(folder.store.folder() / kSettingsFile) &&
+  return folder.settings().is_null() && exists(folder.store.folder() / kModeloptFile) &&
          folder.store.has_any(is_own);
 }
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
+std::unique_ptr<Reader> open_modelopt(const Folder& folder, const Request& /*request*/) {
   const auto open_with = [&](const Json& settings) -> std::unique_ptr<Reader> {
     const Json& inner = member(settings, "quantization");
     return std::make_unique<ModelOptReader>(folder, inner.is_object() ? inner : settings);
   };
   if (!folder.settings().is_null()) return folder.with_settings(open_with);
-  const Path path = folder.store.folder() / kSettingsFile;
+  const Path path = folder.store.folder() / kModeloptFile;
   const Json json = read_json_object(path);
   return in_context(path.string(), [&] { return open_with(json); });
 }
@@ -62,9 +62,9 @@ std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
 
 Format modelopt_format() {
   return {.method = "modelopt",
-          .recognizes = has_settings_file_alone,
-          .open = open,
-          .settings_files = {kSettingsFile}};
+          .recognizes = has_modelopt_file_alone,
+          .open = open_modelopt,
+          .settings_files = {kModeloptFile}};
 }
 
 }  // namespace moeq

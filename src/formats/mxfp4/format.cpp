@@ -24,7 +24,7 @@ class Mxfp4Reader final : public ModuleReader {
   }
 };
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
+std::unique_ptr<Reader> open_mxfp4(const Folder& folder, const Request& /*request*/) {
   const auto has_codes = [](const StoredTensor& tensor) {
     return tensor.name.ends_with("_blocks");
   };
@@ -34,6 +34,6 @@ std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
 
 }  // namespace
 
-Format mxfp4_format() { return {.method = "mxfp4", .open = open}; }
+Format mxfp4_format() { return {.method = "mxfp4", .open = open_mxfp4}; }
 
 }  // namespace moeq

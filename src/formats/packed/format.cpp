@@ -6,7 +6,7 @@
 namespace moeq {
 namespace {
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
+std::unique_ptr<Reader> open_packed(const Folder& folder, const Request& /*request*/) {
   return folder.with_settings([&](const Json& settings) { return packed::open(folder, settings); });
 }
 
@@ -14,7 +14,7 @@ std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
 
 Format packed_format() {
   return {.method = "moeq",
-          .open = open,
+          .open = open_packed,
           .code_tensors = {"packed"},
           .targets = {{.name = "moeq",
                        .plan = packed::plan,

@@ -36,7 +36,7 @@ class TensorRtReader final : public BlockFp8Reader {
   }
 };
 
-std::unique_ptr<Reader> open_with(const Folder& folder, const Json& settings) {
+std::unique_ptr<Reader> open_tensorrt_with(const Folder& folder, const Json& settings) {
   choice_at(settings, "moe_activation_scheme", {"static"}, "static");
   choice_at(settings, "linear_activation_scheme", {"dynamic"}, "dynamic");
   integer_at(settings, "group_size", 128, 128, 128);
@@ -47,15 +47,16 @@ bool has_settings_file(const Folder& folder) {
   return folder.settings().is_null() && exists(folder.store.folder() / kSettingsFile);
 }
 
-std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
+std::unique_ptr<Reader> open_tensorrt(const Folder& folder, const Request& /*request*/) {
   if (!has_settings_file(folder)) {
-    return folder.with_settings([&](const Json& settings) { return open_with(folder, settings); });
+    return folder.with_settings(
+        [&](const Json& settings) { return open_tensorrt_with(folder, settings); });
   }
   const Path path = folder.store.folder() / kSettingsFile;
   const Json json = read_json_object(path);
   return in_context(path.string(), [&] {
     choice_at(object_at(json, "quantization"), "quant_algo", {"MIXED_PRECISION"});
-    return open_with(folder, object_at(json, "quantization"));
+    return open_tensorrt_with(folder, object_at(json, "quantization"));
   });
 }
 
@@ -64,7 +65,7 @@ std::unique_ptr<Reader> open(const Folder& folder, const Request& /*request*/) {
 Format tensorrt_format() {
   return {.method = "w4afp8",
           .recognizes = has_settings_file,
-          .open = open,
+          .open = open_tensorrt,
           .settings_files = {kSettingsFile, "quant_cfg.json"}};
 }
 

@@ -17,9 +17,9 @@ namespace {
 
 using cpu::Kernels;
 
-constexpr int kHidden = 400;
+constexpr int kInputs = 400;
 constexpr int kSize = 256;
-constexpr int kTokens = 12;
+constexpr int kRowsOfX = 12;
 
 // The size of each input. Those above 1 are outliers.
 struct Pattern {
@@ -101,7 +101,7 @@ class CpuOutlierTest : public ::testing::TestWithParam<NamedScheme> {
   }
 
   BlockSource expert() {
-    BlockSource block = {matrix(kSize, kHidden), matrix(kSize, kHidden), matrix(kHidden, kSize)};
+    BlockSource block = {matrix(kSize, kInputs), matrix(kSize, kInputs), matrix(kInputs, kSize)};
     block[kUp].input_scale = block[kGate].input_scale;
     block[kUp].group_of_input = block[kGate].group_of_input;
     return block;
@@ -109,8 +109,8 @@ class CpuOutlierTest : public ::testing::TestWithParam<NamedScheme> {
 
   // Every third token is an ordinary one.
   Inputs inputs_of(const Layer& layer, const std::function<float(int64_t)>& size) {
-    Inputs inputs(layer.layout, kTokens, 1, random_);
-    for (int64_t i = 0; i < kTokens * inputs.columns; ++i) {
+    Inputs inputs(layer.layout, kRowsOfX, 1, random_);
+    for (int64_t i = 0; i < kRowsOfX * inputs.columns; ++i) {
       if (i / inputs.columns % 3 == 2) continue;
       inputs.set(0, i, size(i % inputs.columns) * std::normal_distribution<float>()(random_));
     }
@@ -138,7 +138,7 @@ class CpuOutlierTest : public ::testing::TestWithParam<NamedScheme> {
 TEST_P(CpuOutlierTest, ADenseLayerKeepsTheSmallInputs) {
   for (const Pattern& pattern : patterns()) {
     SCOPED_TRACE(pattern.name);
-    const MatrixSource plain = matrix(200, kHidden);
+    const MatrixSource plain = matrix(200, kInputs);
     for (const MatrixSource& each : {plain, blind_to(pattern, plain)}) {
       const Layer layer({{each}});
       expect_holds(layer, inputs_of(layer, pattern.size));
@@ -179,7 +179,7 @@ TEST_P(CpuOutlierTest, DownKeepsTheSmallHiddenValues) {
         with_scales(block[kUp], [&](int64_t row, double s) { return s * pattern.size(row); });
     block[kDown] = blind_to(pattern, block[kDown]);
     const Layer layer({block});
-    expect_holds(layer, Inputs(layer.layout, kTokens, 1, random_));
+    expect_holds(layer, Inputs(layer.layout, kRowsOfX, 1, random_));
   }
 }
 
@@ -196,7 +196,7 @@ TEST_P(CpuOutlierTest, ARotatedDownThatCancelsLargeHiddenValues) {
            (k % 2 == 0 ? 1 : -1);
   });
   const Layer layer({block});
-  expect_holds(layer, Inputs(layer.layout, kTokens, 1, random_));
+  expect_holds(layer, Inputs(layer.layout, kRowsOfX, 1, random_));
 }
 
 TEST_P(CpuOutlierTest, LargeHiddenValuesDoNotSpeakForTheOthers) {
@@ -218,8 +218,8 @@ TEST_P(CpuOutlierTest, AnOutlierThatClosesEveryGate) {
     return k % 2 == 0 ? std::optional(-7) : std::nullopt;
   });
   const Layer layer({block});
-  Inputs inputs(layer.layout, kTokens, 1, random_);
-  for (int64_t i = 0; i < kTokens * kHidden; i += 2) {
+  Inputs inputs(layer.layout, kRowsOfX, 1, random_);
+  for (int64_t i = 0; i < kRowsOfX * kInputs; i += 2) {
     inputs.set(0, i, std::uniform_real_distribution<float>(0, 0.03F / scale)(random_));
   }
   expect_holds(layer, inputs);
@@ -229,9 +229,9 @@ TEST_P(CpuOutlierTest, EqualInputsAndWeightsOfOneSign) {
   const auto code_of = [](int64_t /*row*/, int64_t k) { return k % 128 == 0 ? 0 : 7; };
   const Layer layer({{with_scales(with_codes(matrix(70, 256), code_of),
                                   [](int64_t /*row*/, double old) { return std::abs(old); })}});
-  Inputs inputs(layer.layout, kTokens, 1, random_);
+  Inputs inputs(layer.layout, kRowsOfX, 1, random_);
   // An int8 code of the others is 1.45, 2.45 and so on.
-  for (int64_t i = 0; i < kTokens * 256; ++i) {
+  for (int64_t i = 0; i < kRowsOfX * 256; ++i) {
     inputs.set(0, i, i % 128 == 0 ? 127 / (1.45F + static_cast<float>(i >> 8)) : 1);
   }
   expect_holds(layer, inputs);
@@ -242,7 +242,7 @@ TEST_P(CpuOutlierTest, GateAndUpThatAreNotFused) {
   BlockSource block = expert();
   block[kGate] = blind_to(pattern, block[kGate]);
   const Scheme other{.weights = WeightType::Int4, .group_size = 256};
-  block[kUp] = blind_to(pattern, random_matrix(other, kSize, kHidden, random_));
+  block[kUp] = blind_to(pattern, random_matrix(other, kSize, kInputs, random_));
   const Layer layer({block});
   ASSERT_FALSE(layer.layout.block(0).is_fused());
   expect_holds(layer, inputs_of(layer, pattern.size));
@@ -250,9 +250,10 @@ TEST_P(CpuOutlierTest, GateAndUpThatAreNotFused) {
 
 // No sum ever stands above its error, so the terms must come to an end by themselves.
 TEST_P(CpuOutlierTest, WeightsOfZeroGiveZeros) {
-  const Layer layer({{with_codes(matrix(70, kHidden), [](int64_t, int64_t) { return 0; })}});
+  const Layer layer({{with_codes(matrix(70, kInputs), [](int64_t, int64_t) { return 0; })}});
   const Output found = run_on_cpu(layer, inputs_of(layer, patterns()[6].size), Kernels::Avx2);
-  for (int token = 0; token < kTokens; ++token) EXPECT_EQ(found.row(token), std::vector<float>(70));
+  for (int token = 0; token < kRowsOfX; ++token)
+    EXPECT_EQ(found.row(token), std::vector<float>(70));
 }
 
 std::vector<NamedScheme> schemes_with_terms() {

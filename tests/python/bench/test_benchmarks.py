@@ -53,9 +53,10 @@ def test_each_expert_is_its_own_order_of_the_same_bytes(scheme):
 
 @pytest.mark.parametrize("model", ["512,256,12,2", "64,32,12,2"])
 @pytest.mark.parametrize("shift", [3, 6])
-def test_an_id_that_is_off_fails_the_check(monkeypatch, model, shift):
+@pytest.mark.parametrize("scheme", ["w8a8", "w8a8+w4a8"])
+def test_an_id_that_is_off_fails_the_check(monkeypatch, model, shift, scheme):
     workload = Workload.parse(model)
-    layer, batch = CheckedLayer(workload, "w8a8", CPU), Batch.random(workload, 20, "uniform", CPU)
+    layer, batch = CheckedLayer(workload, scheme, CPU), Batch.random(workload, 20, "uniform", CPU)
     roofline = Roofline(1.0)
     assert layer.measure(batch, roofline, stages=False).distance < 0.025
     forward = Experts.forward
@@ -73,6 +74,15 @@ def test_the_peers_operands_approximate_their_floats(scheme, bound):
     matrix = torch.randn(256, 384)
     for quantize in (FORMATS[scheme].quantize_weight, FORMATS[scheme].quantize_input):
         assert (quantize(matrix).values() - matrix).norm() < bound * matrix.norm()
+
+
+def test_a_mixed_layer_has_a_sixteenth_of_its_experts_in_the_second_scheme():
+    def layer_bytes(experts, scheme):
+        return len(CheckedLayer(Workload.parse(f"64,32,{experts},2"), scheme, CPU).experts.blocks)
+
+    assert layer_bytes(32, "w4afp8+w8a8") == layer_bytes(30, "w4afp8") + layer_bytes(2, "w8a8")
+    with pytest.raises(moeq.Error, match="two different schemes"):
+        layer_bytes(32, "w8a8+w8a8")
 
 
 def test_the_peers_4_bit_weights_use_all_codes_low_bits_first():
@@ -97,8 +107,8 @@ def results_at(ratio):
 
 
 def test_the_best_peer_is_the_fastest_mode_or_record():
-    results = results_at(1.3)
-    assert "1.30x the best peer over 15 cells" in report(results)
+    results = results_at(1.36)
+    assert "1.36x the best peer over 15 cells" in report(results)
     assert "no cell below 0.85x: met" in report(results)
     assert "no cell below 1.00x: missed" in report(results)
 
@@ -106,7 +116,7 @@ def test_the_best_peer_is_the_fastest_mode_or_record():
         {"contender": HUMMING, "mode": "indexed", "microseconds": 47.6 / 2},
         {"contender": HUMMING, "mode": "contiguous", "failure": "it did not compile"},
     ]
-    assert comparisons(results, "w4afp8")[0].ratio == pytest.approx(0.65)
+    assert comparisons(results, "w4afp8")[0].ratio == pytest.approx(0.68)
     assert "no cell below 0.85x: missed" in report(results)
     assert "qwen3-30b, 1 tokens, Humming contiguous: it did not compile" in report(results)
 
