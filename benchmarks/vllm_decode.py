@@ -1,7 +1,8 @@
-"""Decoding inside vLLM, under its default torch.compile and CUDA graphs: moeq's experts and bf16.
+"""Decoding inside vLLM, with its default torch.compile and CUDA graphs, on moeq and on its own.
 
 The model has Qwen3-30B-A3B's size and random weights. The engines start side by side, which takes
-100 GB of GPU memory, and are timed in turn. The work folder grows to 40 GB.
+105 GB of GPU memory and 22 more for each of --own, and are timed in turn. The work folder grows to
+40 GB.
 """
 
 import argparse
@@ -37,6 +38,17 @@ SIZES = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "dtype": "bfloat16",
 }
+INT4_EXPERTS = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
+    "config_groups": {
+        "experts": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128},
+        }
+    },
+}
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -53,7 +65,11 @@ _engine: Any = None  # In each engine's process.
 def randomize(model: torch.nn.Module) -> None:
     """Tokens must differ enough to spread over the experts, and the experts must count."""
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if not parameter.is_floating_point():
+            parameter.data.view(torch.uint8).random_()
+        elif "scale" in name:
+            parameter.data.fill_(0.004)
+        elif "norm" in name:
             parameter.data.fill_(1)
         else:
             parameter.data.normal_(std=1 if "embed" in name else 0.002 if "attn" in name else 0.02)
@@ -65,6 +81,8 @@ def write_source(work: Path) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
     model.save_pretrained(work / "source")
+    del model
+    torch.cuda.empty_cache()
 
 
 def write_packed(source: Path, work: Path, layers: int, flags: list[str]) -> Path:
@@ -104,7 +122,7 @@ def write_packed(source: Path, work: Path, layers: int, flags: list[str]) -> Pat
     return folder
 
 
-def start(folder: Path, is_packed: bool) -> None:
+def start(folder: Path, is_packed: bool, moe_backend: str = "auto") -> None:
     from vllm import LLM
 
     global _engine
@@ -112,6 +130,7 @@ def start(folder: Path, is_packed: bool) -> None:
         str(folder),
         load_format="auto" if is_packed else "dummy",
         skip_tokenizer_init=True,
+        moe_backend=moe_backend,
         max_model_len=512,
         max_num_seqs=max(BATCHES),
         max_num_batched_tokens=max(BATCHES) * PROMPT,
@@ -178,34 +197,55 @@ def check(folder: Path, answers: list[Decoded]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--dense", default="w4afp8", help="of the third engine's dense layers")
+    parser.add_argument("--dense", default="w4afp8", help="of one engine's dense layers")
+    parser.add_argument("--own", nargs="+", default=[], help="vLLM's back ends for int4 experts")
     parser.add_argument("--layers", type=int, default=48)
     options = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.work)))
-        engines = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(3)]
+        engines, starts, packed = {}, {}, {}
+
+        def add_engine(name: str, *arguments: Any) -> None:
+            engines[name] = stack.enter_context(ProcessPoolExecutor(1, context))
+            starts[name] = engines[name].submit(start, *arguments)
+
         config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=options.layers)
         config.save_pretrained(work / "bf16")
-        starts = [engines[0].submit(start, work / "bf16", False)]
+        config.quantization_config = INT4_EXPERTS
+        config.save_pretrained(work / "int4")
+        add_engine("vLLM, bf16", work / "bf16", False)
+        for backend in options.own:
+            add_engine(f"vLLM, int4 on {backend}", work / "int4", False, backend)
         write_source(work)
-        folders = []
-        for name, flags in (("experts", []), ("dense", ["--dense", options.dense])):
-            folders.append(write_packed(work / "source", work / name, options.layers, flags))
-            starts.append(engines[len(folders)].submit(start, folders[-1], True))
-        for each in starts:
-            each.result()
+        for name, flags in {
+            "moeq, W4AFP8": [],
+            f"moeq, with dense layers in {options.dense}": ["--dense", options.dense],
+        }.items():
+            folder = work / str(len(packed))
+            packed[name] = write_packed(work / "source", folder, options.layers, flags)
+            add_engine(name, packed[name], True)
+        failures = {name: error for name, each in starts.items() if (error := each.exception())}
+        for name, error in failures.items():
+            print(f"{name} did not start: {error!r}")
+            engines.pop(name).shutdown()
 
         print(f"{torch.cuda.get_device_name()}, tokens/s\n")
-        print(f"| Batch | vLLM's bf16 | moeq's W4AFP8 | With {options.dense} dense layers |")
-        print("|--:|--:|--:|--:|")
+        print(f"| Batch | {' | '.join(engines)} |\n{'|--:' * (1 + len(engines))}|")
         for batch in BATCHES:
-            plain, *own = (each.submit(tokens_per_second, batch).result() for each in engines)
-            cells = " | ".join(f"{rate:,.0f} ({rate / plain:.2f}x)" for rate in own)
-            print(f"| {batch} | {plain:,.0f} | {cells} |", flush=True)
-        for folder, engine in zip(folders, engines[1:], strict=True):
-            check(folder, [engine.submit(decode, batch).result() for batch in BATCHES])
+            rates = [each.submit(tokens_per_second, batch).result() for each in engines.values()]
+            cells = " | ".join(f"{rate:,.0f} ({rate / rates[0]:.2f}x)" for rate in rates)
+            print(f"| {batch} | {cells} |", flush=True)
+        answers = {}
+        for name, engine in engines.items():
+            if name in packed:
+                answers[name] = [engine.submit(decode, batch).result() for batch in BATCHES]
+            engine.shutdown()
+        for name, own_answers in answers.items():
+            check(packed[name], own_answers)
+        if failures:
+            raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -13,15 +13,15 @@ namespace {
 constexpr int64_t kPieceBytes = int64_t{2} << 20;
 constexpr int kMaxPieces = 64;
 
-struct Piece {
-  void* memory = nullptr;
-  cudaEvent_t sent = nullptr;
-};
-
 }  // namespace
 
 // Nothing of it is ever freed: CUDA may be gone by the time that static objects are destroyed.
 class Upload::Channel {
+  struct Piece {
+    void* memory = nullptr;
+    cudaEvent_t sent = nullptr;
+  };
+
  public:
   static Channel& of(int device) {
     static std::mutex mutex;

@@ -2,6 +2,7 @@
 #include "cuda/sm90/plan.hpp"
 
 #include "cuda/common/workspace.hpp"
+#include "cuda/sm80/shapes.hpp"
 #include "support/support.hpp"
 
 namespace moeq::testing {
@@ -114,6 +115,8 @@ TEST(Workspace, StaysWithinItsDocumentedSize) {
     const int64_t rows = choices + (8 * std::min<int64_t>(choices, 256));
     EXPECT_LE(cuda::Workspace(layout, choices, DType::BFloat16, cuda::sm90::operand_for).bytes,
               (rows * ((3 * 7168) + 20)) + (std::min<int64_t>(choices, 128) * 2 * 2048) + 4096);
+    EXPECT_LE(cuda::Workspace(layout, choices, DType::BFloat16, cuda::sm80::operand_for).bytes,
+              (rows * ((4 * 7168) + 20)) + (std::min<int64_t>(choices, 128) * 2 * 2048) + 4096);
   }
 }
 
