@@ -66,9 +66,11 @@ def randomize(model: torch.nn.Module) -> None:
     """Tokens must differ enough to spread over the experts, and the experts must count."""
     for name, parameter in model.named_parameters():
         if not parameter.is_floating_point():
-            parameter.data.view(torch.uint8).random_()
+            # Codes of -7 to 7. With -8 they would have a mean, which makes all tokens alike.
+            codes = parameter.data.view(torch.uint8).random_(1, 16)
+            codes += torch.empty_like(codes).random_(1, 16) << 4
         elif "scale" in name:
-            parameter.data.fill_(0.004)
+            parameter.data.fill_(0.02 / 4.32)  # That is their deviation.
         elif "norm" in name:
             parameter.data.fill_(1)
         else:
@@ -205,7 +207,8 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.work)))
-        engines, starts, packed = {}, {}, {}
+        engines, starts = {}, {}
+        packed: dict[str, Path] = {}
 
         def add_engine(name: str, *arguments: Any) -> None:
             engines[name] = stack.enter_context(ProcessPoolExecutor(1, context))

@@ -170,18 +170,6 @@ __device__ __forceinline__ void sort_choices(const SortArgs& args, Tables& table
   __syncthreads();
 }
 
-// Memory is idle while the ids are counted, and the cache has room for so much from each SM.
-__device__ __forceinline__ void prefetch_tokens(const SortArgs& args, int begin, int end) {
-  constexpr int kMostValues = 80 << 10;
-  const auto* first =
-      static_cast<const std::uint16_t*>(args.batch.x) + (int64_t{begin} * args.format.columns);
-  const int values = min(min(end - begin, kMostValues / 128) * args.format.columns, kMostValues);
-#pragma unroll 1
-  for (auto value = static_cast<int>(64 * threadIdx.x); value < values;
-       value += static_cast<int>(64 * blockDim.x))
-    prefetch_line(first + value);
-}
-
 template <bool kWide, bool kRotates>
 __global__ void __launch_bounds__(kMaxSortThreads, 1)
     sort_kernel(const __grid_constant__ SortArgs args) {
@@ -213,7 +201,6 @@ __global__ void __launch_bounds__(kMaxSortThreads, 1)
              args.format.columns);
   };
   load(begin + team.index);
-  prefetch_tokens(args, begin + team.count, end);
   sort_choices(args, tables, first_choice, min(begin + per_cta, tokens) * batch.top_k);
 
   const int lane = team.rank % 32;

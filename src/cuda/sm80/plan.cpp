@@ -63,9 +63,10 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   const auto column_tiles = static_cast<double>(matrix.column_tiles);
 
   // Of one warp and one stage.
-  const double others = 60 + (2 * instructions_to_decode(codec_of(matrix))) +
-                        (width * ((kTileColumns / step_of(matrix)) + (planes / shape.row_tiles))) +
-                        ((300 + (10 * width)) / column_tiles);
+  const double others =
+      60 + (2 * instructions_to_decode(codec_of(matrix))) +
+      (width * ((double{kTileColumns} / step_of(matrix)) + (planes / shape.row_tiles))) +
+      ((300 + (10 * width)) / column_tiles);
   const double step = cycles_for(gpu, operand, planes * width, others);
   const int stages = stages_of(gpu, matrix, shape, tile_tokens).stages;
   // Warps of one CTA stall at the same times, so only those of others fill the gaps.
@@ -83,8 +84,8 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   const double compute = column_tiles * soft_maximum(4, {busy, waiting, copying});
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
                         gpu.bytes_per_nanosecond;
-  // SMs run out of work up to an item apart.
   const double time = soft_maximum(6, {compute / gpu.cycles_per_nanosecond, memory});
+  // SMs run out of work up to an item apart.
   return time * (1 + (0.05 * shape.row_tiles / (1 + (items_per_sm * shape.row_tiles / 8))));
 }
 
@@ -115,7 +116,6 @@ std::string Plan::describe() const {
   std::string text;
   for (const Shape& shape : shapes) {
     text += concat(text.empty() ? "" : ", ", shape.row_tiles * kTileRows, "x", tile_tokens,
-
                    shape.ctas_per_sm > 1 ? concat("/", shape.ctas_per_sm) : "");
   }
   return text;

@@ -8,7 +8,8 @@
 
 namespace moeq::cuda::sm80 {
 
-// Before Ada there are no FP8 tensor cores, and fp16 holds every FP8 value exactly.
+// fp16 holds every FP8 value exactly. Ada's FP8 products are not used, since a Hopper only emulates
+// them, and so could not test them.
 inline Operand operand_for(const MatrixLayout& matrix) {
   const Operand operand = operand_of(codec_of(matrix));
   return operand == Operand::Fp8 ? Operand::Half : operand;

@@ -29,7 +29,8 @@ def evaluate(folder, source, text, *flags):
 @torch.no_grad()
 def assert_figures_of(figures, model, source):
     original = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    found, expected = (each(TOKENS, labels=TOKENS) for each in (model, original))
+    tokens = TOKENS.to(model.device)
+    found, expected = (each(tokens, labels=tokens) for each in (model, original.to(model.device)))
     q, p = (torch.distributions.Categorical(logits=o.logits[:, :-1]) for o in (found, expected))
     assert figures["tokens"] == 4 * 63
     assert figures["source_perplexity"] == pytest.approx(float(expected.loss.exp()), rel=1e-5)
@@ -53,12 +54,15 @@ def divergences(packed, source, tokens):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_figures_are_those_of_transformers_with_the_reference_kernels(
+def test_the_figures_are_those_of_transformers_with_the_declared_arithmetic(
     tiny, text, tmp_path, family, device
 ):
     source, packed = tiny(family, tokenizer=True), tmp_path / "packed"
     cli("quantize", source, packed)
-    model = moeq.load_model(packed, backend="reference", dtype=torch.float32)
+    # Rows 1% from the reference's move these tiny models' perplexity by up to 0.6%, so on a GPU the
+    # model runs on the same kernels. Other tests hold those against the reference.
+    backend = "reference" if device == "cpu" else "auto"
+    model = moeq.load_model(packed, device=device, backend=backend, dtype=torch.float32)
     assert_figures_of(evaluate(packed, source, text, "--device", device), model, source)
 
 
