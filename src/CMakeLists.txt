@@ -142,14 +142,14 @@ if(with_cuda)
     set_property(SOURCE cuda/families.cpp PROPERTY COMPILE_DEFINITIONS MOEQ_WITHOUT_SM90)
   endif()
   set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${gencode})
-  if(MOEQ_DEVELOP)
-    # No kernel of this family may spill a register or index one, on any GPU.
-    list(FILTER kernels INCLUDE REGEX sm80)
-    set_property(SOURCE ${kernels} APPEND PROPERTY COMPILE_OPTIONS
-      -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
-  endif()
   set_property(SOURCE ${sm90_kernels} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   set_property(SOURCE cuda/rounding/round_weights.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
+  if(MOEQ_DEVELOP)
+    # No matrix product may spill a register or index one, on any GPU.
+    list(FILTER kernels INCLUDE REGEX sm80)
+    set_property(SOURCE ${kernels} ${sm90_kernels} APPEND PROPERTY COMPILE_OPTIONS
+      -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  endif()
   list(JOIN architectures , names)
   set_property(SOURCE cuda/runtime/device.cpp
     PROPERTY COMPILE_DEFINITIONS MOEQ_CUDA_ARCHITECTURES="${names}")

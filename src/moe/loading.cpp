@@ -85,7 +85,8 @@ void read_to_gpu(const LayerSource::Opener& open, std::vector<Destination> place
   if (open(0).packed == nullptr) {
     std::erase_if(places, [&](const Destination& place) {
       StoredBlock block = open(place.expert);
-      if (block.function.has_biases || !block.function.has_gate || !cuda::can_round(block.matrices))
+      if (block.function.has_biases || !block.function.has_gate ||
+          !cuda::can_round(block.matrices, cuda::describe_gpu(device)))
         return false;
       floats.push_back({std::move(block.matrices), place.target});
       return true;

@@ -72,7 +72,7 @@ bool prepare_kernel(const void* kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
+                             describe_gpu(device).shared_bytes - kReservedSharedBytes -
                                  static_cast<int>(attributes.sharedSizeBytes)),
         "raising a kernel's shared memory");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,

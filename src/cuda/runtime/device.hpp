@@ -8,6 +8,8 @@
 
 namespace moeq::cuda {
 
+inline constexpr int kReservedSharedBytes = 1024;  // What each CTA costs beside what it asks for.
+
 // The defaults are an H200's.
 struct Gpu {
   int sm_count = 132;

@@ -11,8 +11,6 @@ constexpr std::array kShapes = {Shape{1, 1}, Shape{1, 2}, Shape{1, 3}, Shape{1, 
                                 Shape{1, 6}, Shape{1, 8}, Shape{2, 1}, Shape{2, 2},
                                 Shape{2, 3}, Shape{2, 4}, Shape{4, 1}};
 
-constexpr int kReservedSharedBytes = 1024;  // What each CTA costs beside what it asks for.
-
 // The A100, Hopper and the B200, and not the chips that GeForce cards share with smaller servers.
 bool is_data_center(const Gpu& gpu) { return gpu.major <= 10 && (gpu.major > 8 || gpu.minor == 0); }
 

@@ -1,7 +1,9 @@
 // Which kernels and plans each card gets. None of it needs a GPU.
 #include "cuda/families.hpp"
+#include "cuda/rounding/rounder.hpp"
 #include "cuda/runtime/advice.hpp"
 #include "cuda/sm80/plan.hpp"
+#include "quant/recipe.hpp"
 #include "support/support.hpp"
 
 namespace moeq::testing {
@@ -81,6 +83,16 @@ TEST_P(CardTest, TilesGrowWithTheRowsOfAnExpert) {
 TEST_P(CardTest, ADenseLayerWithFewTokensSpreadsItsRowsOverTheSms) {
   const LayerLayout layout({BlockLayout::dense(scheme_named("fp8_block"), 4096, 8192)});
   EXPECT_EQ(plan_for(layout, 16, 1).shapes.at(0).row_tiles, 1);
+}
+
+TEST_P(CardTest, RoundsOnlyTheRowsThatItHasRoomFor) {
+  const auto can_round = [](int64_t columns) {
+    const MatrixSource floats =
+        float_matrix("weights", 1, columns, {DType::BFloat16, [](auto...) {}});
+    return cuda::can_round({Recipe::named("w4afp8").apply(floats, false)}, GetParam().gpu);
+  };
+  EXPECT_TRUE(can_round(24576));
+  EXPECT_EQ(can_round(kMaxColumns), GetParam().most_bytes_of_cta > 4 * kMaxColumns);
 }
 
 INSTANTIATE_TEST_SUITE_P(, CardTest,
