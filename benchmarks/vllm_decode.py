@@ -1,8 +1,8 @@
 """Decoding inside vLLM, with its default torch.compile and CUDA graphs, on moeq and on its own.
 
 The model has Qwen3-30B-A3B's size and random weights. The engines start side by side, which takes
-105 GB of GPU memory and 22 more for each of --own, and are timed in turn. The work folder grows to
-40 GB.
+80 GB of GPU memory and 22 more for each further one, and are timed in turn. The work folder grows
+by 20 GB for each of moeq's.
 """
 
 import argparse
@@ -199,7 +199,7 @@ def check(folder: Path, answers: list[Decoded]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--dense", default="w4afp8", help="of one engine's dense layers")
+    parser.add_argument("--dense", nargs="+", default=[], help="schemes for the dense layers too")
     parser.add_argument("--own", nargs="+", default=[], help="vLLM's back ends for int4 experts")
     parser.add_argument("--layers", type=int, default=48)
     options = parser.parse_args()
@@ -222,10 +222,8 @@ def main() -> None:
         for backend in options.own:
             add_engine(f"vLLM, int4 on {backend}", work / "int4", False, backend)
         write_source(work)
-        for name, flags in {
-            "moeq, W4AFP8": [],
-            f"moeq, with dense layers in {options.dense}": ["--dense", options.dense],
-        }.items():
+        dense = {f"moeq, with dense layers in {name}": ["--dense", name] for name in options.dense}
+        for name, flags in ({"moeq, W4AFP8": []} | dense).items():
             folder = work / str(len(packed))
             packed[name] = write_packed(work / "source", folder, options.layers, flags)
             add_engine(name, packed[name], True)
