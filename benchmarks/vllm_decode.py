@@ -223,7 +223,8 @@ def main() -> None:
             add_engine(f"vLLM, int4 on {backend}", work / "int4", False, backend)
         write_source(work)
         dense = {f"moeq, with dense layers in {name}": ["--dense", name] for name in options.dense}
-        for name, flags in ({"moeq, W4AFP8": []} | dense).items():
+        plain: dict[str, list[str]] = {"moeq, W4AFP8": []}
+        for name, flags in (plain | dense).items():
             folder = work / str(len(packed))
             packed[name] = write_packed(work / "source", folder, options.layers, flags)
             add_engine(name, packed[name], True)
