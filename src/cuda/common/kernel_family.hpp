@@ -51,14 +51,14 @@ using Schedules = std::vector<std::unique_ptr<const Schedule>>;
 
 // Only a Schedule's launch needs a GPU.
 struct KernelFamily {
-  const char* name;   // As MOEQ_GPU_KERNELS has it.
-  const char* needs;  // The compute capabilities that it supports, in words.
-  bool (*supports)(const Gpu& gpu);
-  OperandOf operand_of;
-  std::unique_ptr<const Schedule> (*schedule)(const Problem& problem);
+  const char* name = nullptr;   // As MOEQ_GPU_KERNELS has it.
+  const char* needs = nullptr;  // The compute capabilities that it supports, in words.
+  bool (*supports)(const Gpu& gpu) = nullptr;
+  OperandOf operand_of = nullptr;
+  std::unique_ptr<const Schedule> (*schedule)(const Problem& problem) = nullptr;
   // For tests and tuning: first the direct kernel, or if that is chosen its alternative; then every
   // way to give all matrices one shape. They must all give the same bits.
-  Schedules (*other_schedules)(const Problem& problem);
+  Schedules (*other_schedules)(const Problem& problem) = nullptr;
   // For benchmarks: queues a loop of nothing but the family's fp16 or int8 products, and returns
   // its number of operations. Null if PyTorch's GEMMs use the same instructions, and can be timed.
   int64_t (*run_bare_products)(bool is_int8, int device, void* stream) = nullptr;
