@@ -5,6 +5,8 @@
 #include <array>
 #include <initializer_list>
 #include <limits>
+#include <span>
+#include <utility>
 
 #include "cuda/common/kernel_family.hpp"
 #include "cuda/common/token_tiles.hpp"
@@ -56,6 +58,52 @@ std::pair<std::vector<Shape>, double> fastest_shapes(const LayerLayout& layout,
     }
   }
   return {chosen, time};
+}
+
+// A Plan starts with `tile_tokens` and `shapes`. Only shapes that fit are estimated.
+template <class Plan, class Shapes, class Fits, class Estimate>
+Plan fastest_plan(const Problem& problem, std::span<const int> tile_sizes, const Shapes& all_shapes,
+                  const Fits& fits, const Estimate& estimate) {
+  Plan best;
+  double best_time = kNever;
+  for (const int tile_tokens : tile_sizes) {
+    const TileMix mix(problem, tile_tokens);
+    const auto [shapes, time] =
+        fastest_shapes(problem.layout, all_shapes, [&](const MatrixLayout& matrix, auto shape) {
+          return fits(matrix, shape, tile_tokens)
+                     ? estimate(problem, matrix, mix, shape, tile_tokens)
+                     : kNever;
+        });
+    if (time < best_time) {
+      best = {tile_tokens, shapes};
+      best_time = time;
+    }
+  }
+  return best;
+}
+
+// Adds every way to give all matrices one shape.
+template <class Plan, class Shapes, class Fits>
+void add_plans_of_one_shape(std::vector<Plan>& plans, const LayerLayout& layout,
+                            std::span<const int> tile_sizes, const Shapes& all_shapes,
+                            const Fits& fits) {
+  for (const int tile_tokens : tile_sizes) {
+    for (const auto shape : all_shapes) {
+      const auto [shapes, time] =
+          fastest_shapes(layout, std::array{shape}, [&](const MatrixLayout& matrix, auto) {
+            return fits(matrix, shape, tile_tokens) ? 0 : kNever;
+          });
+      if (time < kNever) plans.push_back({tile_tokens, shapes});
+    }
+  }
+}
+
+// first, first + step, and so on.
+template <std::size_t kCount>
+constexpr std::array<int, kCount> counting(int first, int step) {
+  std::array<int, kCount> numbers{};
+  for (int& number : numbers) number = std::exchange(first, first + step);
+  return numbers;
 }
 
 // Near the largest, and above it where others come close: bottlenecks never overlap perfectly.

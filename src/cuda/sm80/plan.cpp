@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 namespace moeq::cuda::sm80 {
 namespace {
@@ -10,6 +11,8 @@ namespace {
 constexpr std::array kShapes = {Shape{1, 1}, Shape{1, 2}, Shape{1, 3}, Shape{1, 4},
                                 Shape{1, 6}, Shape{1, 8}, Shape{2, 1}, Shape{2, 2},
                                 Shape{2, 3}, Shape{2, 4}, Shape{4, 1}};
+
+constexpr auto kTileSizes = counting<kMaxTokens / kTileGranule>(kTileGranule, kTileGranule);
 
 // The A100, Hopper and the B200, and not the chips that GeForce cards share with smaller servers.
 bool is_data_center(const Gpu& gpu) { return gpu.major <= 10 && (gpu.major > 8 || gpu.minor == 0); }
@@ -161,21 +164,8 @@ bool can_run_direct(const Problem& problem) {
 
 Plan choose_plan(const Problem& problem) {
   if (problem.tokens == 0) return {};
-  Plan best;
-  double best_time = kNever;
-  for (int tile_tokens = kTileGranule; tile_tokens <= kMaxTokens; tile_tokens += kTileGranule) {
-    const TileMix mix(problem, tile_tokens);
-    const auto [shapes, time] =
-        fastest_shapes(problem.layout, kShapes, [&](const MatrixLayout& matrix, Shape shape) {
-          return fits(problem.gpu, matrix, shape, tile_tokens)
-                     ? estimate(problem, matrix, mix, shape, tile_tokens)
-                     : kNever;
-        });
-    if (time < best_time) {
-      best = {tile_tokens, shapes};
-      best_time = time;
-    }
-  }
+  Plan best = fastest_plan<Plan>(problem, kTileSizes, kShapes, std::bind_front(fits, problem.gpu),
+                                 estimate);
   best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
   return best;
 }
@@ -186,15 +176,8 @@ std::vector<Plan> other_plans(const Problem& problem) {
     plans.push_back(choose_plan(problem));
     plans.back().is_direct = !plans.back().is_direct;
   }
-  for (int tile_tokens = kTileGranule; tile_tokens <= kMaxTokens; tile_tokens += kTileGranule) {
-    for (const Shape shape : kShapes) {
-      const auto [shapes, time] =
-          fastest_shapes(problem.layout, std::array{shape}, [&](const MatrixLayout& matrix, Shape) {
-            return fits(problem.gpu, matrix, shape, tile_tokens) ? 0 : kNever;
-          });
-      if (time < kNever) plans.push_back({tile_tokens, shapes});
-    }
-  }
+  add_plans_of_one_shape(plans, problem.layout, kTileSizes, kShapes,
+                         std::bind_front(fits, problem.gpu));
   return plans;
 }
 

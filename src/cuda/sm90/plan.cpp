@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "core/error.hpp"
@@ -10,6 +9,8 @@
 
 namespace moeq::cuda::sm90 {
 namespace {
+
+constexpr auto kAllShapes = counting<kShapes.size()>(0, 1);
 
 // Instructions of a warp for one step: a 64 x 128 tile of weights times one token tile.
 struct StepCost {
@@ -182,23 +183,7 @@ int prefetch_bytes(const Problem& problem, const MatrixLayout& matrix, int shape
 
 Plan choose_plan(const Problem& problem) {
   if (problem.tokens == 0) return {};
-  std::array<int, kShapes.size()> all_shapes{};
-  std::iota(all_shapes.begin(), all_shapes.end(), 0);
-  Plan best;
-  double best_time = kNever;
-  for (const int tile_tokens : kTileTokens) {
-    const TileMix mix(problem, tile_tokens);
-    const auto [shapes, time] =
-        fastest_shapes(problem.layout, all_shapes, [&](const MatrixLayout& matrix, int shape) {
-          return fits(matrix, shape, tile_tokens)
-                     ? estimate(problem, matrix, mix, shape, tile_tokens)
-                     : kNever;
-        });
-    if (time < best_time) {
-      best = {tile_tokens, shapes};
-      best_time = time;
-    }
-  }
+  Plan best = fastest_plan<Plan>(problem, kTileTokens, kAllShapes, fits, estimate);
   best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
   const auto bytes_before_down =
       static_cast<double>(std::min(problem.tokens * problem.top_k, kMaxDirectChoices) *
@@ -214,15 +199,7 @@ std::vector<Plan> other_plans(const Problem& problem) {
     plans.push_back(choose_plan(problem));
     plans.back().is_direct = !plans.back().is_direct;
   }
-  for (const int tile_tokens : kTileTokens) {
-    for (int shape = 0; shape < std::ssize(kShapes); ++shape) {
-      const auto [shapes, time] =
-          fastest_shapes(problem.layout, std::array{shape}, [&](const MatrixLayout& matrix, int) {
-            return fits(matrix, shape, tile_tokens) ? 0 : kNever;
-          });
-      if (time < kNever) plans.push_back({tile_tokens, shapes});
-    }
-  }
+  add_plans_of_one_shape(plans, problem.layout, kTileTokens, kAllShapes, fits);
   return plans;
 }
 
