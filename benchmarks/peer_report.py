@@ -60,7 +60,7 @@ class Comparison:
 
 def _is_of_sm90(results: dict[str, Any]) -> bool:
     """The records and the targets are those of Hopper's own instructions."""
-    return bool(results.get("ceilings", {}).get("family") != "sm80")
+    return not results.get("ceilings", {}).get("is_bare")
 
 
 def comparisons(results: dict[str, Any], scheme: str) -> list[Comparison]:

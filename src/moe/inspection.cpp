@@ -9,7 +9,16 @@
 namespace moeq {
 namespace {
 
-Json kernels_of(const Scheme& scheme) {
+// Null if there is no GPU that moeq runs on.
+const cuda::KernelFamily* family_of_first_gpu() {
+  try {
+    return &cuda::family_for(0);
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+Json kernels_of(const Scheme& scheme, const cuda::KernelFamily* own) {
   if (scheme.weights == WeightType::Float32) {
     return {{"gpu", "does not run until quantized"}, {"cpu", "does not run until quantized"}};
   }
@@ -23,14 +32,15 @@ Json kernels_of(const Scheme& scheme) {
   Json found = {{"cpu", on_cpu}};
   for (const cuda::KernelFamily& family : cuda::kernel_families()) {
     found[family.name] = concat(name_of(family.operand_of(matrix)), " tensor cores");
-    found.emplace("gpu", found[family.name]);
   }
+  found["gpu"] = found[own != nullptr ? own->name : cuda::kernel_families().front().name];
   return found;
 }
 
 class Inspector {
  public:
-  explicit Inspector(const Model& model) : model_(model) {}
+  Inspector(const Model& model, const cuda::KernelFamily* family)
+      : model_(model), family_(family) {}
 
   Json report() {
     const ModelShape& shape = model_.shape();
@@ -59,6 +69,7 @@ class Inspector {
             {"layers", layers},
             {"linears", linears},
             {"kernels", kernels_},
+            {"gpu_family", family_ != nullptr ? Json(family_->name) : Json()},
             {"notes", model_.reader().notes()},
             {"bytes",
              {{"experts", bytes_of(expert_tensors)},
@@ -70,7 +81,7 @@ class Inspector {
  private:
   std::string name_of(const Scheme& scheme) {
     std::string name = scheme.describe();
-    if (!kernels_.contains(name)) kernels_[name] = kernels_of(scheme);
+    if (!kernels_.contains(name)) kernels_[name] = kernels_of(scheme, family_);
     return name;
   }
 
@@ -107,15 +118,16 @@ class Inspector {
   }
 
   const Model& model_;
+  const cuda::KernelFamily* family_;
   Json kernels_ = Json::object();
 };
 
 }  // namespace
 
-Json inspect(const Model& model) { return Inspector(model).report(); }
+Json inspect(const Model& model) { return Inspector(model, family_of_first_gpu()).report(); }
 
 Json inspect(const WritePlan& plan) {
-  const Json all = inspect(plan.model);
+  const Json all = Inspector(plan.model, nullptr).report();
   return {{"layers", all["layers"]},
           {"linears", all["linears"]},
           {"model_type", all["model_type"]},

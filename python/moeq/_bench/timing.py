@@ -83,17 +83,16 @@ def read_call(device: torch.device) -> tuple[Call, int]:
     return data.sum, data.nbytes
 
 
-def _bare_rate(device: torch.device, is_int8: bool) -> float:
-    """Of a loop of mma.sync. PyTorch's GEMMs take other instructions on Hopper and Blackwell."""
-    operations = []
+def _bare_rate(device: torch.device, is_int8: bool) -> float | None:
+    """Of a loop of mma.sync, for a family whose instructions are not those of PyTorch's GEMMs."""
 
-    def call() -> torch.Tensor:
+    def run() -> int:
         stream = torch.cuda.current_stream(device).cuda_stream
-        operations.append(_core.run_bare_products(is_int8, device.index, stream))
-        return torch.empty(0)
+        return _core.run_bare_products(is_int8, device.index, stream)
 
-    microseconds = time_calls([call], device).microseconds
-    return operations[0] / microseconds
+    if not (operations := run()):
+        return None
+    return operations / time_calls([lambda: torch.tensor(run())], device).microseconds
 
 
 @dataclass(frozen=True)
@@ -104,6 +103,7 @@ class Roofline:
     operations_8_bit: float | None = None
     operations_16_bit: float | None = None
     family: str | None = None  # Of the GPU's kernels.
+    is_bare: bool = False  # Whether the rates are those of int8 and fp16 mma.sync.
 
     @staticmethod
     def measure(device: torch.device) -> "Roofline":
@@ -112,8 +112,8 @@ class Roofline:
         if device.type == "cpu":
             return Roofline(bandwidth)
         family = _core.gpu_family(device.index)
-        if family == "sm80":
-            return Roofline(bandwidth, _bare_rate(device, True), _bare_rate(device, False), family)
+        if int8_rate := _bare_rate(device, True):
+            return Roofline(bandwidth, int8_rate, _bare_rate(device, False), family, is_bare=True)
 
         size = 8192
         a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
@@ -133,7 +133,7 @@ class Roofline:
         )
 
     def microseconds(self, size: float, operations: int, activations: _core.Activations) -> float:
-        takes_fp8 = activations == _core.Activations.FP8 and self.family != "sm80"
+        takes_fp8 = activations == _core.Activations.FP8 and not self.is_bare
         eight_bit = takes_fp8 or activations == _core.Activations.INT8
         rate = self.operations_8_bit if eight_bit else self.operations_16_bit
         return max(size / self.bytes, operations / rate if rate else 0)

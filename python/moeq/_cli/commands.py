@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,6 @@ def _inspect(folder: Path) -> Any:
 
 def run_inspect(options: argparse.Namespace) -> None:
     report = examine(options.source, place_of(options), _inspect)
-    report["gpu_family"] = None
-    with suppress(_core.Error):  # There is no GPU that moeq runs on.
-        report["gpu_family"] = _core.gpu_family(0)
-    for kernels in report["kernels"].values():
-        kernels["gpu"] = kernels.get(report["gpu_family"], kernels["gpu"])
     print(json.dumps(report, indent=2) if options.json else format_report(report))
 
 
