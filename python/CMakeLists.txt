@@ -3,8 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp bind_matrices.cpp bind_parallel.cpp
-  bind_writing.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS binding.cpp bind_cache.cpp bind_matrices.cpp
+  bind_parallel.cpp bind_writing.cpp)
 target_link_libraries(_core PRIVATE moeq_internal)
 set_target_properties(_core PROPERTIES UNITY_BUILD ${MOEQ_UNITY})
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

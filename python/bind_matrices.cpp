@@ -5,9 +5,9 @@
 
 #include <numeric>
 
-#include "core/parallel.hpp"
-#include "cpu/activation.hpp"
+#include "cuda/rounding/sweep.hpp"
 #include "formats/common/reader.hpp"
+#include "parallel/exchange.hpp"
 #include "quant/compensation.hpp"
 #include "quant/hadamard.hpp"
 #include "quant/matrix_views.hpp"
@@ -20,42 +20,42 @@ namespace {
 namespace nb = nanobind;
 
 // The core writes to some of these, so one that does not fit is refused, and never converted.
-std::span<float> floats_of(const char* name, const TensorView& tensor) {
-  if (tensor.dtype != DType::Float32 || tensor.device.is_cuda()) {
+std::span<float> floats_of(const char* name, nb::handle handle, Device device = Device::cpu()) {
+  const TensorView tensor = borrow(name, handle);
+  if (tensor.dtype != DType::Float32 || tensor.device != device) {
     fail(name, ": found ", dtype_name(tensor.dtype), " on ", device_name(tensor.device),
-         ", expected fp32 on the CPU");
+         ", expected fp32 on ", device_name(device));
   }
   const int64_t count =
       std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
   return {static_cast<float*>(tensor.data), static_cast<std::size_t>(count)};
 }
 
-std::span<float> floats_of(const char* name, nb::handle tensor) {
-  return floats_of(name, borrow(name, tensor));
-}
-
-void for_each_row(nb::handle tensor, int64_t columns,
-                  const std::function<void(std::span<float>)>& change) {
-  const TensorView rows = borrow("rows", tensor);
-  require("rows", rows, Device::cpu(), {DType::Float32}, {kAnySize, columns});
-  const std::span<float> values = floats_of("rows", rows);
-  constexpr int64_t kRowsPerTask = 16;
-  parallel_for_ranges(rows.shape[0], kRowsPerTask, [&](int64_t first, int64_t end) {
-    for (int64_t row = first; row < end; ++row) change(values.subspan(row * columns, columns));
-  });
-}
-
-// The hidden values take the place of up's. Any biases have been added.
 void activate(const StoredBlock& block, nb::handle gate, nb::handle up) {
-  const std::span<float> gates = floats_of("gate", gate);
-  const std::span<float> ups = floats_of("up", up);
+  const Device device = borrow("up", up).device;
+  const std::span<float> gates = floats_of("gate", gate, device);
+  const std::span<float> ups = floats_of("up", up, device);
   if (gates.size() != ups.size())
     fail("gate: found ", gates.size(), " values, expected ", ups.size());
-  constexpr int64_t kValuesPerTask = 16384;
-  parallel_for_ranges(std::ssize(ups), kValuesPerTask, [&](int64_t first, int64_t end) {
-    cpu::activate(block.function, gates.data() + first, ups.data() + first,
-                  ups.subspan(first, end - first), cpu::Kernels::Portable);
-  });
+  run_step(exchange::Activate{block.function, gates.data(), ups.data(), std::ssize(ups)}, device,
+           device.is_cuda() ? current_stream(up, device) : nullptr);
+}
+
+// `allocate` makes a tensor of so many bytes on the device of the weights.
+void round_panel(CompensatedMatrix& matrix, const CompensatedMatrix::Panel& panel,
+                 nb::handle weights, nb::handle feedback, nb::handle cost, nb::handle allocate) {
+  const Device device = borrow("weights", weights).device;
+  const Sweeper on_gpu = [&](const PanelSweep& sweep) {
+    const int64_t bytes = cuda::sweep_scratch_bytes(sweep);
+    const nb::object scratch = allocate(bytes);
+    const TensorView view = borrow("scratch", scratch);
+    require("scratch", view, device, {DType::UInt8}, {bytes});
+    return cuda::sweep_on_gpu(sweep, at_byte(view.data, 0), device.cuda_index,
+                              current_stream(weights, device));
+  };
+  matrix.round_panel(panel, floats_of("weights", weights, device),
+                     floats_of("feedback", feedback, device), floats_of("cost", cost, device),
+                     device.is_cuda() ? on_gpu : sweep_on_cpu);
 }
 
 }  // namespace
@@ -92,21 +92,18 @@ void bind_matrices(nb::module_& module) {
                    [](const Compensated& self) {
                      return self.scheme().scaling == ActivationScaling::Static;
                    })
-      .def("rotate",
-           [](const Compensated& self, nb::handle rows) {
-             for_each_row(rows, self.columns(),
-                          [&](std::span<float> row) { rotate(row, self.scheme().hadamard_block); });
-           })
       .def("panels", [](const Compensated& self,
                         nb::handle energy) { return self.panels(floats_of("energy", energy)); })
-      .def("round_panel",
-           [](Compensated& self, const Compensated::Panel& panel, nb::handle weights,
-              nb::handle feedback, nb::handle cost) {
-             self.round_panel(panel, floats_of("weights", weights), floats_of("feedback", feedback),
-                              floats_of("cost", cost));
-           })
-      .def("cover_inputs",
-           [](Compensated& self, nb::handle rows) { self.cover_inputs(floats_of("rows", rows)); });
+      .def("round_panel", round_panel)
+      .def("cover_input", &Compensated::cover_input);
+
+  module.def("rotate", [](nb::handle values, int block) {
+    const std::span<float> floats = floats_of("values", values);
+    if (!is_power_of_two(block) || block > kMaxHadamardBlock || floats.size() % block != 0)
+      fail("found ", floats.size(), " values in blocks of ", block,
+           ", expected whole Hadamard blocks");
+    rotate(floats, block);
+  });
 }
 
 }  // namespace moeq

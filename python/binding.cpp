@@ -10,6 +10,7 @@
 
 #include <numeric>
 
+#include "bind_cache.hpp"
 #include "bind_matrices.hpp"
 #include "bind_parallel.hpp"
 #include "bind_writing.hpp"
@@ -20,8 +21,7 @@
 #include "moe/inspection.hpp"
 #include "moe/layer.hpp"
 #include "moe/loading.hpp"
-#include "routing/arguments.hpp"
-#include "tensors.hpp"
+#include "workspace.hpp"
 
 namespace moeq {
 namespace {
@@ -42,7 +42,6 @@ void merge_leading_axes(TensorView& tensor) {
   tensor.shape = {rows, tensor.shape.back()};
 }
 
-// `allocate` makes a tensor of so many bytes on the device of the blocks.
 void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weights, nb::handle y,
              nb::handle blocks, nb::handle addresses, nb::handle allocate, bool reference,
              int stage_limit, bool without_terms) {
@@ -60,17 +59,7 @@ void forward(const Layer& layer, nb::handle x, nb::handle ids, nb::handle weight
     merge_leading_axes(call.y);
   }
   const Batch batch = layer.check(call);
-  nb::object workspace;
-  if (call.blocks.device.is_cuda()) {
-    const Device device = call.blocks.device;
-    workspace =
-        allocate(layer.workspace_bytes(batch.tokens, batch.top_k, batch.dtype, device.cuda_index));
-    const TensorView view = borrow("workspace", workspace);
-    require("workspace", view, device, {DType::UInt8}, {kAnySize});
-    call.workspace = view.data;
-    call.workspace_bytes = view.shape[0];
-    call.stream = current_stream(blocks, call.blocks.device);
-  }
+  const nb::object workspace = attach_workspace(layer, batch, call, allocate);
   const nb::gil_scoped_release release;
   layer.run(batch, call);
 }
@@ -114,6 +103,8 @@ void bind_layers(nb::module_& module) {
       .def_prop_ro("inputs", [](const Layer& self) { return self.layout().inputs(); })
       .def_prop_ro("outputs", [](const Layer& self) { return self.layout().outputs(); })
       .def_prop_ro("bytes", [](const Layer& self) { return self.layout().bytes(); })
+      .def_prop_ro("largest_block_bytes",
+                   [](const Layer& self) { return self.layout().largest_block_bytes(); })
       .def_prop_ro("parameters", [](const Layer& self) { return self.layout().parameters(); })
       .def_prop_ro("schemes", [](const Layer& self) { return self.layout().schemes(); })
       .def("place_of",
@@ -288,6 +279,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   moeq::bind_layers(module);
   moeq::bind_writing(module);
   moeq::bind_parallel(module);
+  moeq::bind_cache(module);
   module.def("gpu_family", [](int device) { return moeq::cuda::family_for(device).name; });
   module.def("run_bare_products", [](bool is_int8, int device, std::uintptr_t stream) {
     const auto run = moeq::cuda::family_for(device).run_bare_products;

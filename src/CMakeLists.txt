@@ -1,8 +1,10 @@
 set(sources
   core/buffer.cpp
   core/crc32c.cpp
+  core/crew.cpp
   core/error.cpp
   core/expert_function.cpp
+  core/numa.cpp
   core/parallel.cpp
   core/scheme.cpp
   core/tensor.cpp
@@ -12,6 +14,7 @@ set(sources
   quant/fp4_rounding.cpp
   quant/hadamard.cpp
   quant/matrix_views.cpp
+  quant/panel_sweep.cpp
   quant/quantized_matrix.cpp
   quant/recipe.cpp
   quant/rounding.cpp
@@ -72,12 +75,14 @@ set(sources
   convert/widths.cpp
   convert/writer.cpp
   routing/arguments.cpp
+  cpu/cache.cpp
   cpu/error_check.cpp
   cpu/exchange.cpp
   cpu/kernels.cpp
   cpu/layer.cpp
   cpu/product.cpp
   cpu/refiner.cpp
+  cpu/strip_amx.cpp
   cpu/strip_avx2.cpp
   cpu/strip_avx512.cpp
   cpu/strip_portable.cpp
@@ -93,11 +98,15 @@ set(sources
   cuda/sm90/family.cpp
   cuda/sm90/plan.cpp
   parallel/balancing.cpp
+  parallel/cache_rooms.cpp
   parallel/digest.cpp
   parallel/exchange.cpp
   parallel/placement.cpp
   parallel/shards.cpp
   parallel/slots.cpp
+  moe/expert_cache.cpp
+  moe/host_experts.cpp
+  moe/host_service.cpp
   moe/inspection.cpp
   moe/layer.cpp
   moe/loading.cpp
@@ -115,8 +124,10 @@ if(with_cuda)
     cuda/common/quantize.cu
     cuda/common/sort.cu
     cuda/common/exchange.cu
+    cuda/common/cache.cu
     cuda/common/digest.cu
     cuda/rounding/round_weights.cu
+    cuda/rounding/sweep.cu
   )
   set(sm90_kernels
     cuda/sm90/gemm_int4_half.cu
@@ -133,6 +144,8 @@ if(with_cuda)
     cuda/common/launcher.cpp
     cuda/rounding/rounder.cpp
     cuda/runtime/device.cpp
+    cuda/runtime/pinned.cpp
+    cuda/runtime/streams.cpp
     cuda/runtime/upload.cpp
     cuda/sm80/launcher.cpp
   )
@@ -143,7 +156,8 @@ if(with_cuda)
   endif()
   set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS ${gencode})
   set_property(SOURCE ${sm90_kernels} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-  set_property(SOURCE cuda/rounding/round_weights.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
+  set_property(SOURCE cuda/rounding/round_weights.cu cuda/rounding/sweep.cu
+    APPEND PROPERTY COMPILE_OPTIONS --fmad=false)
   if(MOEQ_DEVELOP)
     # No matrix product may spill a register or index one, on any GPU.
     list(FILTER kernels INCLUDE REGEX sm80)
@@ -201,8 +215,8 @@ if(MOEQ_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   target_compile_options(moeq_internal PUBLIC -Og)
   target_compile_options(moeq_pattern PRIVATE -O0)
   target_precompile_headers(moeq_internal PRIVATE <nlohmann/json.hpp> <span> <set>)
-  set_source_files_properties(cpu/strip_avx2.cpp cpu/strip_avx512.cpp cpu/strip_portable.cpp
-    PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(cpu/strip_amx.cpp cpu/strip_avx2.cpp cpu/strip_avx512.cpp
+    cpu/strip_portable.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 # The public API alone. Users need neither our dependencies nor a CUDA compiler.

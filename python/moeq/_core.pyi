@@ -2,6 +2,8 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 
+import torch
+
 HEADERS_ONLY_FILE: str
 
 class Error(ValueError): ...
@@ -37,6 +39,7 @@ class Layer:
     inputs: int
     outputs: int
     bytes: int
+    largest_block_bytes: int
     parameters: int
     schemes: list[str]
     addresses: list[tuple[int, int]]
@@ -74,6 +77,29 @@ class LayerSource:
     def read_experts(self, experts: list[int], offsets: list[int], blocks: object, /) -> None: ...
     def read_into(self, blocks: object, /) -> None: ...
 
+class HostExperts:
+    is_staged: bool
+    @staticmethod
+    def pinned(layouts: list[str], device: int | None, /) -> HostExperts | None: ...
+    @staticmethod
+    def in_files(sources: list[LayerSource], device: int | None, /) -> HostExperts: ...
+    def blocks(self, layer: int, /) -> torch.Tensor: ...
+
+class Misses(Enum):
+    FETCHED = 0
+    SHARED = 1
+    ON_CPU = 2
+
+class CacheCounts:
+    needed: int
+    missed: int
+    left_to_cpu: int
+
+class ExpertCache:
+    def __init__(self, host: HostExperts, bytes: int, misses: Misses, /) -> None: ...
+    def counts(self) -> CacheCounts: ...
+    def forward(self, layer: int, /, *tensors_and_allocate: object) -> None: ...
+
 class Matrix:
     rows: int
     columns: int
@@ -93,12 +119,11 @@ class CompensatedMatrix:
     hadamard_block: int
     has_static_scale: bool
     static_headroom: float
-    def rotate(self, rows: object, /) -> None: ...
     def panels(self, input_energy: object, /) -> list[list[int]]: ...
     def round_panel(
-        self, panel: list[int], weights: object, feedback: object, cost: object, /
+        self, panel: list[int], weights: object, feedback: object, cost: object, allocate: object, /
     ) -> None: ...
-    def cover_inputs(self, rows: object, /) -> None: ...
+    def cover_input(self, magnitude: float, /) -> None: ...
 
 class Model:
     num_experts: int
@@ -155,6 +180,7 @@ class WidthPlanner:
 def plan_checkpoint(
     source: Path, quantization: Quantization | None, format: str, calibration: Calibration | None
 ) -> str: ...
+def rotate(values: object, block: int, /) -> None: ...
 def best_for(format: str, /) -> tuple[str, float | None]: ...
 def check_destination(target: Path, /) -> None: ...
 def common_name(name: str, /) -> str: ...

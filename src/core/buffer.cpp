@@ -5,6 +5,9 @@
 #include <atomic>
 #include <new>
 
+#include "core/numa.hpp"
+#include "core/parallel.hpp"
+
 namespace moeq {
 namespace {
 
@@ -46,6 +49,22 @@ Buffer scratch_buffer(int64_t bytes) {
             advise(memory, used->bytes, MADV_FREE);
             const std::unique_ptr<Spare> other(kept.exchange(used));
           }};
+}
+
+Buffer zeroed_pages(int64_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  Buffer pages(static_cast<std::byte*>(memory),
+               [bytes](std::byte* first) { munmap(first, bytes); });
+  // A fork would copy pinned pages at once.
+  madvise(memory, bytes, MADV_DONTFORK);
+  prefer_huge_pages(memory, bytes);
+  spread_over_nodes(memory, bytes);
+  // The driver would fault them in on one thread.
+  parallel_for_ranges(bytes, 32 << 20, [&](int64_t first, int64_t end) {
+    for (int64_t byte = first; byte < end; byte += 4096) pages.get()[byte] = std::byte{0};
+  });
+  return pages;
 }
 
 void prefer_huge_pages(void* memory, int64_t bytes) { advise(memory, bytes, MADV_HUGEPAGE); }

@@ -5,13 +5,18 @@
 #include <exception>
 #include <mutex>
 
+#include "core/crew.hpp"
+
 // GCC's omp.h is not one that the linter can read.
 extern "C" int omp_get_max_threads();
 extern "C" int omp_in_parallel();
 
 namespace moeq {
 
-int thread_count() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+int thread_count() {
+  if (const Crew* crew = Crew::of_this_thread()) return crew->size();
+  return omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
+}
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   if (count == 0) return;
@@ -22,9 +27,8 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
   std::atomic<int64_t> first_failure = count;
   std::exception_ptr error;
   std::mutex mutex;
-#pragma omp parallel for schedule(dynamic) default(shared)
-  for (int64_t i = 0; i < count; ++i) {
-    if (i > first_failure.load(std::memory_order_relaxed)) continue;
+  const auto attempt = [&](int64_t i) {
+    if (i > first_failure.load(std::memory_order_relaxed)) return;
     try {
       body(i);
     } catch (...) {
@@ -34,6 +38,12 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
         error = std::current_exception();
       }
     }
+  };
+  if (Crew* crew = Crew::of_this_thread()) {
+    crew->for_each(count, attempt);
+  } else {
+#pragma omp parallel for schedule(dynamic) default(shared)
+    for (int64_t i = 0; i < count; ++i) attempt(i);
   }
   if (error) std::rethrow_exception(error);
 }

@@ -1,5 +1,8 @@
 #include "cpu/kernels.hpp"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -10,12 +13,23 @@
 namespace moeq::cpu {
 namespace {
 
-constexpr std::array kFastestFirst = {Kernels::Avx512, Kernels::Avx2, Kernels::Portable};
+constexpr std::array kFastestFirst = {Kernels::Amx, Kernels::Avx512, Kernels::Avx2,
+                                      Kernels::Portable};
+
+#ifdef __x86_64__
+// Linux saves the tile registers only for a process that has asked, and refuses if there are none.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  static const bool is_granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return is_granted;
+}
+#endif
 
 }  // namespace
 
 std::string_view name_of(Kernels kernels) {
-  constexpr std::array kNames = {"reference", "portable", "avx2", "avx512"};
+  constexpr std::array kNames = {"reference", "portable", "avx2", "avx512", "amx"};
   return kNames.at(static_cast<std::size_t>(kernels));
 }
 
@@ -24,6 +38,7 @@ bool can_run(Kernels kernels) {
   // Every processor with AVX2 and FMA has F16C too.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (kernels == Kernels::Avx2) return has_avx2;
+  if (kernels == Kernels::Amx) return can_run(Kernels::Avx512) && may_use_amx();
   if (kernels == Kernels::Avx512) {
     return has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
@@ -52,7 +67,7 @@ Kernels best_kernels() {
 }
 
 bool multiplies_integers(const Scheme& scheme, Kernels kernels) {
-  if (kernels != Kernels::Avx2 && kernels != Kernels::Avx512) return false;
+  if (kernels == Kernels::Reference || kernels == Kernels::Portable) return false;
   if (scheme.group_size % kTileColumns != 0) {
     return scheme.weight_bits() == 4 && scheme.activations != ActivationType::Fp8;
   }

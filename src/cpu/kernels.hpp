@@ -8,7 +8,7 @@
 
 namespace moeq::cpu {
 
-enum class Kernels : std::uint8_t { Reference, Portable, Avx2, Avx512 };
+enum class Kernels : std::uint8_t { Reference, Portable, Avx2, Avx512, Amx };
 
 std::string_view name_of(Kernels kernels);
 

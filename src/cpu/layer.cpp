@@ -275,8 +275,9 @@ class Pass {
         store(sums[i], 0, tile + (i * step));
       }
     }
+    const Buffer interleaved = product.interleave(inputs);
     for (int64_t tile = first + (kStreams * step); tile < first + task.row_tiles; ++tile) {
-      product.multiply(block_of(job.expert), tile, inputs, sums.data(), scales.data());
+      product.multiply(block_of(job.expert), tile, inputs, interleaved, sums.data(), scales.data());
       if (refiner) refiner->refine(tile, scales[0], sums.data());
       for (int64_t i = 0; i < task.inputs; ++i) store(sums[i], i, tile);
     }

@@ -46,7 +46,7 @@ Product::Product(const MatrixLayout& matrix, Kernels kernels, [[maybe_unused]] b
   }
 #ifdef __x86_64__
   const bool avx2 = kernels == Kernels::Avx2;
-  if (!avx2 && kernels != Kernels::Avx512) return;
+  if (kernels == Kernels::Reference || kernels == Kernels::Portable) return;
   if (!multiplies_integers(matrix.scheme, kernels) ||
       (without_terms && matrix.scheme.activations != ActivationType::Int8)) {
     kernel_ = avx2 ? multiply_floats_avx2 : multiply_floats_avx512;
@@ -59,6 +59,7 @@ Product::Product(const MatrixLayout& matrix, Kernels kernels, [[maybe_unused]] b
     kernel_ = avx2 ? multiply_int8_avx2 : multiply_int8_avx512;
     if (avx2) stream_ = stream_int8_avx2;
   }
+  has_amx_ = kernels == Kernels::Amx && takes_integers() && matrix.groups_per_tile <= kMaxAmxGroups;
 #endif
 }
 
@@ -101,8 +102,19 @@ void Product::prepare(const std::byte* block, std::span<float> values, std::byte
   }
 }
 
+Buffer Product::interleave([[maybe_unused]] std::span<const std::byte* const> inputs) const {
+#ifdef __x86_64__
+  // With fewer, memory is the bound anyway.
+  if (has_amx_ && inputs.size() > 4) return interleave_for_amx(matrix_, inputs);
+#endif
+  return nullptr;
+}
+
 void Product::run(const Strip& strip) const {
   clear(strip.sums, strip.inputs.size());
+#ifdef __x86_64__
+  if (strip.interleaved != nullptr) return multiply_amx(strip);
+#endif
   if (strip.inputs.size() == 1 && has_streams()) {
     stream_({&strip, 1});
   } else {
@@ -111,10 +123,11 @@ void Product::run(const Strip& strip) const {
 }
 
 void Product::multiply(const std::byte* block, int64_t row_tile,
-                       std::span<const std::byte* const> inputs, StripSums* sums,
-                       StripSums* largest_scales) const {
+                       std::span<const std::byte* const> inputs, const Buffer& interleaved,
+                       StripSums* sums, StripSums* largest_scales) const {
   if (has_terms()) clear(largest_scales, 1);
-  run({matrix_, block, row_tile, inputs, sums, has_terms() ? largest_scales : nullptr});
+  run({matrix_, block, row_tile, inputs, sums, has_terms() ? largest_scales : nullptr,
+       interleaved.get()});
 }
 
 void Product::multiply_tile(const std::byte* block, int64_t row_tile, int64_t column_tile,

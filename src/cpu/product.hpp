@@ -32,10 +32,13 @@ class Product {
   // there. Unless the scheme has_own_input(), the result serves every block of this layout.
   void prepare(const std::byte* block, std::span<float> values, std::byte* input) const;
 
+  // Some prepared inputs in the form that AMX takes, or null if it is not to multiply them.
+  [[nodiscard]] Buffer interleave(std::span<const std::byte* const> inputs) const;
+
   // Sets one StripSums for each of up to kMaxStripInputs prepared inputs. With terms, it also
   // sets each row's largest scale.
   void multiply(const std::byte* block, int64_t row_tile, std::span<const std::byte* const> inputs,
-                StripSums* sums, StripSums* largest_scales) const;
+                const Buffer& interleaved, StripSums* sums, StripSums* largest_scales) const;
 
   // The same for one tile, with what the inputs have for that tile.
   void multiply_tile(const std::byte* block, int64_t row_tile, int64_t column_tile,
@@ -56,6 +59,7 @@ class Product {
 
   const MatrixLayout& matrix_;
   Form form_ = Form::PackedFloats;
+  bool has_amx_ = false;
   void (*kernel_)(const Strip&) = multiply_floats_portable;
   void (*stream_)(std::span<const Strip>) = nullptr;
 };

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/buffer.hpp"
 #include "core/float_formats.hpp"
 #include "layout/layout.hpp"
 
@@ -29,6 +30,7 @@ struct Strip {
   StripSums* sums;  // One for each input, to which the products are added.
   // If set, the integer kernels raise it to each tile's typical scales.
   StripSums* largest_scales = nullptr;
+  const std::byte* interleaved = nullptr;  // The inputs once more, for AMX.
 };
 
 // With one input, so many strips that lie far apart are read side by side. A core's prefetchers
@@ -113,6 +115,12 @@ void multiply_nibbles_avx2(const Strip& strip);
 void multiply_int8_avx2(const Strip& strip);
 void multiply_nibbles_avx512(const Strip& strip);
 void multiply_int8_avx512(const Strip& strip);
+
+// The same sums from the inputs side by side, which serve every strip of the matrix. A product of
+// AMX's takes no less time for a shorter group.
+inline constexpr int kMaxAmxGroups = 4;
+Buffer interleave_for_amx(const MatrixLayout& matrix, std::span<const std::byte* const> inputs);
+void multiply_amx(const Strip& strip);
 
 // The same sums, for one or kStreams strips of a matrix that share their only input. With one
 // scale for each row of a tile.

@@ -1,15 +1,16 @@
 #include "moe/loading.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <numeric>
 
 #include "core/crc32c.hpp"
 #include "core/error.hpp"
+#include "core/numa.hpp"
 #include "core/parallel.hpp"
 #include "cuda/families.hpp"
 #include "cuda/rounding/rounder.hpp"
+#include "moe/memory.hpp"
 #include "parallel/shards.hpp"
 #include "routing/arguments.hpp"
 
@@ -18,15 +19,6 @@ namespace {
 
 // What the threads of a load may hold of blocks that they pack for the GPU.
 constexpr int64_t kStagingBytes = int64_t{512} << 20;
-
-void copy(Device device, void* target, const void* source, int64_t bytes) {
-  if (bytes == 0) return;
-  if (device.is_cuda()) {
-    cuda::copy(device.cuda_index, target, source, bytes);
-  } else {
-    std::memcpy(target, source, bytes);
-  }
-}
 
 LayerLayout layout_of_all(int count, const std::function<StoredBlock(int)>& open) {
   std::vector<BlockLayout> layouts(count);
@@ -46,7 +38,7 @@ MatrixSource slice_of(const char* name, const TensorView& tensor, int expert, in
       ((expert * tensor.shape[1]) + first_row) * columns * dtype_bytes(tensor.dtype);
   const std::byte* data = at_byte(tensor.data, start);
   const auto read = [device = tensor.device, data](int64_t first, std::span<std::byte> target) {
-    copy(device, target.data(), data + first, std::ssize(target));
+    copy_with(device, target.data(), data + first, std::ssize(target));
   };
   return float_matrix(concat(name, "[", expert, "]"), rows, columns,
                       {tensor.dtype, read, tensor.device, data});
@@ -250,6 +242,7 @@ void LayerSource::read_into(const TensorView& target) const {
   std::vector<int64_t> offsets(all.size());
   std::ranges::transform(layout_.addresses(), offsets.begin(), &ExpertAddress::offset);
   require("blocks", target, target.device, {DType::UInt8}, {layout_.bytes()});
+  if (!target.device.is_cuda()) spread_over_nodes(target.data, layout_.bytes());
   read_experts(all, offsets, target);
 }
 

@@ -6,15 +6,15 @@
 // squared error of its output. Term j holds only e[0..j], so the columns are rounded in order, each
 // to make its own term small.
 //
-// This is the part that goes weight by weight, within a panel of columns. Factoring H and carrying
-// the errors from panel to panel are large products, for the caller's BLAS.
+// This orders the columns into panels, and keeps what a sweep makes of each. Factoring H and
+// carrying the errors from panel to panel are large products, for the caller's BLAS.
 #pragma once
 
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "quant/rounding.hpp"
+#include "quant/panel_sweep.hpp"
 
 namespace moeq {
 
@@ -33,12 +33,12 @@ class CompensatedMatrix {
 
   // `weights` is [panel][rows]: rotated, and adjusted for the errors of the earlier panels. It is
   // replaced by what the codes stand for. `feedback` and `cost` are the panel's part of F and cost.
+  // All three lie on the sweeper's device.
   void round_panel(const Panel& panel, std::span<float> weights, std::span<const float> feedback,
-                   std::span<const float> cost);
+                   std::span<const float> cost, const Sweeper& sweeper);
 
-  // Widens the static activation scale to hold these rows of inputs, which are not rotated yet,
-  // times the headroom.
-  void cover_inputs(std::span<const float> inputs);
+  // Widens the static activation scale to hold a rotated input, times the headroom.
+  void cover_input(float magnitude);
 
   // Other text gives an expert inputs several times the largest that calibration saw. FP8's
   // precision is relative, so room for them is nearly free, and with a power of two what was seen

@@ -13,6 +13,7 @@
 #include "core/any_processor.hpp"
 #include "core/batch.hpp"
 #include "layout/layout.hpp"
+#include "routing/activate.hpp"
 #include "routing/choose_experts.hpp"
 #include "routing/message.hpp"
 
@@ -263,7 +264,7 @@ struct SumReplies {
   void* y = nullptr;
 };
 
-using Step = std::variant<ChooseExperts, FindSlots, MapIds, ClaimMessages, WriteMessages,
+using Step = std::variant<Activate, ChooseExperts, FindSlots, MapIds, ClaimMessages, WriteMessages,
                           ReadMessages, SumReplies>;
 
 }  // namespace moeq::exchange

@@ -48,6 +48,16 @@ def complete(module):
 """
 
 
+# The cache of experts then lies in the host's memory, as in moeq's own tests.
+AS_IF_ON_A_GPU = """
+import wrapt
+
+@wrapt.when_imported("moeq._torch.offload")
+def pretend(module):
+    module.free_bytes = lambda device: {free}
+"""
+
+
 def served_by(client):
     answer = client.completions.create(
         model="model", prompt=TOKENS.tolist(), max_tokens=1, extra_body={"prompt_logprobs": 0}
@@ -84,6 +94,32 @@ def test_two_ranks_with_quantized_dense_layers(tiny, family, flags):
     folder = quantized(source, "--scheme", "w4a16", "--dense", "w4a16-asym")
     with in_fp32(folder, *flags) as client:
         assert_agrees(served_by(client), source, folder)
+
+
+@pytest.mark.parametrize(
+    ("free", "settings", "flags"),
+    [
+        (10**6, {}, EAGER),
+        (10**9, {"moeq_gpu_memory": "500KB", "moeq_cpu_assist": True}, EXPERT_PARALLEL),
+    ],
+    ids=["by default", "asked, on two ranks"],
+)
+def test_experts_that_do_not_fit_lie_behind_a_cache(tiny, at_start, free, settings, flags):
+    at_start(AS_IF_ON_A_GPU.format(free=free))
+    source = tiny("qwen3_moe")
+    folder = quantized(source, "--scheme", "w4a16")
+    with in_fp32(folder, "--additional-config", json.dumps(settings), *flags) as client:
+        assert_agrees(served_by(client), source, folder)
+        assert ("behind a cache" in client.log.read_text()) == (not settings)
+
+
+def test_a_budget_for_the_gpu_is_refused_on_the_cpu(tiny):
+    flags = "--additional-config", '{"moeq_gpu_memory": "1GiB"}', *EAGER
+    with (
+        pytest.raises(StartError, match="gpu_memory: found it with the CPU"),
+        in_fp32(quantized(tiny("qwen3_moe")), *flags),
+    ):
+        pass
 
 
 def test_data_parallel_ranks_share_the_experts(tiny, at_start, monkeypatch):

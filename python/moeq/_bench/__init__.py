@@ -7,10 +7,12 @@ from itertools import chain
 
 import torch
 
+from moeq import _core
 from moeq._bench import table
 from moeq._bench.dense import dense_cells
-from moeq._bench.experts import expert_cells
+from moeq._bench.experts import expert_cells, schemes_in
 from moeq._bench.host import host_times
+from moeq._bench.offload import ROUTINGS, OffloadCell, Stack, offload_cells
 from moeq._bench.timing import Roofline
 from moeq._bench.workloads import (
     CLIFF_MODELS,
@@ -32,6 +34,20 @@ def _defaults(on_gpu: bool, cliffs: bool) -> tuple[list[str], list[int], list[st
     return ["qwen3-30b"], [1, 16, 512], ["uniform"]
 
 
+def _offload(
+    scheme: str, routings: list[str], device: torch.device, as_json: bool
+) -> list[OffloadCell]:
+    stack = Stack(Workload.parse("qwen3-235b"), scheme, None, device)
+    if not as_json:
+        print(table.offload_header(scheme, stack))
+    cells = []
+    for cell in offload_cells(stack, routings, TARGET_TOKENS[-1]):
+        cells.append(cell)
+        if not as_json:
+            print(table.offload_row(cell), flush=True)
+    return cells
+
+
 @torch.inference_mode()
 def bench(
     *,
@@ -50,10 +66,14 @@ def bench(
     default_models, default_tokens, default_routings = _defaults(on_gpu, cliffs)
     models = models or default_models
     token_counts = token_counts or default_tokens
-    routings = routings or default_routings
-    workloads = [Workload.parse(name) for name in models if name not in ("dense", "host")]
+    offload_routings, routings = routings or ROUTINGS, routings or default_routings
+    workloads = [
+        Workload.parse(name) for name in models if name not in ("dense", "host", "offload")
+    ]
+    if "offload" in models and not on_gpu:
+        raise _core.Error("--model: found offload on the CPU, expected a GPU for it")
     schemes = schemes or ["w4afp8"]
-    for scheme in chain(*(scheme.split("+", 1) for scheme in schemes)):
+    for scheme in chain(*map(schemes_in, schemes)):
         # A misspelt name should not cost a whole run.
         quantize_experts(torch.ones(1, 2, 1), torch.ones(1, 1, 1), scheme)
     if on_gpu:
@@ -66,7 +86,7 @@ def bench(
     roofline = Roofline.measure(target)
     if not as_json:
         print(table.describe_machine(machine, roofline))
-        if models != ["host"]:
+        if workloads or "dense" in models:
             print(table.header(stages=stages and on_gpu, tiles=on_gpu))
     has_grouped_gemm = not on_gpu or torch.cuda.get_device_capability(target)[0] in (9, 10)
     if baseline and workloads and not has_grouped_gemm:
@@ -92,12 +112,17 @@ def bench(
         if not as_json:
             print(table.row(cell), flush=True)
     host = host_times(target) if "host" in models else {}
+    offloaded = {
+        scheme: [*map(asdict, _offload(scheme, offload_routings, target, as_json))]
+        for scheme in (schemes if "offload" in models else ())
+    }
     if as_json:
         results = {
             "machine": machine,
             "ceilings": asdict(roofline),
             "cells": [asdict(c) for c in cells],
             "host_microseconds": host,
+            "offload": offloaded,
         }
         print(json.dumps(results, indent=2))
         return

@@ -56,6 +56,10 @@ def check_repeats(name: str, output: torch.Tensor, call: Call) -> None:
             )
 
 
+def cpu_bound(layout: str) -> float:
+    return 0.1 if ops.layer_of(layout).activations == _core.Activations.FP8 else 0.04
+
+
 def check(name: str, output: torch.Tensor, layout: str, reference: Reference) -> float:
     """Returns the distance of the worst sampled row from the reference, and refuses a wrong one."""
     rows = sample_rows(len(output))
@@ -65,7 +69,7 @@ def check(name: str, output: torch.Tensor, layout: str, reference: Reference) ->
     if output.is_cuda:
         bound = 0.008 if activations == _core.Activations.UNQUANTIZED else 0.03
     else:
-        bound = 0.1 if activations == _core.Activations.FP8 else 0.04
+        bound = cpu_bound(layout)
     if not distance <= bound:
         raise _core.Error(
             f"{name}, {len(output)} tokens: found a row at a distance of {distance:.3g} "

@@ -34,15 +34,18 @@ def _runner(experts: Experts, *, reference: bool) -> Callable[..., torch.Tensor]
     )
 
 
+def schemes_in(scheme: str) -> list[str]:
+    return scheme.split("+", 1)
+
+
 def parts_of(workload: Workload, scheme: str) -> list[tuple[Workload, str]]:
     """`USUAL+WIDE` gives the last sixteenth of the experts the second scheme."""
-    usual, plus, wide = scheme.partition("+")
-    if not plus:
+    if len(names := schemes_in(scheme)) == 1:
         return [(workload, scheme)]
     if workload.experts < 2:
         raise _core.Error(f"{scheme}: found one expert, expected at least two")
     count = math.ceil(workload.experts / 16)
-    counts = {usual: workload.experts - count, wide: count}
+    counts = dict(zip(names, (workload.experts - count, count), strict=True))
     if len(counts) < 2:
         raise _core.Error(f"found {scheme}, expected two different schemes")
     return [(replace(workload, experts=n), name) for name, n in counts.items()]

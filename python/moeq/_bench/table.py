@@ -4,6 +4,7 @@ import statistics
 
 from moeq._bench.cell import Cell
 from moeq._bench.experts import STAGES
+from moeq._bench.offload import OffloadCell, Stack
 from moeq._bench.timing import Roofline
 
 
@@ -11,9 +12,7 @@ def describe_machine(machine: str, roofline: Roofline) -> str:
     rates = ""
     if roofline.operations_8_bit and roofline.operations_16_bit:
         kinds = (
-            ("int8 mma.sync", "fp16 mma.sync")
-            if roofline.family == "sm80"
-            else ("FP8 GEMM", "bf16 GEMM")
+            ("int8 mma.sync", "fp16 mma.sync") if roofline.is_bare else ("FP8 GEMM", "bf16 GEMM")
         )
         machine += f", {roofline.family} kernels"
         rates = (
@@ -55,6 +54,25 @@ def summary(scheme: str, cells: list[Cell]) -> str:
         return text
     mean = statistics.geometric_mean(ratios)
     return f"{text}, {mean:.2f}x PyTorch bf16 (at least {min(ratios):.2f}x)"
+
+
+def offload_header(scheme: str, stack: Stack) -> str:
+    return (
+        f"offload, {scheme}: {stack.layers} layers, {stack.total_bytes / 1e9:.1f} GB; upload "
+        f"{stack.upload_rate / 1e9:.0f} GB/s, CPU layer {stack.cpu_rate / 1e9:.0f} GB/s. "
+        "Times are in milliseconds, for all layers.\n"
+        f"{'routing':<8}{'tokens':>7}{'on GPU':>8}  {'mode':<7}{'time':>8}{'bound':>8}"
+        f"{'of bound':>9}{'hits':>6}{'LRU':>6}"
+    )
+
+
+def offload_row(cell: OffloadCell) -> str:
+    lru = "-" if cell.lru_hit_rate is None else f"{cell.lru_hit_rate:.0%}"
+    return (
+        f"{cell.routing:<8}{cell.tokens:>7}{cell.resident_share:>8.0%}  {cell.mode:<7}"
+        f"{cell.milliseconds:>8.1f}{cell.bound_milliseconds:>8.1f}"
+        f"{cell.bound_milliseconds / cell.milliseconds:>9.0%}{cell.hit_rate:>6.0%}{lru:>6}"
+    )
 
 
 def describe_host_times(times: dict[str, float]) -> str:

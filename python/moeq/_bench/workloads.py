@@ -56,7 +56,7 @@ class Workload:
         numbers = [int(part) if part.isdecimal() else 0 for part in text.split(",")]
         if len(numbers) != 4 or min(numbers) < 1 or numbers[3] > numbers[2]:
             raise _core.Error(
-                f"--model: found {text!r}, expected {', '.join(MODELS)}, dense, host "
+                f"--model: found {text!r}, expected {', '.join(MODELS)}, dense, host, offload "
                 "or HIDDEN,SIZE,EXPERTS,TOP_K"
             )
         return Workload(text, *numbers)

@@ -6,15 +6,16 @@ src/quant/compensation.hpp has the method.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import torch
 
 from moeq import _core
 from moeq._calibration.expert_inputs import MIN_TOKENS, ExpertInputs
-from moeq._calibration.float_expert import dequantize, host_copy
+from moeq._calibration.float_expert import dequantize, for_core
 from moeq._terminal import ranges_text
+from moeq._torch.devices import kernels_device
 
 WINDOW = 512
 
@@ -34,17 +35,23 @@ class _Factors:
     cost: torch.Tensor
 
 
+@cache
+def _hadamard(block: int, device: torch.device) -> torch.Tensor:
+    """The core's own rotation, as a matrix."""
+    matrix = torch.eye(block, dtype=torch.float32, device="cpu")
+    _core.rotate(matrix, block)
+    return matrix.to(device)
+
+
 def _rotated(matrix: _core.CompensatedMatrix, rows: torch.Tensor) -> torch.Tensor:
-    if matrix.hadamard_block == 1:
+    if (block := matrix.hadamard_block) == 1:
         return rows
-    copy = host_copy(rows)
-    matrix.rotate(copy)
-    return copy.to(rows.device)
+    return (rows.reshape(-1, block) @ _hadamard(block, rows.device)).view(rows.shape)
 
 
 def _factor(matrix: _core.CompensatedMatrix, hessian: torch.Tensor) -> _Factors:
     hessian = _rotated(matrix, _rotated(matrix, hessian).T)
-    panels = matrix.panels(host_copy(hessian.diagonal()))
+    panels = matrix.panels(hessian.diagonal().cpu().contiguous())
     order = torch.tensor(list(chain.from_iterable(panels)), device=hessian.device)
     # Cholesky's factor of the reversed order, reversed again, is the upper one that F needs.
     backwards = order.flip(0)
@@ -57,14 +64,16 @@ def _round_matrix(
 ) -> None:
     # A column's weights become its errors once it is rounded.
     columns = _rotated(matrix, weights).T[factors.order]
+    allocate = partial(torch.empty, dtype=torch.uint8, device=kernels_device(weights.device))
     end = 0
     for panel in factors.panels:
         first, end = end, end + len(panel)
         feedback = factors.feedback[first:end, first:end]
         carried = factors.feedback[first:end, :first] @ columns[:first]
         change = torch.linalg.solve_triangular(feedback, carried, upper=False, unitriangular=True)
-        values = host_copy(columns[first:end] + change)
-        matrix.round_panel(panel, values, host_copy(feedback), host_copy(factors.cost[first:end]))
+        values = for_core(columns[first:end] + change)
+        cost = for_core(factors.cost[first:end])
+        matrix.round_panel(panel, values, for_core(feedback), cost, allocate)
         columns[first:end] -= values.to(columns.device)
 
 
@@ -88,7 +97,7 @@ class Calibrator:
                 if matrix and matrix.has_static_scale:
                     # The greeting is the same in every chat, and so needs no room for more.
                     share = 1 / matrix.static_headroom if is_greeting else 1
-                    matrix.cover_inputs(host_copy(rows).mul_(share))
+                    matrix.cover_input(share * float(_rotated(matrix, rows).abs().max()))
 
         if any(m and m.has_static_scale and m.static_headroom == 1 for m in matrices):
             self._warn(_STATIC_INT8)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import linear, silu
 
 from moeq import _core
+from moeq._torch.devices import kernels_device
 
 
 def dequantize(matrix: _core.Matrix, device: torch.device) -> torch.Tensor:
@@ -15,9 +16,9 @@ def dequantize(matrix: _core.Matrix, device: torch.device) -> torch.Tensor:
     return weights.to(device)
 
 
-def host_copy(values: torch.Tensor) -> torch.Tensor:
-    """For the core to change in place."""
-    return values.to("cpu", memory_format=torch.contiguous_format, copy=True)
+def for_core(values: torch.Tensor) -> torch.Tensor:
+    """On their own device, unless that is a GPU for which moeq has no kernels."""
+    return values.to(kernels_device(values.device)).contiguous()
 
 
 def routed_to(
@@ -30,8 +31,8 @@ def routed_to(
 
 
 def _activate(block: _core.Block, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    hidden = host_copy(up)
-    block.activate(gate.cpu().contiguous(), hidden)
+    hidden = for_core(up).clone()
+    block.activate(for_core(gate), hidden)
     return hidden.to(up.device)
 
 
@@ -77,7 +78,7 @@ class FloatExpert:
         return linear(x, self.gate, self._biases[0]) if self.block.has_gate else up, up
 
     def activate(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        if self.block.is_swiglu:  # It then stays on the device.
+        if self.block.is_swiglu:  # Its derivative is then exact.
             return silu(gate) * up
         hidden: torch.Tensor = _CoresFunction.apply(self.block, gate, up)
         return hidden

@@ -111,7 +111,13 @@ class Answerer:
         is_one_gpu = device.type == "cuda" and parallel is None
         self._decoding = options.decoding or ("graph" if is_one_gpu else "eager")
         self.model = load_model(
-            self.folder, device, options.quantization, parallel=parallel, decoding=self._decoding
+            self.folder,
+            device,
+            options.quantization,
+            parallel=parallel,
+            decoding=self._decoding,
+            gpu_memory=options.gpu_memory,
+            cpu_assist=options.cpu_assist,
         )
         self.tokenizer = load_tokenizer(self.folder)
         self.prints = parallel is None or dist.get_rank() == 0

@@ -164,6 +164,14 @@ def _add_answering(command: Parser, most: int, otherwise: str) -> None:
     add("--max-new-tokens", metavar="N", type=values.count, default=most, help=f"(default: {most})")
     add("--quantization", metavar="SCHEME", help="quantize the checkpoint while it loads")
     _add_device(command)
+    add(
+        "--gpu-memory",
+        metavar="SIZE",
+        type=values.size,
+        help="for the weights, such as 20GiB. Experts that do not fit stay on the host, behind a "
+        "cache (default: what is free)",
+    )
+    add("--cpu-assist", action="store_true", help="let the CPU compute some of that cache's misses")
     decoding = command.add_mutually_exclusive_group().add_argument
     for name, purpose in (
         ("compile", "on a GPU, add torch.compile to the CUDA graph; needs a C compiler"),
@@ -197,7 +205,7 @@ def _bench(command: Parser) -> None:
         "--model",
         nargs="+",
         action="extend",
-        help="a name such as qwen3-30b or mixtral-8x7b, dense, host, or HIDDEN,SIZE,EXPERTS,TOP_K",
+        help="a name such as qwen3-30b, dense, host, offload, or HIDDEN,SIZE,EXPERTS,TOP_K",
     )
     add("--tokens", nargs="+", action="extend", metavar="N", type=values.count)
     add("--routing", nargs="+", action="extend", choices=["uniform", "zipf"])

@@ -14,6 +14,7 @@ from moeq import _core
 from moeq._cli.answering import Answerer, has_several_ranks
 from moeq._hf.chat import Message
 from moeq._parallel.ranks import ExpertParallel
+from moeq._torch.cached import hit_rate
 from moeq._torch.devices import check_device, given_or_default
 
 
@@ -49,5 +50,6 @@ def generate(options: argparse.Namespace) -> None:
         count = len(answerer.answer(prompt, options.max_new_tokens))
         seconds = time.perf_counter() - start
         place = device if parallel is None else f"{dist.get_world_size()} x {device.type}"
+        hits = "" if (rate := hit_rate(answerer.model)) is None else f", cache hit rate {rate:.0%}"
         if answerer.prints:
-            print(f"[{count} tokens in {seconds:.1f} s on {place}]", file=sys.stderr)
+            print(f"[{count} tokens in {seconds:.1f} s on {place}{hits}]", file=sys.stderr)

@@ -11,7 +11,7 @@ import torch
 from moeq import _core
 from moeq._engines.experts import MovableExperts
 from moeq._hub import Place
-from moeq._parallel.shards import Shard, read_experts
+from moeq._parallel.shards import Shard, own_part, read_experts
 from moeq._sources import (
     QuantizationRequest,
     could_be_hub_name,
@@ -152,6 +152,12 @@ class ServedCheckpoint:
         self, layer: int, device: torch.device, shard: Shard, subset: Sequence[int] | None = None
     ) -> torch.nn.Module:
         return read_experts(self._model.experts(layer), check_device(device), False, shard, subset)
+
+    def own_experts(
+        self, layer: int, shard: Shard, subset: Sequence[int]
+    ) -> _core.LayerSource | None:
+        """What `experts` would read, unless this rank has no hidden units."""
+        return own_part(self._model.experts(layer), shard, subset)
 
     def movable_experts(
         self, layer: int, device: torch.device, shard: Shard, own: Sequence[int], ranks: int

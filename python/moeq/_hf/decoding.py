@@ -1,8 +1,7 @@
 """Makes `generate` replay one CUDA graph for each token, over transformers' static cache."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformers import cache_utils
 
 from moeq import _core
 from moeq._hf.compiled_layers import compiled_layers
+from moeq._torch.graphs import capture
 
 DECODINGS = ("eager", "graph", "compile")
 
@@ -51,36 +51,6 @@ def _identities(tree: Any) -> list[Any]:
 
 def _signature(leaves: list[Any]) -> list[Any]:
     return [(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-
-
-@contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """A wait that reached CUDA would break the capture, and PyTorch's random numbers with it."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the setting is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-def capture(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """Gives what does the step, which this does not."""
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-    with (
-        torch.cuda.device(device),
-        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
-        _refusing_to_wait(),
-    ):
-        output = step()
-
-    def replay() -> Any:
-        graph.replay()
-        return output
-
-    return replay
 
 
 class _Step:

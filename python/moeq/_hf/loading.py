@@ -36,6 +36,7 @@ from moeq._sources import (
 )
 from moeq._torch.devices import Device, check_device, follow_thread_setting, given_or_default
 from moeq._torch.modules import is_reference
+from moeq._torch.offload import Offload
 from moeq._torch.tensors import read_tensor
 
 # Arguments of from_pretrained that would not reach the experts, and what to do in their place.
@@ -83,18 +84,29 @@ def load_model(
     parallel: ExpertParallel | None = None,
     *,
     decoding: str = "eager",
+    gpu_memory: str | int | None = None,
+    cpu_assist: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
 
     `quantization`, `backend` and `parallel` are as in `load_experts`. With `decoding="graph"`,
-    `generate` replays a CUDA graph for each token, and "compile" adds torch.compile. Other
+    `generate` replays a CUDA graph for each token, and "compile" adds torch.compile.
+
+    `gpu_memory`, such as "20GiB", bounds the weights on the GPU. Experts that do not fit stay on
+    the host, behind a cache, and with `cpu_assist` the CPU computes some of its misses. Other
     arguments, such as `revision`, `device_map`, `dtype` or a setting of the config, are those of
     `from_pretrained`. Without a device, the model is on the CPU.
     """
     target = _one_device(device, kwargs.pop("device_map", None))
     check_decoding(decoding, target, parallel is not None, backend)
-    load = partial(_load, path, target, quantization, backend, kwargs)
+    offload = Offload.parse(gpu_memory, cpu_assist)
+    is_whole = parallel is None and backend == "auto"
+    if not is_whole:
+        offload.refuse("`parallel`" if parallel else f"the back end {backend!r}")
+    load = partial(
+        _load, path, target, quantization, backend, offload if is_whole else None, kwargs
+    )
     if parallel is None:
         model = load(None)
         if decoding != "eager":
@@ -138,6 +150,7 @@ def _load(
     target: torch.device,
     quantization: QuantizationRequest,
     backend: str,
+    offload: Offload | None,
     kwargs: dict[str, Any],
     ranks: Ranks | None,
 ) -> Any:
@@ -154,7 +167,9 @@ def _load(
     inventory = checkpoint.inventory()
     warn_of_second_rounding(checkpoint, checkpoint.sparse_layers)
     model = _build(
-        Loading(folder, checkpoint, inventory, ranks),
+        Loading(
+            folder, checkpoint, inventory, ranks, offload=(offload, target) if offload else None
+        ),
         target,
         kwargs,
         MoeqConfig(quantization, backend),

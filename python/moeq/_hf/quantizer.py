@@ -5,7 +5,7 @@ is quantized, none of which passes through transformers' converters, which expan
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moeq import _core
 from moeq._hf.callers import adapt_callers
+from moeq._hf.offloading import cache_bytes
 from moeq._hf.pretrained import (
     build_config,
     find_experts,
@@ -31,6 +32,7 @@ from moeq._terminal import one_line
 from moeq._torch import ops
 from moeq._torch.devices import follow_thread_setting
 from moeq._torch.modules import Experts, Linear, PackedModule, is_reference
+from moeq._torch.offload import Offload
 from moeq._torch.tensors import read_as_floats, read_tensor
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -91,6 +93,7 @@ class Loading(NamedTuple):
     ranks: Ranks | None = None
     tensors: dict[str, Any] | None = None  # That transformers is about to load.
     stand_ins: StandIns | None = None
+    offload: tuple[Offload, torch.device] | None = None  # If the experts may get a cache there.
 
 
 # From load_model to the quantizer. The config cannot carry it, since that is copied as JSON.
@@ -136,11 +139,15 @@ class MoeqQuantizer(HfQuantizer):
         self._own_loading = None
         if loading is None:
             loading = self._own_loading = self._open(model.config, checkpoint_files)
-        self._folder, checkpoint, inventory, ranks, tensors, self._stand_ins = loading
+        self._folder, checkpoint, inventory, ranks, tensors, self._stand_ins, offload = loading
         self._sources: dict[str, _core.LayerSource] = {}
         self.stored_names: dict[str, str] = {}  # Of each packed module, or of its expert 0.
         self._replace_experts(model, checkpoint, ranks)
+        experts = dict(self._sources)
         self._replace_linears(model, checkpoint, inventory.linears, tensors)
+        self._read_cached: Callable[[], Iterable[tuple[str, PackedModule]]] = tuple
+        if offload and (size := cache_bytes(model, experts, *offload)) is not None:
+            self._leave_on_host(model, experts, size, *offload)
         if self._stand_ins and tensors:
             _replace_float_linears(model, self._stand_ins, tensors)
         # With a quantizer at work, transformers 5.17 does not check shapes.
@@ -164,7 +171,26 @@ class MoeqQuantizer(HfQuantizer):
             self._read_floats(model, loading)
             self.read_blocks(model)
 
+    def _leave_on_host(
+        self,
+        model: Any,
+        experts: dict[str, _core.LayerSource],
+        size: int,
+        asked: Offload,
+        device: torch.device,
+    ) -> None:
+        for name in experts:
+            del self._sources[name]
+            # transformers would give its buffers memory on the device.
+            model.set_submodule(name, torch.nn.Module())
+        self._read_cached = lambda: zip(
+            experts, asked.read([*experts.values()], size, device), strict=True
+        )
+
     def read_blocks(self, model: Any) -> None:
+        read_cached, self._read_cached = self._read_cached, tuple
+        for name, module in read_cached():
+            model.set_submodule(name, module.eval())
         while self._sources:
             name, source = self._sources.popitem()
             model.get_submodule(name)._read(source)

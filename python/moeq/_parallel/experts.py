@@ -14,7 +14,7 @@ from moeq._sources import QuantizationRequest
 from moeq._torch import ops
 from moeq._torch.derivatives import without_derivatives
 from moeq._torch.devices import check_device, follow_thread_setting, wait_for
-from moeq._torch.modules import Experts, placed_in
+from moeq._torch.modules import Experts, placed_in, routed_inputs
 
 _Function = Callable[..., torch.Tensor]
 _outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
@@ -87,7 +87,7 @@ class ParallelExperts(Experts):
         if ranks.exchange == "all_to_all":
             if workspace is not None:
                 raise _core.Error("workspace: expected none, since its size depends on other ranks")
-            y = self._all_to_all(x, topk_ids, self._narrow(topk_weights))
+            y = self._all_to_all(*routed_inputs(x, topk_ids, topk_weights))
             self._uncount_padding(topk_ids)
             return placed_in(out, y)
         if ranks.exchange == "all_reduce" and not ranks.are_tokens_compared:

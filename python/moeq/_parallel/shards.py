@@ -19,6 +19,14 @@ def parse_shard(shard: object) -> Shard:
     raise _core.Error(f"shard: found {shard!r}, expected (rank, ranks), with a rank below ranks")
 
 
+def own_part(
+    source: _core.LayerSource, shard: Shard, subset: Sequence[int] | None
+) -> _core.LayerSource | None:
+    # The cuts are those of the whole layer, so that they are the same for every subset.
+    own = source if shard[1] == 1 else source.shard(*shard)
+    return own if own is None or subset is None else own.subset([*subset])
+
+
 def read_experts(
     source: _core.LayerSource,
     device: torch.device,
@@ -26,10 +34,6 @@ def read_experts(
     shard: Shard = (0, 1),
     subset: Sequence[int] | None = None,
 ) -> Experts | EmptyShard:
-    # The cuts are those of the whole layer, so that they are the same for every subset.
-    own = source if shard[1] == 1 else source.shard(*shard)
-    if own is None:
+    if (own := own_part(source, shard, subset)) is None:
         return EmptyShard((source if subset is None else source.subset([*subset])).layout, device)
-    if subset is not None:
-        own = own.subset([*subset])
     return Experts(own.layout, device, reference)._read(own)

@@ -44,6 +44,36 @@ def _run_outside_graph(operator: Any, *arguments: Any) -> Any:
     return operator(*arguments)
 
 
+def dispatch(
+    operator: Any, function: Any, inputs: tuple[Any, ...], weights: tuple[Any, ...], *settings: Any
+) -> torch.Tensor:
+    """`function` is what the operator is implemented by."""
+    tensors = (*inputs, *weights)
+    y: torch.Tensor
+    if may_need_derivatives(inputs):
+        y = _run_outside_graph(operator, *tensors, *settings)
+    else:
+        y = (operator if ops.needs_dispatcher(tensors) else function)(*tensors, *settings)
+    return y
+
+
+def routed_inputs(
+    x: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """As the kernels take them."""
+    if expert_map is not None:
+        dispatches = ops.needs_dispatcher((topk_ids, expert_map))
+        topk_ids = (ops.map_ids if dispatches else ops.run_map_ids)(topk_ids, expert_map)
+    return (
+        x,
+        topk_ids,
+        topk_weights.float() if topk_weights.dtype == torch.float64 else topk_weights,
+    )
+
+
 class PackedModule(torch.nn.Module):
     """All that is derived from the weights lies in `blocks`, the same bytes on every device."""
 
@@ -70,15 +100,7 @@ class PackedModule(torch.nn.Module):
         return (self._buffers["blocks"],)
 
     def _run(self, operator: Any, function: Any, *inputs: torch.Tensor) -> torch.Tensor:
-        """`function` is what the operator is implemented by."""
-        tensors: tuple[Any, ...] = (*inputs, *self._weights())
-        arguments = (*tensors, self._layout, self._reference)
-        y: torch.Tensor
-        if may_need_derivatives(inputs):
-            y = _run_outside_graph(operator, *arguments)
-        else:
-            y = (operator if ops.needs_dispatcher(tensors) else function)(*arguments)
-        return y
+        return dispatch(operator, function, inputs, self._weights(), self._layout, self._reference)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -174,10 +196,7 @@ class Experts(PackedModule):
         x is [T, H] in bf16, fp16 or fp32; topk_ids, int32 or int64, and topk_weights are [T, k].
         `out` is like x, and may be x itself. `expert_map`, int32, has the place here for each id.
         """
-        if expert_map is not None:
-            dispatches = ops.needs_dispatcher((topk_ids, expert_map))
-            topk_ids = (ops.map_ids if dispatches else ops.run_map_ids)(topk_ids, expert_map)
-        inputs = x, topk_ids, self._narrow(topk_weights)
+        inputs = routed_inputs(x, topk_ids, topk_weights, expert_map)
         if out is None and workspace is None:
             return self._run(ops.experts, ops.run, *inputs)
         own = tuple(tensor for tensor in (out, workspace) if tensor is not None)
@@ -204,10 +223,6 @@ class Experts(PackedModule):
         # Buffers that were made in inference mode can be changed only in it.
         with torch.inference_mode():
             self.blocks[to : to + size].copy_(source.blocks[start : start + size])
-
-    @staticmethod
-    def _narrow(topk_weights: torch.Tensor) -> torch.Tensor:
-        return topk_weights.float() if topk_weights.dtype == torch.float64 else topk_weights
 
 
 class EmptyShard(torch.nn.Module):

@@ -50,6 +50,12 @@ def needs_dispatcher(tensors: tuple[torch.Tensor, ...]) -> bool:
     )
 
 
+def refuse_tracing() -> None:
+    """Such a trace would hold the allocation of the output, and nothing else."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        raise _core.Error("found torch.jit.trace, expected torch.export or torch.compile")
+
+
 def run(
     x: torch.Tensor,
     topk_ids: torch.Tensor | None,
@@ -63,9 +69,7 @@ def run(
     workspace: torch.Tensor | None = None,
     without_terms: bool = False,
 ) -> torch.Tensor:
-    # Such a trace would hold the allocation of the output, and nothing else.
-    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-        raise _core.Error("found torch.jit.trace, expected torch.export or torch.compile")
+    refuse_tracing()
     if reference and blocks.is_cuda and x.device == blocks.device:
         optional = topk_ids, topk_weights, addresses
         ids, weights, table = (None if t is None else t.cpu() for t in optional)
@@ -129,7 +133,7 @@ def _empty_slot_ids(
 
 
 @torch.compiler.disable
-def _run_for_autograd(operator: Any, keys: Any, *arguments: Any) -> torch.Tensor:
+def run_for_autograd(operator: Any, keys: Any, *arguments: Any) -> torch.Tensor:
     """Each of several nested transforms comes here in turn, and only then shows its tangents."""
 
     def run_below(*arguments: Any) -> Any:
@@ -139,8 +143,8 @@ def _run_for_autograd(operator: Any, keys: Any, *arguments: Any) -> torch.Tensor
     return without_derivatives(run_below, *arguments)
 
 
-_library.impl("experts", partial(_run_for_autograd, experts), "Autograd", with_keyset=True)
-_library.impl("linear", partial(_run_for_autograd, linear), "Autograd", with_keyset=True)
+_library.impl("experts", partial(run_for_autograd, experts), "Autograd", with_keyset=True)
+_library.impl("linear", partial(run_for_autograd, linear), "Autograd", with_keyset=True)
 
 torch.library.register_fake("moeq::find_slots", _empty_slot_ids, lib=_library)
 torch.library.register_fake("moeq::map_ids", _empty_local_ids, lib=_library)

@@ -10,6 +10,7 @@
 #include "cuda/common/digest.hpp"
 #include "cuda/runtime/current_device.hpp"
 #include "cuda/runtime/launch.hpp"
+#include "cuda/runtime/streams.hpp"
 
 namespace moeq::cuda {
 namespace {
@@ -72,10 +73,8 @@ volatile int* start_watching() {
 void assert_equal_digests(const int64_t* digests, int count, int device, void* stream) {
   const CurrentDevice current(device);
   auto* queue = static_cast<cudaStream_t>(stream);
-  cudaStreamCaptureStatus capture{};
-  check(cudaStreamIsCapturing(queue, &capture), "launching a kernel");
   volatile int* alarm = nullptr;
-  if (capture != cudaStreamCaptureStatusNone) {
+  if (is_being_captured(device, stream)) {
     static volatile int* const watched = start_watching();
     alarm = watched;
   }

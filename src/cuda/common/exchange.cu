@@ -1,6 +1,7 @@
 // The steps of routing/steps.hpp, with a warp for each row.
 #include "cuda/common/exchange.hpp"
 #include "cuda/common/ptx.cuh"
+#include "cuda/common/warp.cuh"
 #include "cuda/runtime/current_device.hpp"
 #include "cuda/runtime/launch.hpp"
 
@@ -8,28 +9,6 @@ namespace moeq::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-
-struct Warp {
-  static constexpr int kLanes = 32;
-
-  [[nodiscard]] __device__ int64_t largest(int64_t value) const {
-    const auto high = static_cast<int>(value >> 32);
-    const int highest = __reduce_max_sync(0xFFFFFFFF, high);
-    const auto low = high == highest ? static_cast<std::uint32_t>(value) : 0U;
-    return (int64_t{highest} << 32) | __reduce_max_sync(0xFFFFFFFF, low);
-  }
-  [[nodiscard]] __device__ float sum(float value) const {
-    for (int distance = kLanes / 2; distance > 0; distance /= 2)
-      value += __shfl_xor_sync(0xFFFFFFFF, value, distance);
-    return value;
-  }
-  __device__ void sync() const { __syncwarp(); }
-  __device__ int64_t count(int64_t* counter) const {
-    return static_cast<int64_t>(atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1ULL));
-  }
-
-  int lane;
-};
 
 template <class Step>
 __global__ void __launch_bounds__(kWarps* Warp::kLanes) run_rows(const Step step) {

@@ -158,13 +158,8 @@ Buffer allocate(int device, int64_t bytes) {
   const CurrentDevice current(device);
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), concat("allocating ", bytes, " bytes").c_str());
-  return {static_cast<std::byte*>(memory), [device](std::byte* allocated) {
-            try {
-              const CurrentDevice of_memory(device);
-              cudaFree(allocated);
-            } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA is gone, and so is this
-            }
-          }};
+  return {static_cast<std::byte*>(memory),
+          [device](std::byte* allocated) { release_on(device, [&] { cudaFree(allocated); }); }};
 }
 
 void copy(int device, void* target, const void* source, int64_t bytes) {

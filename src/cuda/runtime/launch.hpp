@@ -6,10 +6,21 @@
 
 #include "core/error.hpp"
 #include "core/integer.hpp"
+#include "cuda/runtime/current_device.hpp"
 
 namespace moeq::cuda {
 
 void check(cudaError_t status, const char* action);
+
+// For a destructor, which may run at exit.
+template <class Release>
+void release_on(int device, const Release& release) {
+  try {
+    const CurrentDevice current(device);
+    release();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA is gone, and so is what it held
+  }
+}
 
 // Looked up and not linked, so that the library loads without a driver.
 template <class Function>

@@ -19,7 +19,7 @@ namespace {
 using cpu::Kernels;
 
 std::vector<Kernels> fast_kernels() {
-  std::vector kernels = {Kernels::Portable, Kernels::Avx2, Kernels::Avx512};
+  std::vector kernels = {Kernels::Portable, Kernels::Avx2, Kernels::Avx512, Kernels::Amx};
   std::erase_if(kernels, [](Kernels each) { return !cpu::can_run(each); });
   return kernels;
 }
@@ -76,6 +76,16 @@ TEST_P(CpuTest, OneTokenGivesTheSameBitsWhereStripsAreReadSideBySide) {
 TEST_P(CpuTest, Avx2AndAvx512GiveTheSameBits) {
   if (!cpu::can_run(Kernels::Avx512)) GTEST_SKIP() << "this machine has no AVX-512 VNNI";
   EXPECT_EQ(multiply(layer_, x_, Kernels::Avx2), multiply(layer_, x_, Kernels::Avx512));
+}
+
+TEST_P(CpuTest, AmxAndAvx512GiveTheSameBits) {
+  if (!cpu::can_run(Kernels::Amx)) GTEST_SKIP() << "this machine has no AMX";
+  // Outliers, so that later terms are multiplied too.
+  for (int64_t token = 0; token < kTokens; token += 2) x_[(token * kColumns) + 200] = 300;
+  for (const int64_t tokens : {5L, 16L, 17L, 33L, 48L, kTokens}) {
+    const auto x = std::span(x_).first(tokens * kColumns);
+    EXPECT_EQ(multiply(layer_, x, Kernels::Amx), multiply(layer_, x, Kernels::Avx512)) << tokens;
+  }
 }
 
 // Makes inputs that their first int8 term holds exactly: whole steps of each tile's largest. FP8

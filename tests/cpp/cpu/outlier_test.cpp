@@ -287,8 +287,8 @@ double share_refined(const Layer& layer, Projection projection, std::span<const 
     for (int64_t tile = 0; tile < matrix.row_tiles; ++tile, ++strips) {
       cpu::StripSums sums{};
       cpu::StripSums scales{};
-      product.multiply(layer.bytes.get(), tile, std::array<const std::byte*, 1>{term.get()}, &sums,
-                       &scales);
+      product.multiply(layer.bytes.get(), tile, std::array<const std::byte*, 1>{term.get()},
+                       nullptr, &sums, &scales);
       check.start_strip(tile, scales);
       const cpu::TermFormat format = product.term_format();
       refined +=

@@ -147,8 +147,7 @@ class LayerTest : public ::testing::TestWithParam<std::tuple<Runner, NamedScheme
   }
 
   static bool substitutes_int8() {
-    return runner().name.starts_with("avx") &&
-           cpu::multiplies_integers(scheme(), cpu::Kernels::Avx2) &&
+    return runner().has_integer_kernels && cpu::multiplies_integers(scheme(), cpu::Kernels::Avx2) &&
            scheme().activations != ActivationType::Int8;
   }
 
@@ -353,7 +352,7 @@ TEST_P(BackendTest, AMixedLayerRunsEachExpertAsDeclared) {
     if (!alone.layout.kinds()[0].is_fused()) {
       const Output plain = plain_evaluation(alone, inputs);
       EXPECT_TRUE(
-          rows_match(expected, plain, GetParam().name.starts_with("avx") ? 0.025 : 2 * kRounding));
+          rows_match(expected, plain, GetParam().has_integer_kernels ? 0.025 : 2 * kRounding));
       EXPECT_TRUE(gains_match(expected, plain, 0.01));
     }
     for (int token = 0; token < inputs.tokens; ++token) {
@@ -377,7 +376,7 @@ TEST_P(BackendTest, EveryFunctionIsAppliedToFusedAndUnfusedExperts) {
   for (const char* name : {"w4a16", "mxfp4", "nvfp4", "bf16"})
     experts.push_back(Layer::expert(scheme_named(name), 200, 171, random));
   experts.push_back({experts[0][kGate], experts[1][kUp], experts[2][kDown]});
-  const double bound = GetParam().name.starts_with("avx") ? 0.04 : 0.012;
+  const double bound = GetParam().has_integer_kernels ? 0.04 : 0.012;
   for (const ExpertFunction& function : {kLikeGptOss,
                                          {.activated_limit = 0.5F, .up_limit = 0.5F},
                                          {.activation = Activation::GeluTanh},

@@ -22,7 +22,8 @@ Runner on_cpu(cpu::Kernels kernels) {
   return {std::string(cpu::name_of(kernels)), cpu::can_run(kernels),
           [kernels](const Layer& layer, const Inputs& inputs) {
             return run_on_cpu(layer, inputs, kernels);
-          }};
+          },
+          cpu::multiplies_integers(scheme_named("w8a8"), kernels)};
 }
 
 }  // namespace
@@ -70,6 +71,7 @@ const std::vector<Runner>& all_runners() {
       on_cpu(cpu::Kernels::Portable),
       on_cpu(cpu::Kernels::Avx2),
       on_cpu(cpu::Kernels::Avx512),
+      on_cpu(cpu::Kernels::Amx),
       {"gpu", cuda::device_count() > 0,
        [](const Layer& layer, const Inputs& inputs) { return run_on_gpu(layer, inputs); }}};
   return runners;

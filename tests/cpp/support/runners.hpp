@@ -22,13 +22,14 @@ struct Runner {
   std::string name;
   bool available;
   std::function<Output(const Layer&, const Inputs&)> run;
+  bool has_integer_kernels = false;  // A CPU's, which take int8 terms for other activations.
 
   friend std::ostream& operator<<(std::ostream& out, const Runner& runner) {
     return out << runner.name;
   }
 };
 
-// reference, portable, avx2, avx512 and gpu.
+// reference, portable, avx2, avx512, amx and gpu.
 const std::vector<Runner>& all_runners();
 
 }  // namespace moeq::testing

@@ -8,6 +8,7 @@ import oracle
 import pytest
 import torch
 import transformers
+from all_families import random_model
 from helpers import (
     assert_refused,
     assert_same_tensors,
@@ -24,6 +25,7 @@ from moeq._calibration.calibrate import WINDOW, Calibrator
 from moeq._calibration.expert_inputs import MIN_TOKENS, ExpertInputs, Hessians
 from moeq._calibration.float_expert import dequantize
 from moeq._calibration.streamed import StreamedModel
+from moeq._torch.devices import check_device
 from tiny_models import EXPERTS, FAMILIES, experts_of, save_tokenizer, write_text
 
 CPU = torch.device("cpu")
@@ -44,15 +46,14 @@ def text(tmp_path):
 class GivenInputs:
     """Every matrix has the same correlated inputs of unequal size."""
 
-    device = CPU
-
-    def __init__(self, size=256):
+    def __init__(self, size=256, device=CPU):
+        self.device = check_device(device)
         basis = torch.linalg.qr(torch.randn(size, size)).Q
         self.root = basis * torch.logspace(0, -1.5, size) * torch.randn(size, 1).div(3).exp()
         self.hessian = self.root @ self.root.T
 
     def hessians(self, *_):
-        return Hessians(self.hessian, self.hessian, MIN_TOKENS)
+        return Hessians(*[self.hessian.to(self.device)] * 2, MIN_TOKENS)
 
 
 def write(source, target, inputs, file_format="compressed-tensors", **choices):
@@ -75,8 +76,8 @@ def gptq(weights, hessian, order, rounded):
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "fp8-channel"])
-def test_the_codes_are_those_of_the_published_algorithm(tiny, tmp_path, scheme):
-    source, inputs = tiny(**WHOLE_GROUPS), GivenInputs()
+def test_the_codes_are_those_of_the_published_algorithm(tiny, tmp_path, scheme, device):
+    source, inputs = tiny(**WHOLE_GROUPS), GivenInputs(device=device)
     target = write(source, tmp_path / "out", inputs, scheme=scheme)
     energy = inputs.hessian.diagonal()
     order = energy.argsort(descending=True)
@@ -99,9 +100,11 @@ def test_the_codes_are_those_of_the_published_algorithm(tiny, tmp_path, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["w4afp8", "w4a16-asym", "w8a8", "fp8-block"])
-def test_every_rows_output_error_falls_with_rotation_and_short_groups(tiny, tmp_path, scheme):
+def test_every_rows_output_error_falls_with_rotation_and_short_groups(
+    tiny, tmp_path, scheme, device
+):
     source = tiny(**WHOLE_GROUPS | {"hidden": 160, "size": 160})
-    inputs = GivenInputs(160)
+    inputs = GivenInputs(160, device)
 
     def errors(name, given):
         target = write(source, tmp_path / name, given, "moeq", scheme=scheme, hadamard_block=32)
@@ -250,3 +253,20 @@ def test_what_cannot_be_calibrated_is_refused_and_leaves_no_checkpoint(tiny, tex
     result = refused(spoiled, "--calibration", text)
     assert_refused(result, "NaN or Inf", "layer 1", "What is finished stays in")
     assert [path.name for path in tmp_path.glob("out/*")] == [".packed.moeq-partial"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_gpu_calibrates_as_the_cpu_does(tmp_path, text, family):
+    """The sums differ in their last bits, and one code that tips changes the rest of its row."""
+    source = tmp_path / "source"
+    random_model(family).save_pretrained(source)
+    save_tokenizer(source)
+
+    def weights(name, *flags):
+        cli("quantize", source, tmp_path / name, *flags)
+        block = _core.Model(tmp_path / name, None).expert_block(1, 0)
+        return torch.cat([dequantize(matrix, CPU).flatten() for matrix in block.matrices])
+
+    on_cpu, on_gpu = (weights(d, "--calibration", text, "--device", d) for d in ("cpu", "cuda"))
+    assert distance(on_gpu, on_cpu) < distance(weights("plain"), on_cpu) / 3

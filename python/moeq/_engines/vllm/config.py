@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from moeq._engines.placing import Placer
 from moeq._engines.served import ServedCheckpoint, complete_config, require_version
 
 
@@ -16,10 +17,12 @@ class MoeqConfig(QuantizationConfig):
     def __init__(self) -> None:
         super().__init__()
         require_version("vllm", "0.36")
-        self._checkpoint: ServedCheckpoint | None = None  # While a model is being built.
+        # While a model is being built.
+        self._checkpoint: ServedCheckpoint | None = None
+        self._placer: Placer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checkpoint": None}
+        return vars(self) | {"_checkpoint": None, "_placer": None}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -56,13 +59,14 @@ class MoeqConfig(QuantizationConfig):
         from moeq._engines.vllm import methods
 
         self._checkpoint = self._checkpoint or methods.open_checkpoint()
-        return methods.method_for(self._checkpoint, layer, prefix)
+        self._placer = self._placer or methods.make_placer()
+        return methods.method_for(self._checkpoint, self._placer, layer, prefix)
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """The outermost loader gets the core's tensors in place of those that vLLM would read."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        checkpoint, self._checkpoint = self._checkpoint, None
+        checkpoint, self._checkpoint, self._placer = self._checkpoint, None, None
         if checkpoint is None:
             return WeightsMapper()
         return WeightsMapper(weights_transforms=[lambda _: checkpoint.float_tensors()])

@@ -14,8 +14,11 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.models.utils import extract_layer_index
 
+from moeq._engines.placing import Placer
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
 from moeq._hub import Place
+from moeq._torch.devices import check_device
+from moeq._torch.offload import Offload
 
 _WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
 
@@ -48,13 +51,25 @@ def open_checkpoint() -> ServedCheckpoint:
     return ServedCheckpoint.find(model.model, place, config.additional_config.get("moeq"))
 
 
-def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:
+def make_placer() -> Placer:
+    config = get_current_vllm_config()
+    settings, cache = config.additional_config, config.cache_config
+    asked = Offload.parse(settings.get("moeq_gpu_memory"), settings.get("moeq_cpu_assist", False))
+    if config.parallel_config.enable_eplb:
+        asked.refuse("EPLB")
+    # With a size for its KV cache, vLLM ignores the share.
+    return Placer(asked, 1 if cache.kv_cache_memory_bytes else cache.gpu_memory_utilization)
+
+
+def method_for(
+    checkpoint: ServedCheckpoint, placer: Placer, layer: torch.nn.Module, prefix: str
+) -> Any:
     if isinstance(layer, RoutedExperts):
-        return ExpertsMethod(layer.moe_config, checkpoint, extract_layer_index(prefix))
+        return ExpertsMethod(layer.moe_config, checkpoint, placer, extract_layer_index(prefix))
     if not isinstance(layer, LinearBase):
         return None
     modules = checkpoint.take_linear(prefix)
-    return LinearMethod(checkpoint, modules) if modules else UnquantizedLinearMethod()
+    return LinearMethod(checkpoint, placer, modules) if modules else UnquantizedLinearMethod()
 
 
 class ExpertsMethod(FusedMoEMethodBase):
@@ -62,9 +77,9 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     supports_eplb = True
 
-    def __init__(self, moe: Any, checkpoint: ServedCheckpoint, index: int) -> None:
+    def __init__(self, moe: Any, checkpoint: ServedCheckpoint, placer: Placer, index: int) -> None:
         super().__init__(moe)
-        self._checkpoint, self._index = checkpoint, index
+        self._checkpoint, self._placer, self._index = checkpoint, placer, index
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         moe = self.moe
@@ -78,24 +93,32 @@ class ExpertsMethod(FusedMoEMethodBase):
             "experts with biases": moe.has_bias,
         }
         self._checkpoint.require_function(self._index, departures)
-        self._device = torch.get_default_device()
+        self._device, self._shard = torch.get_default_device(), (moe.tp_rank, moe.tp_size)
+        self._slots = [*range(moe.num_experts)]  # Those of all ranks. The ids of a call name these.
+        if layer.expert_map is not None:
+            places = layer.expert_map.tolist()
+            own = (slot for slot in self._slots if places[slot] >= 0)
+            self._slots = sorted(own, key=places.__getitem__)
+        if not moe.moe_parallel_config.enable_eplb and (
+            source := self._checkpoint.own_experts(self._index, self._shard, self._slots)
+        ):
+            self._placer.sources[self._index] = source
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         moe, checkpoint = self.moe, self._checkpoint
-        where = self._index, self._device, (moe.tp_rank, moe.tp_size)
-        slots = [*range(moe.num_experts)]  # Those of all ranks. The ids of a call name these.
-        if layer.expert_map is not None:
-            places = layer.expert_map.tolist()
-            slots = sorted((slot for slot in slots if places[slot] >= 0), key=places.__getitem__)
+        where, slots = (self._index, self._device, self._shard), self._slots
         if moe.moe_parallel_config.enable_eplb:
             expert_in = EplbState.build_initial_global_physical_to_logical_map(
                 moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
             )
             own = [expert_in[slot] for slot in slots]
             layer.moeq = checkpoint.movable_experts(*where, own, moe.ep_size)
+        elif self._index in self._placer.sources:
+            device = check_device(self._device)
+            layer.moeq = self._placer.experts(self._index, moe.experts_per_token, device)
         else:
             layer.moeq = checkpoint.experts(*where, slots)
 
@@ -113,8 +136,8 @@ class ExpertsMethod(FusedMoEMethodBase):
 
 
 class LinearMethod(LinearMethodBase):
-    def __init__(self, checkpoint: ServedCheckpoint, modules: list[str]) -> None:
-        self._checkpoint, self._modules = checkpoint, modules
+    def __init__(self, checkpoint: ServedCheckpoint, placer: Placer, modules: list[str]) -> None:
+        self._checkpoint, self._placer, self._modules = checkpoint, placer, modules
 
     def create_weights(
         self,
@@ -128,10 +151,13 @@ class LinearMethod(LinearMethodBase):
     ) -> None:
         add_empty_weight(layer)
         self._partition = Partition(input_size_per_partition, output_partition_sizes, input_size)
+        self._weights = input_size_per_partition * sum(output_partition_sizes)
+        self._placer.unread_bytes += self._weights  # At 8 bits.
         self._device = torch.get_default_device()
 
     def process_weights_after_loading(self, layer: Any) -> None:
         shard = layer.tp_rank, layer.tp_size
+        self._placer.unread_bytes -= self._weights
         layer.moeq = self._checkpoint.linear(self._modules, self._partition, shard, self._device)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -1,0 +1,121 @@
+// The steps of routing/cache_steps.hpp. None lets the next kernel start early, since a layer's
+// kernels read ids, addresses and weights before they wait.
+#undef NDEBUG  // The assertion here is a refusal, and no aid to debugging.
+
+#include <cassert>
+
+#include "cuda/common/cache.hpp"
+#include "cuda/common/warp.cuh"
+#include "cuda/runtime/current_device.hpp"
+#include "cuda/runtime/launch.hpp"
+
+namespace moeq::cuda {
+namespace {
+
+__device__ std::uint64_t global_nanoseconds() {
+  std::uint64_t time = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+struct Cta {
+  static constexpr int kLanes = Warp::kLanes * Warp::kLanes;
+
+  [[nodiscard]] __device__ int64_t largest(int64_t value) const {
+    __shared__ int64_t of_warps[Warp::kLanes];
+    const Warp warp{lane % Warp::kLanes};
+    value = warp.largest(value);
+    __syncthreads();
+    if (warp.lane == 0) of_warps[lane / Warp::kLanes] = value;
+    __syncthreads();
+    return warp.largest(of_warps[warp.lane]);
+  }
+  __device__ void sync() const { __syncthreads(); }
+  __device__ int add(int* counter) const { return atomicAdd(counter, 1); }
+  __device__ void post(std::uint32_t* flag, std::uint32_t value) const {
+    __syncthreads();
+    if (lane == 0)
+      asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(flag), "r"(value) : "memory");
+  }
+  __device__ bool await(std::uint32_t* flag, std::uint32_t value) const {
+    constexpr std::uint64_t kMostNanoseconds = caching::kMostSecondsToWait * 1'000'000'000ULL;
+    const auto is_set = [&] {
+      std::uint32_t found = 0;
+      asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(found) : "l"(flag) : "memory");
+      return found == value;
+    };
+    if (is_set()) return true;
+    for (const auto start = global_nanoseconds();
+         global_nanoseconds() - start < kMostNanoseconds;) {
+      if (is_set()) return true;
+    }
+    return false;
+  }
+  __device__ void stop(const char* reason) const {
+    __assert_fail(reason, "cache.cu", __LINE__, "run_team");
+  }
+
+  int lane;
+};
+
+template <class Step>
+__global__ void __launch_bounds__(Cta::kLanes) run_team(const __grid_constant__ Step step) {
+  __shared__ caching::Scratch scratch;
+  step(Cta{static_cast<int>(threadIdx.x)}, scratch);
+}
+
+constexpr int kFetchThreads = 1024;
+
+// The copy engines would need the host to tell them the addresses.
+__global__ void __launch_bounds__(kFetchThreads)
+    fetch(const __grid_constant__ caching::Fetch args) {
+  constexpr int kInFlight = 4;
+  const caching::State& state = args.state;
+  const int64_t threads = int64_t{gridDim.x} * kFetchThreads;
+  const int copies = state.status->copies;
+  for (int index = 0; index < copies; ++index) {
+    const caching::Copy copy = state.copies[index];
+    const auto* from = reinterpret_cast<const uint4*>(state.base + copy.from);
+    auto* to = reinterpret_cast<uint4*>(state.base + copy.to);
+    const int64_t count = copy.bytes / int64_t{sizeof(uint4)};
+    for (int64_t first = (int64_t{blockIdx.x} * kFetchThreads) + threadIdx.x; first < count;
+         first += kInFlight * threads) {
+      uint4 loaded[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + (i * threads) < count) loaded[i] = __ldcg(from + first + (i * threads));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + (i * threads) < count) to[first + (i * threads)] = loaded[i];
+      }
+    }
+  }
+  if (!args.is_ahead) return;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence();
+  if (atomicInc(&state.status->ended_ctas, gridDim.x - 1) != gridDim.x - 1) return;
+  __threadfence();
+  atomicExch(&state.status->is_fetching_ahead, 0);
+}
+
+void launch(const caching::Fetch& step, cudaStream_t stream) {
+  // A few SMs fill the bus, and ahead of time the others have a layer to compute.
+  const int ctas = step.is_ahead ? 8 : 32;
+  launch_in_order(reinterpret_cast<const void*>(fetch), &step, ctas, kFetchThreads, 0, stream);
+}
+
+template <class Step>
+void launch(const Step& step, cudaStream_t stream) {
+  launch_in_order(reinterpret_cast<const void*>(run_team<Step>), &step, 1, Cta::kLanes, 0, stream);
+}
+
+}  // namespace
+
+void run_step(const caching::Step& step, int device, void* stream) {
+  const CurrentDevice current(device);
+  std::visit([&](const auto& chosen) { launch(chosen, static_cast<cudaStream_t>(stream)); }, step);
+}
+
+}  // namespace moeq::cuda

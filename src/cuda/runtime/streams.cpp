@@ -1,0 +1,42 @@
+#include "cuda/runtime/streams.hpp"
+
+#include "cuda/runtime/current_device.hpp"
+#include "cuda/runtime/launch.hpp"
+
+namespace moeq::cuda {
+
+bool is_being_captured(int device, void* stream) {
+  const CurrentDevice current(device);
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "asking for a capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void wait_for(int device) {
+  const CurrentDevice current(device);
+  check(cudaDeviceSynchronize(), "waiting for the GPU");
+}
+
+SideStream::SideStream(int device) : device_(device) {
+  const CurrentDevice current(device);
+  // So that its CTAs are placed before those of a GEMM, which would keep every SM.
+  int highest_priority = 0;
+  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest_priority), "creating a stream");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest_priority),
+        "creating a stream");
+  stream_.reset(stream, cudaStreamDestroy);
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  event_.reset(event, cudaEventDestroy);
+}
+
+void* SideStream::after(void* caller) const {
+  const CurrentDevice current(device_);
+  auto* event = static_cast<cudaEvent_t>(event_.get());
+  check(cudaEventRecord(event, static_cast<cudaStream_t>(caller)), "ordering streams");
+  check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream_.get()), event), "ordering streams");
+  return stream_.get();
+}
+
+}  // namespace moeq::cuda
