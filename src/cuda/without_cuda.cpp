@@ -49,8 +49,8 @@ void assert_equal_digests(const int64_t* /*digests*/, int /*count*/, int /*devic
 CurrentDevice::CurrentDevice(int /*device*/) { refuse(); }
 // NOLINTNEXTLINE(performance-trivially-destructible): not so with CUDA.
 CurrentDevice::~CurrentDevice() = default;
-SideStream::SideStream(int device) : device_(device) { refuse(); }
-void* SideStream::after(void* /*caller*/) const { refuse(); }
+SideStream::SideStream(int /*device*/) { refuse(); }
+void* SideStream::after(int /*device*/, void* /*caller*/) const { refuse(); }
 Upload::Upload(int device, int /*threads*/) : current_(device) {}
 Upload::~Upload() = default;
 void Upload::send(std::byte* /*target*/, int64_t /*bytes*/, const Fill& /*fill*/) { refuse(); }

@@ -138,7 +138,8 @@ void ExpertCache::run(int index, Batch batch, const CallArguments& arguments) {
     next.first_running = plan.first;
     next.is_ahead = true;
     queue(next, stream);
-    queue(caching::Fetch{state_, true}, side_stream_ ? side_stream_->after(stream) : nullptr);
+    queue(caching::Fetch{state_, true},
+          side_stream_ ? side_stream_->after(device_.cuda_index, stream) : nullptr);
   }
   if (plan.is_shared) {
     batch.ids = state_.own_ids;

@@ -84,6 +84,7 @@ def workplace(files, hub, tmp_path, monkeypatch):
     monkeypatch.setattr("moeq._bench.dense.SHAPES", [(128, 128)])
     monkeypatch.setattr("moeq._bench.experts.release_cached_memory", lambda: None)
     monkeypatch.setattr("moeq._bench.Roofline.measure", lambda _: Roofline(1e4, 1e6, 1e6))
+    monkeypatch.setattr("moeq._torch.offload.free_bytes", lambda _: 2**40)  # As if on a GPU.
     monkeypatch.setattr("moeq._cli.source_runs.TOKENS", 256)
     monkeypatch.setattr(sys, "stdin", io.StringIO("5 6\n"))
 
@@ -97,8 +98,10 @@ def test_all_other_lines_are_of_known_programs_and_name_files_that_exist():
 
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 def test_a_command_runs(workplace, words):
-    if "--tasks" in words:  # Their data sets are on the Hub. test_tasks.py has local ones.
-        assert arguments.parse(words).tasks
+    # These need data sets from the Hub, or 31 GB and a GPU. Their own tests run small ones.
+    if "--tasks" in words or "offload" in words:
+        options = vars(arguments.parse(words))
+        assert options.get("tasks") or options["model"] == ["offload"]
         return
     if words[0] in ("quantize", "convert") and Path(words[2]).exists():
         Path(words[2]).rename("replaced")
@@ -113,7 +116,7 @@ def run_python(page, names):
         shutil.rmtree("DST", ignore_errors=True)
 
 
-@pytest.mark.parametrize("page", ["README", "quantizing", "api"])
+@pytest.mark.parametrize("page", ["README", "quantizing", "api", "offloading"])
 def test_the_python_examples_run(workplace, tiny, page):
     device = "cuda" if page == "README" and torch.cuda.is_available() else "cpu"
     x, topk_ids, topk_weights = random_inputs(3, 128, 4, device=device)
@@ -150,7 +153,7 @@ def test_the_examples_of_expert_parallelism_run(tiny, tmp_path):
 
 def test_no_page_with_python_is_left_out():
     pages = {page for page in PAGES if blocks(page, "python")}
-    assert pages == {"README", "quantizing", "api", "expert-parallelism"}
+    assert pages == {"README", "quantizing", "api", "offloading", "expert-parallelism"}
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -17,7 +17,7 @@ void wait_for(int device) {
   check(cudaDeviceSynchronize(), "waiting for the GPU");
 }
 
-SideStream::SideStream(int device) : device_(device) {
+SideStream::SideStream(int device) {
   const CurrentDevice current(device);
   // So that its CTAs are placed before those of a GEMM, which would keep every SM.
   int highest_priority = 0;
@@ -31,8 +31,8 @@ SideStream::SideStream(int device) : device_(device) {
   event_.reset(event, cudaEventDestroy);
 }
 
-void* SideStream::after(void* caller) const {
-  const CurrentDevice current(device_);
+void* SideStream::after(int device, void* caller) const {
+  const CurrentDevice current(device);
   auto* event = static_cast<cudaEvent_t>(event_.get());
   check(cudaEventRecord(event, static_cast<cudaStream_t>(caller)), "ordering streams");
   check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream_.get()), event), "ordering streams");

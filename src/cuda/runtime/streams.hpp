@@ -15,10 +15,9 @@ class SideStream {
   explicit SideStream(int device);
 
   // The stream, on which new work starts after all that `caller` has queued so far.
-  [[nodiscard]] void* after(void* caller) const;
+  [[nodiscard]] void* after(int device, void* caller) const;
 
  private:
-  int device_;
   std::shared_ptr<void> stream_;
   std::shared_ptr<void> event_;
 };
