@@ -26,7 +26,8 @@ class KtExperts:
 
         threads = kt.WorkerPoolConfig()
         threads.subpool_count, threads.subpool_numa_map = 1, [0]
-        threads.subpool_thread_count = [torch.get_num_threads()]
+        # Two more of its threads spin. With one worker for each core, it takes four times as long.
+        threads.subpool_thread_count = [max(torch.get_num_threads() - 2, 1)]
         self._pool = kt.CPUInfer(threads)
         gate_up, down = workload.distinct_weights(CPU)
         gate, up, down = map(workload.replicate, (*gate_up.chunk(2, dim=1), down))

@@ -12,8 +12,8 @@
 namespace moeq {
 namespace {
 
-// In passes through all layers. On Zipf's and on Granite's routing, 64 miss a fifth to a third less
-// than the least recently used does with half the experts resident.
+// In passes through all layers. On Zipf's and on Granite's routing it misses less than shorter ones
+// do, and than evicting the least recently used.
 constexpr float kHalfLife = 64;
 
 // From so many choices for each expert on, a call is taken to need them all.
