@@ -1,8 +1,7 @@
 """Decoding inside vLLM, with its default torch.compile and CUDA graphs, on moeq and on its own.
 
-The model has Qwen3-30B-A3B's size and random weights. The engines start side by side, which takes
-80 GB of GPU memory and 22 more for each further one, and are timed in turn. The work folder grows
-by 20 GB for each of moeq's.
+The model has Qwen3-30B-A3B's size and random weights. The engines run in turn, and the largest
+takes 62 GB of GPU memory. The work folder needs 20 GB.
 """
 
 import argparse
@@ -12,8 +11,8 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -196,6 +195,39 @@ def check(folder: Path, answers: list[Decoded]) -> None:
         raise SystemExit(1)
 
 
+def time_engine(engine: ProcessPoolExecutor) -> list[float]:
+    return [engine.submit(tokens_per_second, batch).result() for batch in BATCHES]
+
+
+def run_engine(folder: Path, is_packed: bool, moe_backend: str = "auto") -> list[float]:
+    """In a process of its own, whose end frees the GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as engine:
+        engine.submit(start, folder, is_packed, moe_backend).result()
+        rates = time_engine(engine)
+        answers = [engine.submit(decode, batch).result() for batch in BATCHES if is_packed]
+    if answers:
+        check(folder, answers)
+        torch.cuda.empty_cache()
+    return rates
+
+
+def run_engines(work: Path, options: argparse.Namespace) -> Iterator[tuple[str, list[float]]]:
+    config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=options.layers)
+    config.save_pretrained(work / "bf16")
+    yield "vLLM, bf16", run_engine(work / "bf16", False)
+    config.quantization_config = INT4_EXPERTS
+    config.save_pretrained(work / "int4")
+    for backend in options.own:
+        yield f"vLLM, int4 on {backend}", run_engine(work / "int4", False, backend)
+    write_source(work)
+    plain: dict[str, list[str]] = {"moeq, W4AFP8": []}
+    dense = {f"moeq, with dense layers in {name}": ["--dense", name] for name in options.dense}
+    for name, flags in (plain | dense).items():
+        folder = write_packed(work / "source", work / "moeq", options.layers, flags)
+        yield name, run_engine(folder, True)
+        shutil.rmtree(work / "moeq")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
@@ -204,50 +236,13 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=48)
     options = parser.parse_args()
     os.environ.update(ENVIRONMENT)
-    context = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.work)))
-        engines, starts = {}, {}
-        packed: dict[str, Path] = {}
-
-        def add_engine(name: str, *arguments: Any) -> None:
-            engines[name] = stack.enter_context(ProcessPoolExecutor(1, context))
-            starts[name] = engines[name].submit(start, *arguments)
-
-        config = transformers.Qwen3MoeConfig(**SIZES, num_hidden_layers=options.layers)
-        config.save_pretrained(work / "bf16")
-        config.quantization_config = INT4_EXPERTS
-        config.save_pretrained(work / "int4")
-        add_engine("vLLM, bf16", work / "bf16", False)
-        for backend in options.own:
-            add_engine(f"vLLM, int4 on {backend}", work / "int4", False, backend)
-        write_source(work)
-        dense = {f"moeq, with dense layers in {name}": ["--dense", name] for name in options.dense}
-        plain: dict[str, list[str]] = {"moeq, W4AFP8": []}
-        for name, flags in (plain | dense).items():
-            folder = work / str(len(packed))
-            packed[name] = write_packed(work / "source", folder, options.layers, flags)
-            add_engine(name, packed[name], True)
-        failures = {name: error for name, each in starts.items() if (error := each.exception())}
-        for name, error in failures.items():
-            print(f"{name} did not start: {error!r}")
-            engines.pop(name).shutdown()
-
-        print(f"{torch.cuda.get_device_name()}, tokens/s\n")
-        print(f"| Batch | {' | '.join(engines)} |\n{'|--:' * (1 + len(engines))}|")
-        for batch in BATCHES:
-            rates = [each.submit(tokens_per_second, batch).result() for each in engines.values()]
-            cells = " | ".join(f"{rate:,.0f} ({rate / rates[0]:.2f}x)" for rate in rates)
-            print(f"| {batch} | {cells} |", flush=True)
-        answers = {}
-        for name, engine in engines.items():
-            if name in packed:
-                answers[name] = [engine.submit(decode, batch).result() for batch in BATCHES]
-            engine.shutdown()
-        for name, own_answers in answers.items():
-            check(packed[name], own_answers)
-        if failures:
-            raise SystemExit(1)
+    print(f"{torch.cuda.get_device_name()}, tokens/s at the batch sizes {BATCHES}")
+    with tempfile.TemporaryDirectory(dir=options.work) as work:
+        first: list[float] = []
+        for name, rates in run_engines(Path(work), options):
+            first = first or rates
+            cells = (f"{r:,.0f} ({r / base:.2f}x)" for r, base in zip(rates, first, strict=True))
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
