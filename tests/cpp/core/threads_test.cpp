@@ -19,8 +19,11 @@ TEST(Crew, EveryIndexOfEveryLoopRunsOnce) {
     EXPECT_EQ(thread_count(), 3);
     for (int loop = 0; loop < 2000; ++loop) {
       std::vector<int> runs(loop % 9);
-      parallel_for(std::ssize(runs),
-                   [&](int64_t i) { parallel_for(2, [&](int64_t j) { runs[i] += j; }); });
+      parallel_for(std::ssize(runs), [&](int64_t i) {
+        parallel_for(2, [&](int64_t j) {
+          if (j == 1) ++runs[i];
+        });
+      });
       ASSERT_EQ(runs, std::vector(runs.size(), 1));
     }
   });
