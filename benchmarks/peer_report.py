@@ -58,9 +58,9 @@ class Comparison:
         return self.best_peer / self.times[MOEQ] if self.best_peer and MOEQ in self.times else None
 
 
-def _is_of_sm90(results: dict[str, Any]) -> bool:
-    """The records and the targets are those of Hopper's own instructions."""
-    return not results.get("ceilings", {}).get("is_bare")
+def _is_like_the_records(results: dict[str, Any]) -> bool:
+    """The records and the targets are those of an H200, with Hopper's own instructions."""
+    return "H200" in results["machine"] and not results.get("ceilings", {}).get("is_bare")
 
 
 def comparisons(results: dict[str, Any], scheme: str) -> list[Comparison]:
@@ -73,7 +73,7 @@ def comparisons(results: dict[str, Any], scheme: str) -> list[Comparison]:
             if "microseconds" in run:
                 name, time = run["contender"], run["microseconds"]
                 times[name] = min(time, times.get(name, time))
-        if _is_of_sm90(results):
+        if _is_like_the_records(results):
             times |= recorded_times(scheme, cell["model"], cell["tokens"])
         found.append(Comparison(cell["model"], cell["tokens"], cell["floor_microseconds"], times))
     return found
@@ -142,7 +142,8 @@ def report(results: dict[str, Any]) -> str:
         f"{results['machine']}, in microseconds. Means are geometric. moeq and PyTorch are whole "
         "layers, and the others two GEMMs alone.",
         "* Recorded earlier on an H200."
-        + ("" if "H200" in results["machine"] else " This run was on another card."),
+        if _is_like_the_records(results)
+        else "The recorded peers and the targets are left out, as they are an H200's with sm90.",
     ]
     for scheme in dict.fromkeys(cell["scheme"] for cell in results["cells"]):
         cells = comparisons(results, scheme)
@@ -152,7 +153,7 @@ def report(results: dict[str, Any]) -> str:
             "",
             *_table(cells),
             "",
-            *_verdict(scheme, cells, _is_of_sm90(results)),
+            *_verdict(scheme, cells, _is_like_the_records(results)),
         ]
     return "\n".join([*lines, *(f"Failed: {failure}" for failure in failures(results))])
 

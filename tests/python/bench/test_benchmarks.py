@@ -121,6 +121,13 @@ def test_the_best_peer_is_the_fastest_mode_or_record():
     assert "qwen3-30b, 1 tokens, Humming contiguous: it did not compile" in report(results)
 
 
+def test_another_card_is_held_against_the_same_run_alone():
+    text = report(results_at(1.36) | {"machine": "NVIDIA H100"})
+    assert "2.72x the best peer over 15 cells" in text
+    assert "FastDeploy" not in text
+    assert "The target" not in text
+
+
 def test_a_missing_cell_prevents_a_verdict():
     results = results_at(2)
     del results["cells"][-1]["runs"][0]
