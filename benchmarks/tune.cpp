@@ -5,7 +5,8 @@
 //   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
 //
 // The scheme may also be `awq`, as in such checkpoints with groups of 32. It may end in +static,
-// +order, +hadamard512, +bf16 for one expert, or +gpt-oss for that model's function and biases.
+// +order, +hadamard512, +bf16 for one expert, +wide for one in 64 in W8A8, +shared for a shared
+// one in bf16, or +gpt-oss for that model's function and biases.
 // After a number of tokens, a colon leaves out all plans but the chosen one.
 #include <algorithm>
 #include <chrono>
@@ -53,13 +54,15 @@ Buffer upload(const std::vector<T>& values) {
   return buffer;
 }
 
-std::vector<int> random_ids(int64_t tokens, int top_k, int experts) {
+std::vector<int> random_ids(int64_t tokens, int top_k, const LayerLayout& layout) {
+  const int shared = layout.shared_experts();
   std::mt19937 random(2);
-  std::vector<int> all(experts);
+  std::vector<int> all(layout.experts() - shared);
   std::iota(all.begin(), all.end(), 0);
   std::vector<int> ids;
   for (int64_t token = 0; token < tokens; ++token) {
-    std::ranges::sample(all, std::back_inserter(ids), top_k, random);
+    std::ranges::sample(all, std::back_inserter(ids), top_k - shared, random);
+    for (int i = shared; i > 0; --i) ids.push_back(layout.experts() - i);
   }
   return ids;
 }
@@ -136,7 +139,7 @@ void sweep(const LayerLayout& layout, const std::byte* blocks, int64_t tokens, i
   const Buffer x = upload(normal_bf16(tokens * layout.inputs(), 1));
   std::vector<std::byte> result(2 * tokens * layout.outputs());
   const Buffer y = upload(result);
-  const Buffer ids = upload(random_ids(calls * tokens, top_k, layout.experts()));
+  const Buffer ids = upload(random_ids(calls * tokens, top_k, layout));
   const Buffer weights = upload(std::vector<float>(tokens * top_k, 0.125F));
   const Buffer workspace = allocate(
       0, Workspace(layout, tokens * top_k, DType::BFloat16, family_for(0).operand_of).bytes);
@@ -220,23 +223,29 @@ void tune(const std::vector<std::string>& args) {
   const int copies = is_dense ? kDenseCopies : std::stoi(args[3]);
   const BlockLayout usual = layout_of(source, variant == "+gpt-oss" ? kGptOss : ExpertFunction());
   std::vector<BlockLayout> layouts(is_dense ? 1 : copies, usual);
-  const BlockSource floats = {matrix(intermediate, hidden), matrix(intermediate, hidden),
-                              matrix(hidden, intermediate)};
-  if (variant == "+bf16") layouts.back() = layout_of(floats);
-  const LayerLayout layout(layouts);
+  BlockSource wide = {matrix(intermediate, hidden), matrix(intermediate, hidden),
+                      matrix(hidden, intermediate)};
+  int wide_count = variant == "+bf16" || variant == "+shared" ? 1 : 0;
+  if (variant == "+wide") {
+    const Recipe of_wide = Recipe::named(recipe.rotates_all ? "w8a8-rot" : "w8a8");
+    for (const Projection each : kProjections)
+      wide[each] = of_wide.apply(wide[each], each == kDown);
+    wide_count = copies / 64;
+  }
+  std::fill(layouts.end() - wide_count, layouts.end(), layout_of(wide));
+  const LayerLayout layout = LayerLayout(layouts).with_shared(variant == "+shared" ? 1 : 0);
   const int64_t bytes = usual.bytes;
   const Buffer block = host_buffer(layout.largest_block_bytes());
   pack_block(source, usual, block.get(), std::vector<float>(usual.biases(), 0.1F));
-  const Buffer blocks = allocate(0, ((copies - 1) * bytes) + layouts.back().bytes);
+  const Buffer blocks = allocate(0, is_dense ? copies * bytes : layout.bytes());
   for (int i = 0; i < copies; ++i) {
     std::byte* target = blocks.get() + (i * bytes);
     copy(0, target, i == 0 ? block.get() : blocks.get(), bytes);
     if (i > 0) roll_rows(layout.block(0), blocks.get(), target, i);
   }
-  if (layout.is_mixed()) {
-    pack_block(floats, layouts.back(), block.get());
-    copy(0, blocks.get() + layout.offset(copies - 1), block.get(), layouts.back().bytes);
-  }
+  if (layout.is_mixed()) pack_block(wide, layouts.back(), block.get());
+  for (int i = copies - wide_count; i < copies; ++i)
+    copy(0, blocks.get() + layout.offset(i), block.get(), layouts.back().bytes);
 
   std::printf("%s %s %s %s %s: %s\n", args[0].c_str(), args[1].c_str(), args[2].c_str(),
               args[3].c_str(), args[4].c_str(),

@@ -83,15 +83,23 @@ void bind_exchange(nb::module_& module) {
                find_own_slots(state_of(slot_map, loads), rank, borrow("topk_ids", topk_ids),
                               borrow("slot_ids", slot_ids));
              });
-  module.def("choose_experts", [](Tensor logits, std::optional<Tensor> biases, Tensor topk_ids,
-                                  Tensor topk_weights, bool is_sigmoid, int groups, int kept_groups,
-                                  bool normalizes, float least_sum, float factor) {
-    const TensorView view = borrow("logits", logits);
-    choose_experts({is_sigmoid, groups, kept_groups, normalizes, least_sum, factor}, view,
-                   biases ? std::optional(borrow("biases", *biases)) : std::nullopt,
+  module.def("choose_experts",
+             [](Tensor logits, std::optional<Tensor> biases, std::optional<Tensor> shared_logits,
+                std::optional<Tensor> is_padding, Tensor topk_ids, Tensor topk_weights,
+                bool is_sigmoid, int groups, int kept_groups, bool normalizes, float least_sum,
+                float factor, int shared_experts, float shared_weight) {
+               const auto given = [](const char* name, const std::optional<Tensor>& tensor) {
+                 return tensor ? std::optional(borrow(name, *tensor)) : std::nullopt;
+               };
+               const TensorView view = borrow("logits", logits);
+               choose_experts(
+                   {is_sigmoid, groups, kept_groups, normalizes, least_sum, factor, shared_experts,
+                    shared_weight},
+                   {view, given("biases", biases), given("shared_logits", shared_logits),
+                    given("is_padding", is_padding)},
                    borrow("topk_ids", topk_ids), borrow("topk_weights", topk_weights),
                    view.device.is_cuda() ? current_stream(logits, view.device) : nullptr);
-  });
+             });
   module.def("find_places", [](Tensor expert_map, Tensor topk_ids, Tensor local_ids) {
     const TensorView map = borrow("expert_map", expert_map);
     find_places(map, borrow("topk_ids", topk_ids), borrow("local_ids", local_ids),

@@ -115,6 +115,8 @@ void bind_layers(nb::module_& module) {
       .def_prop_ro("addresses",
                    [](const Layer& self) { return pairs_of(self.layout().addresses()); })
       .def_prop_ro("whole_tile_rows", whole_tile_rows)
+      .def_prop_ro("shared_experts",
+                   [](const Layer& self) { return self.layout().shared_experts(); })
       .def_prop_ro("is_mixed", [](const Layer& self) { return self.layout().is_mixed(); })
       .def_prop_ro(
           "activations",
@@ -150,6 +152,7 @@ void bind_layers(nb::module_& module) {
           nb::keep_alive<0, 1>())
       .def_prop_ro("layout", [](const LayerSource& self) { return serialize(self.layout()); })
       .def("shard", &LayerSource::shard, nb::keep_alive<0, 1>())
+      .def("with_shared", &LayerSource::with_shared, nb::keep_alive<0, 1>(), nb::keep_alive<0, 2>())
       .def("subset", &LayerSource::subset, nb::keep_alive<0, 1>())
       .def("read_experts",
            [](const LayerSource& self, const std::vector<int>& experts,

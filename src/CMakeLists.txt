@@ -112,6 +112,7 @@ set(sources
   moe/loading.cpp
   moe/router.cpp
   moe/saving.cpp
+  moe/shared_experts.cpp
 )
 if(with_cuda)
   set(kernels
@@ -135,6 +136,7 @@ if(with_cuda)
     cuda/sm90/gemm_16_bit.cu
     cuda/sm90/gemm_fp8.cu
     cuda/sm90/gemm_int8.cu
+    cuda/sm90/gemm_two_level.cu
     cuda/sm90/gemm_int4_fp8.cu
     cuda/sm90/direct.cu
   )

@@ -61,8 +61,8 @@ struct Cluster {
 
 // How to quantize a checkpoint. What is left empty comes from `config`, or has a default.
 struct Quantization {
-  // Of the routed experts: w4afp8 (the default), w8a8, w4a16, w4a16-asym, w4a8, fp8-block,
-  // fp8-channel, mxfp4 or nvfp4.
+  // Of the routed experts: w4afp8 (the default), w8a8, w4a16, w4a16-asym, w4a8, w4a8-fine,
+  // fp8-block, fp8-channel, mxfp4 or nvfp4.
   std::string scheme{};
   // Of the attention, dense and shared-expert layers. By default they stay as they are.
   std::string dense{};

@@ -3,17 +3,10 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "cuda/runtime/device.hpp"
+#include "moe/memory.hpp"
 #include "routing/arguments.hpp"
 
 namespace moeq {
-namespace {
-
-Buffer allocate_on(Device device, int64_t bytes) {
-  return device.is_cuda() ? cuda::allocate(device.cuda_index, bytes) : host_buffer(bytes);
-}
-
-}  // namespace
 
 LoadedLayer::LoadedLayer(const LayerSource& source, const LoadOptions& options, bool is_empty)
     : layer_(source.layout()),
@@ -40,11 +33,7 @@ LoadedLayer::LoadedLayer(const LayerSource& source, const LoadOptions& options, 
 
   const auto table = std::as_bytes(std::span(layout().addresses()));
   table_ = allocate_on(device, std::ssize(table));
-  if (device.is_cuda()) {
-    cuda::copy(device.cuda_index, table_.get(), table.data(), std::ssize(table));
-  } else {
-    std::ranges::copy(table, table_.get());
-  }
+  copy_with(device, table_.get(), table.data(), std::ssize(table));
 }
 
 int64_t LoadedLayer::workspace_bytes(int64_t tokens, int top_k, DType dtype) const {

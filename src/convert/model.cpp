@@ -126,7 +126,9 @@ const Recipe* Model::recipe_to_apply(const MatrixSource& stored, int layer, int 
   if (recipe == nullptr || !stored.scheme.is_quantized() || calibration_) return recipe;
   // One that has the scheme already would only lose by it.
   Scheme wanted = recipe->scheme_for(as_floats(stored), projection == kDown);
-  if (wanted.weights != WeightType::Fp4) wanted.scale_type = stored.scheme.scale_type;
+  if (wanted.weights != WeightType::Fp4 && !wanted.has_two_levels() &&
+      !stored.scheme.has_two_levels())
+    wanted.scale_type = stored.scheme.scale_type;
   wanted.narrow_scales = stored.scheme.narrow_scales;
   return wanted == stored.scheme ? nullptr : recipe;
 }

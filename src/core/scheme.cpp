@@ -41,6 +41,7 @@ DType Scheme::unquantized_dtype() const {
 std::string Scheme::describe() const {
   if (!is_quantized()) return dtype_name(unquantized_dtype());
   std::string text = type_name(*this) + " " + granularity(*this);
+  if (has_two_levels()) text += " two-level";
   if (zero_points) text += " zero-points";
   if (reordered) text += " reordered";
   if (scaling == ActivationScaling::Static) text += " static";
@@ -66,6 +67,13 @@ void Scheme::require_runnable(int64_t columns) const {
     fail("found ", describe(), " with ", dtype_name(scale_type),
          " scales, expected one-byte scales ",
          "with FP4 weights alone, and those as in MXFP4 or NVFP4, with 16-bit activations");
+  }
+  if (has_two_levels() &&
+      (weights != WeightType::Int4 || group_size != kTwoLevelGroup || group_rows != 1 ||
+       zero_points || reordered || activations != ActivationType::Int8)) {
+    fail("found ", describe(),
+         ", expected two-level scales with symmetric int4 weights in groups of ", kTwoLevelGroup,
+         ", and int8 activations");
   }
   if (narrow_scales && (scale_type != DType::Float16 || !traits_of(weights).is_integer ||
                         activations != ActivationType::Unquantized)) {

@@ -19,6 +19,9 @@ enum class ActivationScaling : std::uint8_t {
 };
 
 inline constexpr int kActivationGroup = 128;
+inline constexpr int kTwoLevelGroup = 32;
+inline constexpr int kLeastMultiplier = 8;
+inline constexpr int kMostMultiplier = 15;
 inline constexpr int kMaxHadamardBlock = 1024;
 
 // With weight w[n,k] = (code[n,k] - zero_point[n,g]) * scale[n,g], a matrix computes
@@ -27,7 +30,8 @@ struct Scheme {
   WeightType weights = WeightType::BFloat16;
   int group_size = 0;  // Inputs that share a scale; 0 for the whole row.
   int group_rows = 1;  // Outputs that share a scale; 0 for all.
-  // With FP4 weights, UInt8 for bare exponents as in MXFP4, or Float8 as in NVFP4.
+  // With FP4 weights, UInt8 for bare exponents as in MXFP4, or Float8 as in NVFP4. With int4
+  // weights, Int8 for two-level scales.
   DType scale_type = DType::BFloat16;
   bool zero_points = false;
   bool reordered = false;  // A group's inputs are named by a table, and are not neighbours.
@@ -47,6 +51,9 @@ struct Scheme {
   [[nodiscard]] DType unquantized_dtype() const;
   // Whether every scale is multiplied by one number for the whole matrix.
   [[nodiscard]] constexpr bool has_tensor_scale() const { return scale_type == DType::Float8; }
+  // Whether a group's scale is an integer of magnitude 8 to 15, times one bf16 number for the row.
+  // A code times that integer is an int8, so a whole row is summed without rescaling.
+  [[nodiscard]] constexpr bool has_two_levels() const { return scale_type == DType::Int8; }
   // Whether quantizing the input takes something that is stored with the matrix.
   [[nodiscard]] bool has_own_input() const {
     return scaling == ActivationScaling::Static || reordered;

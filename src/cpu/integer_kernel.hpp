@@ -8,6 +8,8 @@
 //   kInputsAtOnce           the most whose sums fit into the registers
 //   decode(nibbles)         of 4 bits: the weights in the low nibble of each byte
 //   decode(word, part)      of 8 bits: those of the four weights that this step multiplies
+//   take(multipliers)       if it has that, it is told of kLanes pairs' before their weights, and
+//                           its decode() is also given 4 * half + group
 //   kOffset, kUnit          a weight is (what decode() gives - kOffset) * kUnit
 //   add(sum, weights, x)    one step
 //   kColumnsInOneSum        the most whose products cannot overflow it
@@ -48,6 +50,7 @@ class IntegerKernel {
   using Floats = typename Isa::Floats;
   using Input = InputForGroups<typename Dot::Code, kGroups>;
 
+  static constexpr bool kMultiplies = requires(Dot dot) { dot.take(Ints{}); };
   static constexpr int kStepsPerWord = sizeof(typename Dot::Code);
   static constexpr int kSteps = kStepsPerWord * kTileColumns / 4;
   static constexpr int kSlabs = Dot::kBits / 2;
@@ -133,6 +136,8 @@ class IntegerKernel {
   void for_each_part(const Work& work) {
     const auto in_parts = [&](const std::byte* tile, int64_t column_tile, Prefetcher& prefetcher) {
       for (int pair = 0; pair < kTilePairs; pair += Isa::kLanes) {
+        if constexpr (kMultiplies)
+          dot_.take(load<Ints>(tile + strip_.matrix.scales_offset + (4 * pair)));
         work(tile, column_tile, pair, prefetcher);
       }
     };
@@ -146,7 +151,11 @@ class IntegerKernel {
     prefetcher.advance(Isa::kLanes / 4);
     const auto words = words_of<Isa>(tile + (slab * kSlabBytes), pair, thread);
     unrolled<kSteps / kSlabs / 4>([&](auto i) {
-      if constexpr (Dot::kBits == 4) {
+      if constexpr (kMultiplies) {
+        const int group = (2 * slab) + (i / 2);
+        use(i, (16 * slab) + (4 * i) + thread, dot_.decode(words[i], group),
+            dot_.decode(words[i] >> 4, kTwoLevelGroups + group));
+      } else if constexpr (Dot::kBits == 4) {
         use(i, (16 * slab) + (4 * i) + thread, dot_.decode(words[i]), dot_.decode(words[i] >> 4));
       } else {
         constexpr int kRun = i / kStepsPerWord;

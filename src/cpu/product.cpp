@@ -31,6 +31,18 @@ MOEQ_VECTORIZED void store_codes(std::span<const float> codes, float scale, int 
   }
 }
 
+MOEQ_VECTORIZED void apply_row_scales(const std::byte* stored, std::span<StripSums> sums) {
+  StripSums scales{};
+  for (int pair = 0; pair < kTilePairs; ++pair) {
+    const auto both = at_byte<std::uint32_t>(stored, 0)[pair];
+    scales[pair] = std::bit_cast<float>(both << 16);
+    scales[pair + kTilePairs] = std::bit_cast<float>(both & 0xFFFF0000);
+  }
+  for (StripSums& of_input : sums) {
+    for (int row = 0; row < kTileRows; ++row) of_input[row] *= scales[row];
+  }
+}
+
 // For a known size GCC would inline a string instruction, which is slower to start than the call.
 [[gnu::noinline]] void clear(StripSums* sums, std::size_t count) {
   std::memset(static_cast<void*>(sums), 0, count * sizeof(StripSums));
@@ -39,7 +51,7 @@ MOEQ_VECTORIZED void store_codes(std::span<const float> codes, float scale, int 
 }  // namespace
 
 Product::Product(const MatrixLayout& matrix, Kernels kernels, [[maybe_unused]] bool without_terms)
-    : matrix_(matrix) {
+    : matrix_(matrix), groups_(matrix.groups_per_tile) {
   if (kernels == Kernels::Reference) {
     form_ = Form::PlainFloats;
     kernel_ = multiply_reference;
@@ -53,6 +65,7 @@ Product::Product(const MatrixLayout& matrix, Kernels kernels, [[maybe_unused]] b
   } else if (matrix.scheme.weight_bits() == 4) {
     form_ = Form::Int8;
     kernel_ = avx2 ? multiply_nibbles_avx2 : multiply_nibbles_avx512;
+    if (!avx2) groups_ = groups_once_multiplied(matrix);
     if (avx2 && matrix.groups_per_tile == 1) stream_ = stream_int4_avx2;
   } else {
     form_ = avx2 ? Form::Int16 : Form::Int8;
@@ -67,7 +80,7 @@ TermFormat Product::term_format() const {
   // Of Gaussian values, 7% are below four steps. FP8 has coarser steps of its own.
   const float few_steps = matrix_.scheme.activations == ActivationType::Fp8 ? 2 : 4;
   return {matrix_.column_tiles,
-          {matrix_.groups_per_tile, form_ == Form::Int16},
+          {groups_, form_ == Form::Int16},
           matrix_.ends_in_function ? few_steps : 0};
 }
 
@@ -89,7 +102,7 @@ void Product::prepare(const std::byte* block, std::span<float> values, std::byte
     const float scale = quantize_activations(row, scheme, static_scale);
     reorder(row, input_order_of(matrix_, block));
     term_format().type.visit([&]<class Input>(Input*) {
-      store_codes(padded, scale, matrix_.groups_per_tile, at_byte<Input>(input, 0));
+      store_codes(padded, scale, groups_, at_byte<Input>(input, 0));
     });
     return;
   }
@@ -128,6 +141,8 @@ void Product::multiply(const std::byte* block, int64_t row_tile,
   if (has_terms()) clear(largest_scales, 1);
   run({matrix_, block, row_tile, inputs, sums, has_terms() ? largest_scales : nullptr,
        interleaved.get()});
+  if (matrix_.scheme.has_two_levels() && form_ != Form::PlainFloats)
+    apply_row_scales(block + matrix_.row_scales_offset(row_tile), {sums, inputs.size()});
 }
 
 void Product::multiply_tile(const std::byte* block, int64_t row_tile, int64_t column_tile,

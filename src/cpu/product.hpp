@@ -58,6 +58,7 @@ class Product {
   void run(const Strip& strip) const;
 
   const MatrixLayout& matrix_;
+  int groups_;  // Of a tile, as the kernel takes it.
   Form form_ = Form::PackedFloats;
   bool has_amx_ = false;
   void (*kernel_)(const Strip&) = multiply_floats_portable;

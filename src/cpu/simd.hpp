@@ -133,6 +133,7 @@ struct TileScales {
     const auto for_each_group = [&](const auto& work) {
       for (int group = 0; group < groups_of(matrix); ++group) work(group, scale_index(0, group));
     };
+    if (matrix.scheme.has_two_levels()) return read_multipliers(stored);
     if (matrix.stored_scale_type == DType::BFloat16) {
       for_each_group([&](int group, int first) {
         for (int pair = 0; pair < kTilePairs; pair += Isa::kLanes) {
@@ -160,6 +161,23 @@ struct TileScales {
     for_each_group([&](int group, int first) {
       separate(at_byte<std::int8_t>(tile, matrix.zero_points_offset) + first, zero_points[group]);
     });
+  }
+
+  // A kernel that takes a tile as one group has put them into the weights. The rows' scales are
+  // left to its caller, so that all kernels give the same bits.
+  void read_multipliers(const std::byte* words) {
+    if constexpr (kMaxGroups == 1) {
+      scales[0].fill(1);
+    } else if constexpr (kMaxGroups >= kTwoLevelGroups) {
+      for (int pair = 0; pair < kTilePairs; pair += Isa::kLanes) {
+        const auto word = load<Ints>(words + (4 * pair));
+        unrolled<2 * kTwoLevelGroups>([&](auto i) {
+          const Ints nibble = (word >> (4 * i)) & 15;
+          store(&scales[i % kTwoLevelGroups][pair + (i / kTwoLevelGroups * kTilePairs)],
+                __builtin_convertvector(nibble < 8 ? nibble - 15 : nibble, Floats));
+        });
+      }
+    }
   }
 
   static void read_fp16(const std::byte* bytes, StripSums& rows) {

@@ -38,6 +38,12 @@ struct Strip {
 inline constexpr int kStreams = 3;
 
 inline constexpr int kMaxGroupsPerTile = 8;
+inline constexpr int kTwoLevelGroups = kTileColumns / kTwoLevelGroup;
+
+// AVX-512 and AMX multiply the weights by the lower of two levels, which leaves one group.
+constexpr int groups_once_multiplied(const MatrixLayout& matrix) {
+  return matrix.scheme.has_two_levels() ? 1 : matrix.groups_per_tile;
+}
 
 // An input of the integer kernels is one of these for each tile.
 template <class Code, int kSums>

@@ -45,7 +45,9 @@ class Decoder {
  public:
   using Rows = Ints[kTileRows][kTileColumns / 64];
 
-  explicit Decoder(const MatrixLayout& matrix) : has_nibbles_(matrix.scheme.weight_bits() == 4) {
+  explicit Decoder(const MatrixLayout& matrix)
+      : has_nibbles_(matrix.scheme.weight_bits() == 4),
+        multipliers_offset_(matrix.scheme.has_two_levels() ? matrix.scales_offset : 0) {
     const UnsignedCodes& codes = unsigned_codes_of(matrix);
     // vpermb looks at six bits, so the table repeats, and no mask is needed.
     for (int i = 0; i < 64; ++i)
@@ -65,11 +67,24 @@ class Decoder {
       for (int pair = first_pair; pair < first_pair + 8; ++pair)
         unrolled<2>([&](auto half) { work(pair, half); });
     };
+    const auto nibbles_of = [&](int pair, int half) {
+      const Ints stored = words(half, pair);
+      return __builtin_shufflevector(stored, stored, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7,
+                                     11, 15);
+    };
+    if (multipliers_offset_ != 0) {
+      for_each_half([&](int pair, int half) {
+        const auto* multipliers =
+            at_byte<std::uint8_t>(tile, multipliers_offset_ + (4 * pair) + half);
+        const Ints both = nibbles_of(pair, half);
+        rows[pair][half] = multiplied(both, multipliers[0]);
+        rows[pair + kTilePairs][half] = multiplied(both >> 4, multipliers[2]);
+      });
+      return;
+    }
     if (has_nibbles_) {
       for_each_half([&](int pair, int half) {
-        const Ints stored = words(half, pair);
-        const Ints both = __builtin_shufflevector(stored, stored, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6,
-                                                  10, 14, 3, 7, 11, 15);
+        const Ints both = nibbles_of(pair, half);
         rows[pair][half] = look_up(both);
         rows[pair + kTilePairs][half] = look_up(both >> 4);
       });
@@ -86,7 +101,24 @@ class Decoder {
   }
 
  private:
+  // Two groups, each through the table of its multiplier.
+  static Ints multiplied(Ints nibbles, std::uint8_t multipliers) {
+    static constexpr auto kProducts = [] {
+      std::array<std::array<std::int8_t, kTwoLevelGroup>, 16> tables{};
+      for (int m = 0; m < 16; ++m) {
+        for (int i = 0; i < kTwoLevelGroup; ++i)
+          tables[m][i] = static_cast<std::int8_t>(((i % 16) - 8) * decode_multiplier(m));
+      }
+      return tables;
+    }();
+    const __m512i table =
+        _mm512_inserti32x8(_mm512_castsi256_si512(load<__m256i>(&kProducts[multipliers % 16])),
+                           load<__m256i>(&kProducts[multipliers / 16]), 1);
+    return Ints(_mm512_shuffle_epi8(table, __m512i(nibbles & 0x0F0F0F0F)));
+  }
+
   bool has_nibbles_;
+  int multipliers_offset_;  // 0 without two levels.
   Avx512::Bytes table_{};
 };
 
@@ -250,7 +282,7 @@ void interleave_inputs(const MatrixLayout& matrix, std::span<const std::byte* co
         };
         for (int step = 0; step < kTileColumns / 4; ++step)
           put(block->codes[step], &input.codes[4 * step]);
-        for (int group = 0; group < matrix.groups_per_tile; ++group)
+        for (int group = 0; group < groups_once_multiplied(matrix); ++group)
           put(block->sums[group], &input.sums[group]);
         put(block->scales, &input.scale);
       }
@@ -263,7 +295,7 @@ void interleave_inputs(const MatrixLayout& matrix, std::span<const std::byte* co
 Buffer interleave_for_amx(const MatrixLayout& matrix, std::span<const std::byte* const> inputs) {
   Buffer memory = host_buffer(matrix.column_tiles * ceil_div(std::ssize(inputs), kLanes) *
                               int64_t{sizeof(InputBlock)});
-  auto* interleave = matrix.groups_per_tile == 1
+  auto* interleave = groups_once_multiplied(matrix) == 1
                          ? interleave_inputs<InputForGroups<std::int8_t, 1>>
                          : interleave_inputs<InputForGroups<std::int8_t, kMaxAmxGroups>>;
   interleave(matrix, inputs, at_byte<InputBlock>(memory.get(), 0));
@@ -271,7 +303,7 @@ Buffer interleave_for_amx(const MatrixLayout& matrix, std::span<const std::byte*
 }
 
 void multiply_amx(const Strip& strip) {
-  const int groups = strip.matrix.groups_per_tile;
+  const int groups = groups_once_multiplied(strip.matrix);
   if (groups == 1) return multiply_groups<1>(strip);
   if (groups == 2) return multiply_groups<2>(strip);
   multiply_groups<kMaxAmxGroups>(strip);

@@ -32,6 +32,7 @@ LayerLayout::LayerLayout(const std::vector<BlockLayout>& blocks) {
     append(kind);
   }
   check();
+  find_commonest_kind();
 }
 
 LayerLayout::LayerLayout(std::vector<BlockLayout> kinds, const std::vector<int64_t>& kind_of_each,
@@ -39,11 +40,18 @@ LayerLayout::LayerLayout(std::vector<BlockLayout> kinds, const std::vector<int64
     : kinds_(std::move(kinds)), ranks_(ranks) {
   for (const int64_t kind : kind_of_each) append(kind);
   check();
+  find_commonest_kind();
 }
 
 void LayerLayout::append(int64_t kind) {
   addresses_.push_back({bytes_, kind});
   bytes_ += kinds_.at(kind).bytes;
+}
+
+void LayerLayout::find_commonest_kind() {
+  std::vector<int> counts(kinds_.size());
+  for (const ExpertAddress& address : addresses_) ++counts[address.kind];
+  commonest_kind_ = static_cast<int>(std::ranges::max_element(counts) - counts.begin());
 }
 
 void LayerLayout::check() const {
@@ -96,6 +104,13 @@ LayerLayout LayerLayout::subset(const std::vector<int>& chosen) const {
   // The GPU's planner then expects only this share of a token's choices.
   if (const int ranks = experts() / result.experts(); ranks > 1) result.ranks_ = ranks;
   return result;
+}
+
+LayerLayout LayerLayout::with_shared(int count) && {
+  if (count < 0 || count >= experts())
+    fail("found ", count, " shared experts, expected 0 to ", experts() - 1);
+  shared_experts_ = count;
+  return std::move(*this);
 }
 
 int64_t LayerLayout::offset_for(int place, const LayerLayout& other, int expert) const {

@@ -31,6 +31,9 @@ class LayerLayout {
   [[nodiscard]] LayerLayout in_equal_slots(int slots, int ranks) const;
   // These experts, in this order. One may come several times.
   [[nodiscard]] LayerLayout subset(const std::vector<int>& chosen) const;
+  // The last so many are in every token's last choices. Only the GPU's planner needs to know.
+  [[nodiscard]] LayerLayout with_shared(int count) &&;
+  [[nodiscard]] int shared_experts() const { return shared_experts_; }
   [[nodiscard]] int slots() const { return ranks_ ? experts() : 0; }  // Zero for a whole layer.
   [[nodiscard]] int ranks() const { return ranks_.value_or(1); }
 
@@ -47,6 +50,7 @@ class LayerLayout {
   [[nodiscard]] int64_t largest_block_bytes() const;
   [[nodiscard]] int64_t parameters() const;  // The weights and biases that the blocks stand for.
   [[nodiscard]] bool is_mixed() const { return kinds_.size() > 1; }
+  [[nodiscard]] int commonest_kind() const { return commonest_kind_; }
   [[nodiscard]] bool is_dense() const { return kinds_.front().is_dense(); }
   [[nodiscard]] const ExpertFunction& function() const { return kinds_.front().function; }
   [[nodiscard]] int64_t inputs() const { return kinds_.front().matrices.front().columns; }
@@ -57,11 +61,14 @@ class LayerLayout {
  private:
   void append(int64_t kind);
   void check() const;
+  void find_commonest_kind();
 
   std::vector<BlockLayout> kinds_;
   std::vector<ExpertAddress> addresses_;
   int64_t bytes_ = 0;
   std::optional<int> ranks_;
+  int shared_experts_ = 0;
+  int commonest_kind_ = 0;
 };
 
 }  // namespace moeq

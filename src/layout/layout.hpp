@@ -17,16 +17,20 @@ inline constexpr int64_t kMaxRows = int64_t{1} << 20;
 inline constexpr int kMaxExperts = 2048;
 inline constexpr int kMaxSlotsOfAllRanks = 65536;
 
-//   | tiles, by row tile and then by input | static input scale | input order |
+//   | tiles, by row tile and then by input | row scales | static input scale | input order |
 //
-// Edges are padded with zero codes and zero scales. The last two parts exist only if the scheme has
-// them: one float in 16 bytes, and one int32 per input.
+// Edges are padded with zero codes and zero scales. The last three parts exist only if the scheme
+// has them: bf16 numbers in the order of a tile's scales, one float in 16 bytes, and one int32 per
+// input.
 struct MatrixLayout {
   bool operator==(const MatrixLayout&) const = default;
 
   [[nodiscard]] constexpr int outputs_per_tile() const { return gated ? kTilePairs : kTileRows; }
   [[nodiscard]] constexpr int64_t tile_offset(int64_t row_tile, int64_t column_tile) const {
     return offset + (((row_tile * column_tiles) + column_tile) * tile_bytes);
+  }
+  [[nodiscard]] constexpr int64_t row_scales_offset(int64_t row_tile) const {
+    return tile_offset(row_tiles, 0) + (row_tile * kRowScaleBytes);
   }
 
   Scheme scheme;

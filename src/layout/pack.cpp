@@ -71,12 +71,42 @@ MOEQ_VECTORIZED void get_row(const MatrixLayout& layout, int row, const std::byt
   }
 }
 
+// `scales` are a tile's, which start as zeros.
+void put_scale(DType type, int row, int group, float scale, std::byte* scales) {
+  std::byte* stored = scales + (scale_index(row, group) * dtype_bytes(type));
+  if (type == DType::Int8) {
+    const int bit = multiplier_bit(row, group);
+    scales[bit / 8] |=
+        static_cast<std::byte>(encode_multiplier(static_cast<int>(scale)) << (bit % 8));
+  } else if (dtype_bytes(type) == 1) {
+    *stored = std::byte{float_to_byte_scale(type, scale)};
+  } else {
+    narrow({&scale, 1}, type, stored);
+  }
+}
+
+float get_scale(DType type, int row, int group, const std::byte* scales) {
+  if (type == DType::Int8) {
+    const int bit = multiplier_bit(row, group);
+    return static_cast<float>(
+        decode_multiplier((static_cast<int>(scales[bit / 8]) >> (bit % 8)) & 15));
+  }
+  const std::byte* stored = scales + (scale_index(row, group) * dtype_bytes(type));
+  if (dtype_bytes(type) == 1) return byte_scale_to_float(type, static_cast<std::uint8_t>(*stored));
+  float scale = 0;
+  widen(stored, type, {&scale, 1});
+  return scale;
+}
+
 void pack_row(const QuantizedRows& band, int64_t index, const TileRows& place, int64_t row,
               std::byte* block) {
   const MatrixLayout& layout = place.layout;
   const auto order = input_order_of(layout, block);
   const int64_t width = band.row_bytes() / band.columns;
-  const int64_t scale_bytes = dtype_bytes(layout.stored_scale_type);
+  if (layout.scheme.has_two_levels()) {
+    const auto scale = static_cast<float>(band.tensor_scales[index]);
+    narrow({&scale, 1}, DType::BFloat16, block + place.row_scale_offset(row));
+  }
   for (int64_t column_tile = 0; column_tile < layout.column_tiles; ++column_tile) {
     const int64_t first = column_tile * kTileColumns;
     const int64_t count = std::min<int64_t>(kTileColumns, layout.columns - first);
@@ -97,13 +127,8 @@ void pack_row(const QuantizedRows& band, int64_t index, const TileRows& place, i
       if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
       const int64_t from = (index * band.groups) + place.group(column_tile, group);
       const int to = scale_index(place.tile_row(row), group);
-      const auto scale = static_cast<float>(band.scales[from]);
-      std::byte* stored = tile + layout.scales_offset + (to * scale_bytes);
-      if (scale_bytes == 1) {
-        *stored = std::byte{float_to_byte_scale(layout.stored_scale_type, scale)};
-      } else {
-        narrow({&scale, 1}, layout.stored_scale_type, stored);
-      }
+      put_scale(layout.stored_scale_type, place.tile_row(row), group,
+                static_cast<float>(band.scales[from]), tile + layout.scales_offset);
       if (layout.scheme.zero_points) {
         *at_byte<std::int8_t>(tile, layout.zero_points_offset + to) = band.zero_points[from];
       }
@@ -116,7 +141,9 @@ void unpack_row(const std::byte* block, const TileRows& place, int64_t row, Quan
   const MatrixLayout& layout = place.layout;
   const auto order = input_order_of(layout, block);
   const int64_t width = band.row_bytes() / band.columns;
-  const int64_t scale_bytes = dtype_bytes(layout.stored_scale_type);
+  if (layout.scheme.has_two_levels())
+    band.tensor_scales[index] =
+        bf16_to_float(*at_byte<std::uint16_t>(block, place.row_scale_offset(row)));
   for (int64_t column_tile = 0; column_tile < layout.column_tiles; ++column_tile) {
     const int64_t first = column_tile * kTileColumns;
     const int64_t count = std::min<int64_t>(kTileColumns, layout.columns - first);
@@ -137,14 +164,8 @@ void unpack_row(const std::byte* block, const TileRows& place, int64_t row, Quan
       if (first + (group * kTileColumns / layout.groups_per_tile) >= layout.columns) break;
       const int64_t to = (index * band.groups) + place.group(column_tile, group);
       const int from = scale_index(place.tile_row(row), group);
-      float scale = 0;
-      const std::byte* stored = tile + layout.scales_offset + (from * scale_bytes);
-      if (scale_bytes == 1) {
-        scale = byte_scale_to_float(layout.stored_scale_type, static_cast<std::uint8_t>(*stored));
-      } else {
-        widen(stored, layout.stored_scale_type, {&scale, 1});
-      }
-      band.scales[to] = scale;
+      band.scales[to] = get_scale(layout.stored_scale_type, place.tile_row(row), group,
+                                  tile + layout.scales_offset);
       if (layout.scheme.zero_points) {
         band.zero_points[to] = *at_byte<std::int8_t>(tile, layout.zero_points_offset + from);
       }
@@ -153,6 +174,7 @@ void unpack_row(const std::byte* block, const TileRows& place, int64_t row, Quan
 }
 
 void require_shared_tensor_scales(const QuantizedRows& band, const std::string& name) {
+  if (!band.scheme.has_tensor_scale()) return;
   for (int64_t row = 0; row < std::ssize(band.tensor_scales); ++row) {
     if (band.tensor_scales[row] == band.tensor_scales[row / kTilePairs * kTilePairs]) continue;
     fail(name, ": found fused modules with different tensor scales, expected each to have a ",
@@ -162,7 +184,7 @@ void require_shared_tensor_scales(const QuantizedRows& band, const std::string& 
 
 // Everything from the end of the tiles to the start of the next matrix.
 void pack_input_data(const MatrixSource& source, const MatrixLayout& layout, std::byte* block) {
-  std::fill(block + layout.input_scale_offset, block + round_up(layout.end, kBlockAlignment),
+  std::fill(block + layout.row_scales_offset(0), block + round_up(layout.end, kBlockAlignment),
             std::byte{0});
   if (layout.scheme.scaling == ActivationScaling::Static) {
     *at_byte<float>(block, layout.input_scale_offset) = static_cast<float>(source.input_scale);

@@ -18,15 +18,21 @@ void for_each_run(const BlockLayout& whole, int64_t first_section, const BlockLa
   for (std::size_t index = 0; index < whole.matrices.size(); ++index) {
     const MatrixLayout& from = whole.matrices[index];
     const MatrixLayout& to = shard.matrices[index];
-    if (&from == &whole.last()) {
+    const bool is_down = &from == &whole.last();
+    const int64_t first_row_tile =
+        is_down ? 0 : first_section * kSectionUnits / from.outputs_per_tile();
+    if (is_down) {
       for (int64_t row = 0; row < to.row_tiles; ++row) {
         copy(from.tile_offset(row, first_section), to.tile_offset(row, 0),
              to.column_tiles * to.tile_bytes);
       }
     } else {
-      copy(from.tile_offset(first_section * kSectionUnits / from.outputs_per_tile(), 0), to.offset,
-           to.input_scale_offset - to.offset);
+      copy(from.tile_offset(first_row_tile, 0), to.offset,
+           to.tile_offset(to.row_tiles, 0) - to.offset);
     }
+    if (from.scheme.has_two_levels())
+      copy(from.row_scales_offset(first_row_tile), to.row_scales_offset(0),
+           to.row_tiles * kRowScaleBytes);
     copy(from.input_scale_offset, to.input_scale_offset, to.end - to.input_scale_offset);
   }
 }

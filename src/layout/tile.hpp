@@ -15,6 +15,8 @@
 //
 // Within a group, scales and zero points go pair by pair: row p, then row p + 32. An NVFP4 tile
 // ends in two doubles: the tensor scales of rows 0 to 31, and of the others.
+//
+// Two-level scales are a 32-bit word for each pair: four nibbles of row p, then four of row p + 32.
 #pragma once
 
 #include <cstdint>
@@ -43,6 +45,19 @@ constexpr int code_offset(int bits, int row, int column) {
 constexpr int scale_index(int row, int group) {
   return (group * kTileRows) + (2 * (row % kTilePairs)) + (row / kTilePairs);
 }
+
+// Where the multiplier of a two-level scale lies, in bits from the start of the scales.
+constexpr int multiplier_bit(int row, int group) {
+  return (16 * scale_index(row, 0)) + (4 * group);
+}
+
+// 8 to 15 as themselves, and -15 to -8 as 0 to 7.
+constexpr int encode_multiplier(int multiplier) {
+  return multiplier < 0 ? multiplier + 15 : multiplier;
+}
+constexpr int decode_multiplier(int nibble) { return nibble < 8 ? nibble - 15 : nibble; }
+
+inline constexpr int kRowScaleBytes = 2 * kTileRows;  // Of one row of tiles.
 
 enum class NibbleEncoding : std::uint8_t {
   PlusEight,  // -8 to 7 as 0 to 15.

@@ -15,6 +15,10 @@ struct TileRows {
   [[nodiscard]] constexpr int64_t tile_offset(int64_t row, int64_t column_tile) const {
     return layout.tile_offset(row / layout.outputs_per_tile(), column_tile);
   }
+  [[nodiscard]] constexpr int64_t row_scale_offset(int64_t row) const {
+    return layout.row_scales_offset(row / layout.outputs_per_tile()) +
+           (int64_t{2} * scale_index(tile_row(row), 0));
+  }
   // The row's group that a tile's group is, or lies in.
   [[nodiscard]] constexpr int64_t group(int64_t column_tile, int group_in_tile) const {
     const int64_t column =

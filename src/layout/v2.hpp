@@ -7,6 +7,9 @@ namespace moeq::v2 {
 
 inline constexpr int kVersion = 2;
 
+// Those of all other schemes are as in version 1.
+bool has_new_tiles(const Scheme& scheme);
+
 MatrixLayout lay_out(const Scheme& scheme, int64_t rows, int64_t columns, bool gated);
 
 }  // namespace moeq::v2

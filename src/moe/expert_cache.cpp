@@ -46,8 +46,11 @@ ExpertCache::ExpertCache(std::shared_ptr<const HostExperts> host, int64_t bytes,
   }
   const double nanoseconds_per_byte = fill(rooms);
 
-  const bool is_fixed = misses == Misses::OnCpu;
-  state_.status = to_device(std::vector{caching::Status{.cpu_over_bus = is_fixed ? 0.0F : 1.0F}});
+  if (misses != Misses::Fetched || host_->is_staged()) {
+    service_.emplace(*host_,
+                     misses == Misses::OnCpu ? std::nullopt : std::optional(nanoseconds_per_byte));
+  }
+  state_.status = to_device(std::vector{service_ ? service_->connect(state_) : caching::Status()});
   state_.entries = to_device(rooms.entries);
   state_.homes = to_device(homes);
   state_.rooms = to_device(rooms.rooms);
@@ -56,10 +59,6 @@ ExpertCache::ExpertCache(std::shared_ptr<const HostExperts> host, int64_t bytes,
   state_.own_ids = to_device(std::vector<std::int32_t>(caching::kMaxSharedChoices));
   state_.experts = static_cast<int>(homes.size());
   state_.fading = 1 / (kHalfLife * static_cast<float>(layers_.size()));
-  if (misses != Misses::Fetched || host_->is_staged()) {
-    service_.emplace(*host_, is_fixed ? std::nullopt : std::optional(nanoseconds_per_byte));
-    service_->connect(state_);
-  }
 }
 
 // Queued kernels may still read the host's memory, or wait for its thread.
@@ -107,6 +106,7 @@ caching::Plan ExpertCache::plan_for(int index, const Batch& batch) const {
           .experts = layout.experts(),
           .columns = static_cast<int>(layout.inputs()),
           .first_running = first_experts_[index],
+          .is_long = batch.choices() >= kChoicesOfLongCall * layout.experts(),
           .is_staged = host_->is_staged()};
 }
 
@@ -123,13 +123,12 @@ void ExpertCache::run(int index, Batch batch, const CallArguments& arguments) {
   const std::scoped_lock lock(mutex_);
   void* stream = arguments.stream;
   caching::Plan plan = plan_for(index, batch);
-  const bool is_long = batch.choices() >= kChoicesOfLongCall * plan.experts;
-  plan.is_shared = misses_ != Misses::Fetched && !is_long &&
+  plan.is_shared = misses_ != Misses::Fetched && !plan.is_long &&
                    batch.tokens <= caching::kMaxSharedTokens &&
                    batch.choices() <= caching::kMaxSharedChoices;
   // A capture would have to join the side stream before it ends, which may be after any layer.
   const bool looks_ahead =
-      is_long && index + 1 < std::ssize(layers_) && !plan.is_staged &&
+      plan.is_long && index + 1 < std::ssize(layers_) && !plan.is_staged &&
       !(device_.is_cuda() && cuda::is_being_captured(device_.cuda_index, stream));
   queue(plan, stream);
   queue(caching::Fetch{state_}, stream);

@@ -6,11 +6,11 @@
 
 namespace moeq {
 
-std::optional<cuda::Pinned> memory_shared_with(Device device, int64_t bytes) {
+cuda::Pinned memory_shared_with(Device device, int64_t bytes) {
   const Buffer pages = zeroed_pages(bytes);
-  if (pages == nullptr) return std::nullopt;
-  if (device.is_cuda()) return cuda::pin(device.cuda_index, pages, bytes);
-  return cuda::Pinned{pages, pages.get()};
+  if (pages == nullptr) return {};
+  if (device.is_cuda()) return cuda::pin(device.cuda_index, pages, bytes).value_or(cuda::Pinned());
+  return {pages, pages.get()};
 }
 
 HostExperts::HostExperts(std::vector<LayerLayout> layouts, std::vector<LayerSource> sources,
@@ -25,7 +25,7 @@ HostExperts::HostExperts(std::vector<LayerLayout> layouts, std::vector<LayerSour
 }
 
 bool HostExperts::allocate() {
-  memory_ = memory_shared_with(device_, bytes_).value_or(cuda::Pinned());
+  memory_ = memory_shared_with(device_, bytes_);
   return memory_.memory != nullptr;
 }
 

@@ -10,7 +10,7 @@
 namespace moeq {
 
 // Zeros that the device can reach. Empty if the system refuses.
-std::optional<cuda::Pinned> memory_shared_with(Device device, int64_t bytes);
+cuda::Pinned memory_shared_with(Device device, int64_t bytes);
 
 class HostExperts {
  public:

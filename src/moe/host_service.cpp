@@ -33,7 +33,7 @@ HostService::HostService(const HostExperts& experts, std::optional<double> bus_n
   for (const LayerLayout& layout : experts.layouts())
     values_ = std::max(values_, caching::kMaxSharedTokens * layout.inputs());
   const int64_t bytes = sizeof(caching::Mailbox) + (2 * values_ * sizeof(float));
-  memory_ = memory_shared_with(experts.device(), bytes).value_or(cuda::Pinned());
+  memory_ = memory_shared_with(experts.device(), bytes);
   if (memory_.memory == nullptr)
     fail("found that the system does not pin ", bytes, " more bytes, expected it to");
   mailbox_ = at_byte<caching::Mailbox>(memory_.memory.get(), 0);
@@ -44,10 +44,11 @@ HostService::HostService(const HostExperts& experts, std::optional<double> bus_n
       });
 }
 
-void HostService::connect(caching::State& state) const {
+caching::Status HostService::connect(caching::State& state) const {
   state.mailbox = at_byte<caching::Mailbox>(memory_.on_device, 0);
   state.x = at_byte<float>(memory_.on_device, sizeof(caching::Mailbox));
   state.y = state.x + values_;
+  return {.cpu_over_bus = cpu_over_bus_};
 }
 
 void HostService::serve(const std::stop_token& stop) {

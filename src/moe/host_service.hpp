@@ -15,8 +15,8 @@ class HostService {
   // Without `bus_nanoseconds_per_byte`, the CPU claims to be faster than any bus.
   HostService(const HostExperts& experts, std::optional<double> bus_nanoseconds_per_byte);
 
-  // Enters the mailbox, as the device sees it.
-  void connect(caching::State& state) const;
+  // Enters the mailbox, as the device sees it. Returns the status that the cache starts with.
+  caching::Status connect(caching::State& state) const;
 
  private:
   void serve(const std::stop_token& stop);

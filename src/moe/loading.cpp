@@ -11,6 +11,7 @@
 #include "cuda/families.hpp"
 #include "cuda/rounding/rounder.hpp"
 #include "moe/memory.hpp"
+#include "moe/shared_experts.hpp"
 #include "parallel/shards.hpp"
 #include "routing/arguments.hpp"
 
@@ -171,9 +172,25 @@ std::optional<LayerSource> LayerSource::shard(int rank, int ranks) const {
   if (layout_.is_dense()) fail("found a dense layer, expected experts");
   const IndexRange units = hidden_units_of(layout_, rank, ranks);
   if (units.count == 0) return std::nullopt;
+  const auto open = [whole = open_, units](int expert) { return shard_of(whole(expert), units); };
+  return LayerSource(layout_of_all(layout_.experts(), open).with_shared(layout_.shared_experts()),
+                     open, store_);
+}
+
+std::optional<LayerSource> LayerSource::with_shared(const Model& model,
+                                                    const std::string& module) const {
+  const std::vector<StoredBlock> parts = cut_into_experts(model, module, layout_);
+  if (parts.empty()) return std::nullopt;
+  const int routed = layout_.experts();
+  std::vector<BlockLayout> blocks;
+  for (int expert = 0; expert < routed; ++expert) blocks.push_back(layout_.block(expert));
+  for (const StoredBlock& part : parts) blocks.push_back(part.layout());
   return LayerSource(
-      layout_.experts(),
-      [open = open_, units](int expert) { return shard_of(open(expert), units); }, store_);
+      LayerLayout(blocks).with_shared(static_cast<int>(parts.size())),
+      [open = open_, routed, parts](int expert) {
+        return expert < routed ? open(expert) : parts[expert - routed];
+      },
+      store_);
 }
 
 LayerSource LayerSource::subset(const std::vector<int>& experts) const {

@@ -37,6 +37,10 @@ class LayerSource {
 
   // One rank's hidden units of every expert. It may have none.
   [[nodiscard]] std::optional<LayerSource> shard(int rank, int ranks) const;
+  // The experts, and after them the SwiGLU MLP `module`, cut into experts of their size. None if
+  // the checkpoint has no such matrices, or the experts have another function.
+  [[nodiscard]] std::optional<LayerSource> with_shared(const Model& model,
+                                                       const std::string& module) const;
   // These experts, in this order. One may come several times.
   [[nodiscard]] LayerSource subset(const std::vector<int>& experts) const;
 

@@ -23,31 +23,41 @@ void require_fit(const RoutingRule& rule, int64_t experts, int64_t top_k) {
 
 }  // namespace
 
-void choose_experts(const RoutingRule& rule, const TensorView& logits,
-                    const std::optional<TensorView>& biases, const TensorView& topk_ids,
+void choose_experts(const RoutingRule& rule, const RouterInputs& inputs, const TensorView& topk_ids,
                     const TensorView& topk_weights, void* stream) {
+  const auto& [logits, biases, shared_logits, is_padding] = inputs;
   const Device device = logits.device;
   const auto floats = {DType::BFloat16, DType::Float16, DType::Float32};
   require("logits", logits, device, floats, {kAnySize, kAnySize});
   const int64_t tokens = logits.shape[0];
   const int64_t experts = logits.shape[1];
   if (biases) require("biases", *biases, device, floats, {experts});
-  require("topk_ids", topk_ids, device, {DType::Int64}, {tokens, kAnySize});
-  const int64_t top_k = topk_ids.shape[1];
-  require("topk_weights", topk_weights, device, floats, {tokens, top_k});
+  require("topk_ids", topk_ids, device, {DType::Int32, DType::Int64}, {tokens, kAnySize});
+  require("topk_weights", topk_weights, device, floats, {tokens, topk_ids.shape[1]});
+  if (shared_logits) require("shared_logits", *shared_logits, device, floats, {tokens});
+  if (is_padding) require("is_padding", *is_padding, device, {DType::UInt8}, {tokens});
+  if (rule.shared_experts < 0)
+    fail("found ", rule.shared_experts, " shared experts, expected a count");
+  const int64_t top_k = topk_ids.shape[1] - rule.shared_experts;
   require_fit(rule, experts, top_k);
-  run_step(exchange::ChooseExperts{.rule = rule,
-                                   .tokens = tokens,
-                                   .experts = static_cast<int>(experts),
-                                   .top_k = static_cast<int>(top_k),
-                                   .logits = logits.data,
-                                   .logit_type = logits.dtype,
-                                   .biases = biases ? biases->data : nullptr,
-                                   .bias_type = biases ? biases->dtype : DType::Float32,
-                                   .ids = static_cast<int64_t*>(topk_ids.data),
-                                   .weights = topk_weights.data,
-                                   .weight_type = topk_weights.dtype},
-           device, stream);
+  run_step(
+      exchange::ChooseExperts{
+          .rule = rule,
+          .tokens = tokens,
+          .experts = static_cast<int>(experts),
+          .top_k = static_cast<int>(top_k),
+          .logits = logits.data,
+          .logit_type = logits.dtype,
+          .biases = biases ? biases->data : nullptr,
+          .bias_type = biases ? biases->dtype : DType::Float32,
+          .shared_logits = shared_logits ? shared_logits->data : nullptr,
+          .shared_logit_type = shared_logits ? shared_logits->dtype : DType::Float32,
+          .is_padding = is_padding ? at_byte<std::uint8_t>(is_padding->data, 0) : nullptr,
+          .ids = topk_ids.data,
+          .id_type = topk_ids.dtype,
+          .weights = topk_weights.data,
+          .weight_type = topk_weights.dtype},
+      device, stream);
 }
 
 }  // namespace moeq

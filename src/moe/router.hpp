@@ -6,10 +6,17 @@
 
 namespace moeq {
 
-// From float `logits` [tokens, experts] and `biases` [experts] to int64 ids and float weights, both
-// [tokens, top k], with the best expert first.
-void choose_experts(const RoutingRule& rule, const TensorView& logits,
-                    const std::optional<TensorView>& biases, const TensorView& topk_ids,
+struct RouterInputs {
+  TensorView logits;                 // Float [tokens, experts].
+  std::optional<TensorView> biases;  // Float [experts].
+  // Float [tokens]. Their sigmoids multiply the weights of the shared experts.
+  std::optional<TensorView> shared_logits;
+  std::optional<TensorView> is_padding;  // uint8 [tokens]. Such a token gets the ids -1.
+};
+
+// To integer ids and float weights, both [tokens, top k + shared experts], with the best expert
+// first.
+void choose_experts(const RoutingRule& rule, const RouterInputs& inputs, const TensorView& topk_ids,
                     const TensorView& topk_weights, void* stream);
 
 }  // namespace moeq

@@ -4,8 +4,8 @@
 
 #include "convert/writer.hpp"
 #include "core/error.hpp"
-#include "cuda/runtime/device.hpp"
 #include "formats/common/stored_matrix.hpp"
+#include "moe/memory.hpp"
 #include "routing/arguments.hpp"
 
 namespace moeq {
@@ -54,11 +54,7 @@ class HeldReader final : public Reader {
             .function = layout.function,
             .packed_layout = layout,
             .copy_packed = [device, block, bytes = layout.bytes](std::byte* target) {
-              if (device.is_cuda()) {
-                cuda::copy(device.cuda_index, target, block, bytes);
-              } else {
-                std::copy_n(block, bytes, target);
-              }
+              copy_with(device, target, block, bytes);
             }};
   }
 

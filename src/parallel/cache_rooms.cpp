@@ -11,7 +11,7 @@ namespace {
 struct BlocksOfSize {
   int64_t blocks = 0;
   int64_t rooms = 0;
-  int index = 0;
+  std::uint16_t index = 0;
   int64_t seen = 0;
 };
 
@@ -39,7 +39,7 @@ CacheRooms::CacheRooms(std::span<const LayerLayout> layers, int64_t most_bytes) 
     const int64_t more = std::min(left / size, each.blocks - each.rooms);
     each.rooms += more;
     left -= more * size;
-    each.index = static_cast<int>(rooms.size());
+    each.index = static_cast<std::uint16_t>(rooms.size());
     rooms.push_back({bytes, size});
     bytes += each.rooms * size;
   }

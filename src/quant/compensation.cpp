@@ -17,6 +17,8 @@ void copy_rows(const QuantizedRows& source, int64_t from, int64_t count, Quantiz
   std::copy_n(source.row(from), count * source.row_bytes(), target.row(to));
   const int64_t groups = source.groups;
   std::copy_n(&source.scales[from * groups], count * groups, &target.scales[to * groups]);
+  if (!source.tensor_scales.empty())
+    std::copy_n(&source.tensor_scales[from], count, &target.tensor_scales[to]);
   if (!source.scheme.zero_points) return;
   std::copy_n(&source.zero_points[from * groups], count * groups, &target.zero_points[to * groups]);
 }
@@ -33,7 +35,7 @@ CompensatedMatrix::CompensatedMatrix(const MatrixSource& source, const Scheme& s
     fail(source.name, ": found ", scheme.describe(), ", expected groups of at most ", kPanelColumns,
          " for calibrated rounding");
   }
-  if (searches_each_panel()) {
+  if (searches_each_panel() && !scheme.has_two_levels()) {
     std::ranges::fill(rounded_->scales, scale_of_zeros(scheme.scale_type, rounding));
     return;
   }
@@ -92,9 +94,12 @@ void CompensatedMatrix::round_panel(const Panel& panel, std::span<float> weights
   const auto place_of_step = [&](int64_t row) {
     return (row * target.groups) + (panel[0] / length);
   };
+  const bool has_two_levels = scheme().has_two_levels();
   std::vector<Step> steps(target.rows);
   for (int64_t row = 0; row < target.rows; ++row) {
-    steps[row].scale = static_cast<float>(target.scales[place_of_step(row)]);
+    steps[row].scale =
+        static_cast<float>(has_two_levels ? kLeastMultiplier * target.tensor_scales[row]
+                                          : target.scales[place_of_step(row)]);
     if (scheme().zero_points) steps[row].zero_point = target.zero_points[place_of_step(row)];
   }
   std::vector<std::uint8_t> codes(target.rows * count);
@@ -104,7 +109,9 @@ void CompensatedMatrix::round_panel(const Panel& panel, std::span<float> weights
     fail(plain_.name, ": found NaN or Inf while compensating errors, expected finite values");
   }
   for (int64_t row = 0; row < target.rows; ++row) {
-    if (searches) target.scales[place_of_step(row)] = steps[row].scale;
+    if (searches)
+      target.scales[place_of_step(row)] =
+          steps[row].scale / (has_two_levels ? target.tensor_scales[row] : 1);
     if (scheme().zero_points)
       target.zero_points[place_of_step(row)] = static_cast<std::int8_t>(steps[row].zero_point);
     std::uint8_t* of_row = target.row(row);
@@ -126,7 +133,8 @@ MatrixSource CompensatedMatrix::result() const {
   if (scheme().scaling == ActivationScaling::Static) {
     const float limit = full_scale(scheme().activations) / static_headroom();
     // Inputs that were all zero still need a scale, and this is the least that fp16 has.
-    matrix.input_scale = round_to(scheme().scale_type, std::max(largest_input_ / limit, 0x1p-24F));
+    const DType type = scheme().has_two_levels() ? DType::BFloat16 : scheme().scale_type;
+    matrix.input_scale = round_to(type, std::max(largest_input_ / limit, 0x1p-24F));
   }
   matrix.read = [rounded = rounded_](int64_t first, int64_t count) {
     QuantizedRows band(rounded->scheme, count, rounded->columns);

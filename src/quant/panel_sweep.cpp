@@ -92,7 +92,9 @@ Outcome sweep_with_best_steps(const Problem& problem, const PanelLanes& weights,
     for (std::size_t j = 0; j < count; ++j) row[j] = weights[j][lane];
     const float largest = largest_magnitude(row);
     if (largest == 0) continue;
-    const auto found = ScaleSearch<VectorLanes>(row, largest, scheme, rounding).candidates();
+    const auto found = ScaleSearch<VectorLanes>(row, largest, scheme, rounding,
+                                                steps.scale[lane] / kLeastMultiplier)
+                           .candidates();
     for (int i = 0; i < kCandidates; ++i) {
       candidates[i].scale[lane] = found[i].scale;
       candidates[i].zero_point[lane] = found[i].zero_point;

@@ -15,7 +15,8 @@ struct PanelSweep {
   Scheme scheme;
   Rounding rounding = Rounding::Search;
   // If so, each candidate for a row's step gets a whole sweep, since what a scale costs shows only
-  // once the errors are carried. A row of zeros keeps the step that it comes with.
+  // once the errors are carried. A row of zeros keeps the step that it comes with. With two levels
+  // that is the least multiple of the row's scale.
   bool searches = false;
   int64_t rows = 0;
   int columns = 0;

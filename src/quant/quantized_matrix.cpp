@@ -39,7 +39,7 @@ QuantizedRows::QuantizedRows(const Scheme& scheme, int64_t rows, int64_t columns
   codes.resize(rows * row_bytes());
   scales.resize(rows * groups);
   if (scheme.zero_points) zero_points.resize(rows * groups);
-  if (scheme.has_tensor_scale()) tensor_scales.resize(rows);
+  if (scheme.has_tensor_scale() || scheme.has_two_levels()) tensor_scales.resize(rows);
 }
 
 int64_t QuantizedRows::row_bytes() const {

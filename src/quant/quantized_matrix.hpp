@@ -36,7 +36,9 @@ struct QuantizedRows {
   // own, and only in double does such a number come back to the last bit.
   std::vector<double> scales;
   std::vector<std::int8_t> zero_points;  // Likewise, or empty.
-  std::vector<double> tensor_scales;     // [rows], since matrices may be stacked; or empty.
+  // [rows], or empty. They multiply the scales: NVFP4's tensor scale, which stacked matrices do not
+  // share, or the upper level of two.
+  std::vector<double> tensor_scales;
 };
 
 // Matrices are read in bands of this many rows, so that no step holds a whole one and all cores can

@@ -17,13 +17,16 @@ constexpr auto kAInt8 = ActivationType::Int8;
 constexpr auto kAFp8 = ActivationType::Fp8;
 
 // clang-format off
-constexpr std::array<std::pair<const char*, Recipe>, 9> kRecipes = {{
+constexpr std::array<std::pair<const char*, Recipe>, 10> kRecipes = {{
     {"w4afp8", {.scheme = {.weights = kInt4, .group_size = 128, .activations = kAFp8},
                 .hadamard_block = 0}},
     {"w8a8", {.scheme = {.weights = WeightType::Int8, .activations = kAInt8}, .hadamard_block = 0}},
     {"w4a16", {{.weights = kInt4, .group_size = 128}}},
     {"w4a16-asym", {{.weights = kInt4, .group_size = 128, .zero_points = true}}},
     {"w4a8", {{.weights = kInt4, .group_size = 128, .activations = kAInt8}}},
+    {"w4a8-fine", {.scheme = {.weights = kInt4, .group_size = kTwoLevelGroup,
+                              .scale_type = DType::Int8, .activations = kAInt8},
+                   .hadamard_block = 0, .rotates_all = true}},
     {"fp8-block", {{.weights = kFp8, .group_size = 128, .group_rows = 128, .activations = kAFp8,
                     .scaling = ActivationScaling::PerGroup}}},
     {"fp8-channel", {{.weights = kFp8, .activations = kAFp8}}},
@@ -46,7 +49,9 @@ Recipe unrotated(std::string key, const std::string& name) {
   for (const auto& [known, recipe] : kRecipes) {
     if (key == known) return recipe;
     for (const int size : {16, 32, 64, 128}) {
-      if (recipe.scheme.weights != kInt4 || key != concat(known, "-g", size)) continue;
+      if (recipe.scheme.weights != kInt4 || recipe.scheme.has_two_levels() ||
+          key != concat(known, "-g", size))
+        continue;
       Recipe grouped = recipe;
       grouped.scheme.group_size = size;
       return grouped;
@@ -78,7 +83,7 @@ Scheme Recipe::scheme_for(const MatrixSource& source, bool is_down) const {
   } else if (rotates_all) {
     target.hadamard_block = default_hadamard_block(source.columns);
   }
-  if (scheme.weights == WeightType::Fp4) return target;
+  if (scheme.weights == WeightType::Fp4 || scheme.has_two_levels()) return target;
   // Our own scales are bf16, LLM Compressor's have the dtype of the model, and FastDeploy's are
   // fp32.
   if (rounding != Rounding::Search) target.scale_type = source.scheme.unquantized_dtype();

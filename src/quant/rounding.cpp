@@ -21,6 +21,25 @@ MOEQ_VECTORIZED void round_codes(const RoundingRule& rule, std::span<float> weig
   rule.round(weights, step, codes);
 }
 
+// `weights` is the row, rotated.
+MOEQ_VECTORIZED void round_in_two_levels(const RoundingRule& rule, std::span<float> weights,
+                                         int64_t row, QuantizedRows& target) {
+  const float row_scale = row_scale_for(largest_magnitude(weights));
+  target.tensor_scales[row] = row_scale;
+  for (int64_t group = 0; group < target.groups; ++group) {
+    const int64_t begin = group * kTwoLevelGroup;
+    const auto part =
+        weights.subspan(begin, std::min<int64_t>(kTwoLevelGroup, target.columns - begin));
+    const float largest = largest_magnitude(part);
+    const Step step =
+        largest == 0 || !is_finite(row_scale)
+            ? Step{kLeastMultiplier * row_scale}
+            : ScaleSearch<VectorLanes>(part, largest, rule.scheme, rule.rounding, row_scale).best();
+    target.scales[(row * target.groups) + group] = step.scale / row_scale;
+    if (is_finite(row_scale)) rule.round(part, step, target.row(row) + begin);
+  }
+}
+
 // Quantizes the rows that share scales, starting at `first`. `weights` is scratch space for them.
 void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding,
                    std::span<float> weights, QuantizedRows& target) {
@@ -32,6 +51,7 @@ void quantize_rows(const QuantizedRows& source, int64_t first, Rounding rounding
     rotate(weights.subspan(row * columns, columns), scheme.hadamard_block);
   }
   const RoundingRule rule(scheme, rounding, source.scheme.unquantized_dtype());
+  if (scheme.has_two_levels()) return round_in_two_levels(rule, weights, first, target);
   const int64_t length = scheme.group_length(columns);
   for (int64_t group = 0; group < target.groups; ++group) {
     const int64_t begin = group * length;
@@ -68,6 +88,10 @@ bool can_produce(const Scheme& scheme, Rounding rounding) {
 
 MatrixSource quantized(MatrixSource source, const Scheme& scheme, Rounding rounding) {
   in_context(source.name, [&] { scheme.require_runnable(source.columns); });
+  if (scheme.has_two_levels() && rounding != Rounding::Search) {
+    fail(source.name,
+         ": found two-level scales with another rounding or format, expected moeq's own of both");
+  }
   if (!can_produce(scheme, rounding)) {
     fail(source.name, ": this rounding does not produce ", scheme.describe());
   }

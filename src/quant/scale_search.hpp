@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <span>
 
 #include "core/any_processor.hpp"
@@ -43,14 +44,22 @@ constexpr float scale_of_zeros(DType dtype, Rounding rounding) {
   return stored_scale(rounding == Rounding::Search ? 0x1p-126F : 0.0F, dtype);
 }
 
+// The upper of two levels. The group with the row's largest weight then has about the step that
+// suits it at the greatest multiplier.
+constexpr float row_scale_for(float largest) {
+  return stored_scale(largest * (0.95F / (8 * kMostMultiplier)), DType::BFloat16);
+}
+
 // Of a group whose largest magnitude is finite and not zero.
 template <class Lanes>
 class ScaleSearch {
  public:
+  // With two levels, the candidates are all the multiples of `row_scale` that there are.
   MOEQ_ANY_PROCESSOR ScaleSearch(std::span<const float> group, float largest, const Scheme& scheme,
-                                 Rounding rounding)
+                                 Rounding rounding, float row_scale = 0)
       : group_(group),
         largest_(largest),
+        row_scale_(row_scale),
         scale_type_(scheme.scale_type),
         lowest_code_(lowest_int4_code(rounding)),
         trials_(scheme.zero_points ? trials_with_zero_points() : symmetric_trials(rounding)) {}
@@ -58,14 +67,18 @@ class ScaleSearch {
   // The steps worth trying, from one that clips no weight to one that clips several.
   [[nodiscard]] MOEQ_ANY_PROCESSOR std::array<Step, kCandidates> candidates() const {
     std::array<Step, kCandidates> steps;
-    for (int i = 0; i < kCandidates; ++i)
-      steps[i] = {stored_scale(largest_ / trials_[i].factor, scale_type_), trials_[i].zero_point};
+    for (int i = 0; i < kCandidates; ++i) {
+      steps[i] = {has_two_levels() ? std::copysign(multiple(i), trials_[i].factor)
+                                   : stored_scale(largest_ / trials_[i].factor, scale_type_),
+                  trials_[i].zero_point};
+    }
     return steps;
   }
 
   // The candidate with the least squared error, once each is refitted to the codes that it gives.
   [[nodiscard]] MOEQ_ANY_PROCESSOR Step best() const {
     const std::array<Fit, kCandidates> fits = fit_all();
+    if (has_two_levels()) return best_as_it_is(fits);
     Step best;
     float best_gain = -1.0F;
     for (int i = 0; i < kCandidates; ++i) {
@@ -98,6 +111,27 @@ class ScaleSearch {
     float code_squared = 0.0F;
   };
 
+  [[nodiscard]] constexpr bool has_two_levels() const { return scale_type_ == DType::Int8; }
+  [[nodiscard]] constexpr float multiple(int candidate) const {
+    static_assert(kMostMultiplier - kLeastMultiplier + 1 == kCandidates);
+    return static_cast<float>(kLeastMultiplier + candidate) * row_scale_;
+  }
+
+  [[nodiscard]] MOEQ_ANY_PROCESSOR Step
+  best_as_it_is(const std::array<Fit, kCandidates>& fits) const {
+    int best = 0;
+    float best_gain = 0.0F;
+    for (int i = 0; i < kCandidates; ++i) {
+      const float scale = 1 / trials_[i].factor;
+      const float gain = scale * ((2 * fits[i].weight_times_code) - (scale * fits[i].code_squared));
+      if (gain > best_gain) {
+        best_gain = gain;
+        best = i;
+      }
+    }
+    return candidates()[best];
+  }
+
   [[nodiscard]] MOEQ_ANY_PROCESSOR Trials trials_with_zero_points() const {
     // How many steps the group's range may span.
     constexpr Distances kSpans = {14.5F, 15.0F, 15.5F, 16.0F, 16.6F, 17.3F, 18.0F, 19.0F};
@@ -125,6 +159,7 @@ class ScaleSearch {
     for (int i = 0; i < kCandidates; ++i) {
       float distance = lowest_code_ == -8 ? kWithSixteenCodes[i] : kWithFifteenCodes[i];
       if (group_.size() > kSearchChunk) distance = kInLongGroups[i];
+      if (has_two_levels()) distance = largest_ / multiple(i);
       trials[i] = {flips ? -distance : distance};
     }
     return trials;
@@ -191,6 +226,7 @@ class ScaleSearch {
 
   std::span<const float> group_;
   float largest_;
+  float row_scale_;
   DType scale_type_;
   int lowest_code_;
   Trials trials_;

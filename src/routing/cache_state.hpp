@@ -13,7 +13,8 @@ inline constexpr int kMaxSharedChoices = 4096;
 // Of one expert. Those of all layers are numbered through.
 struct alignas(16) Entry {
   int room = -1;  // Among those of its size.
-  int size = 0;
+  std::uint16_t size = 0;
+  bool is_passing = false;  // A long call fetched it, and no short one has used it since.
   std::uint32_t last_call = 0;
   float use = 0;  // As of that call: the shares of earlier calls' tokens that took it, fading.
 };

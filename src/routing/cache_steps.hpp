@@ -38,11 +38,11 @@ struct Scratch {
 
 // The larger rank has the larger value. Floats that are not negative compare as their bits do.
 //
-//   | 1: is preferred | 31: value | 31: index |
-constexpr int64_t ranked(bool is_preferred, std::int32_t value, int index) {
-  return (int64_t{is_preferred} << 62) | (int64_t{value} << 31) | index;
+//   | 2: preference | 31: value | 30: index |
+constexpr int64_t ranked(int preference, std::int32_t value, int index) {
+  return (int64_t{preference} << 61) | (int64_t{value} << 30) | index;
 }
-constexpr int index_in(int64_t rank) { return static_cast<int>(rank & INT32_MAX); }
+constexpr int index_in(int64_t rank) { return static_cast<int>(rank & ((1 << 30) - 1)); }
 
 template <class Team>
 MOEQ_ANY_PROCESSOR void await_host(const State& state, std::uint32_t* flag, const Team& team) {
@@ -112,13 +112,14 @@ struct Plan {
       Entry entry = state.entries[first + e];
       entry.use = use_of(entry, scratch.call);
       entry.last_call = scratch.call;
+      entry.is_passing = entry.is_passing && is_long;
       // So a long prompt counts as much as one token, and does not sweep the cache.
       if (!is_ahead)
         entry.use += static_cast<float>(scratch.rows[e]) / static_cast<float>(batch.tokens);
       state.entries[first + e] = entry;
       team.add(&scratch.needed);
       if (entry.room >= 0) continue;
-      scratch.misses[e] = ranked(false, std::bit_cast<std::int32_t>(entry.use), e);
+      scratch.misses[e] = ranked(0, std::bit_cast<std::int32_t>(entry.use), e);
       team.add(&scratch.missed);
     }
     team.sync();
@@ -135,9 +136,12 @@ struct Plan {
       const Entry entry = state.entries[index];
       const bool is_needed = index >= first_running && index < first + experts &&
                              (index < first || scratch.rows[index - first] > 0);
-      const int64_t rank =
-          ranked(spares_later_layers && index < first,
-                 INT32_MAX - std::bit_cast<std::int32_t>(use_of(entry, scratch.call)), index);
+      // A long call streams through a few rooms. So every layer keeps its share of the others, and
+      // the bus has work while each computes.
+      const int preference =
+          (is_long && entry.is_passing ? 2 : 0) + (spares_later_layers && index < first ? 1 : 0);
+      const int64_t rank = ranked(
+          preference, INT32_MAX - std::bit_cast<std::int32_t>(use_of(entry, scratch.call)), index);
       if (entry.room >= 0 && entry.size == size && !is_needed && rank > best) best = rank;
     }
     return best;
@@ -178,6 +182,7 @@ struct Plan {
       if (candidate == victim) {
         const Rooms rooms = state.rooms[size];
         state.entries[index].room = loser.room;
+        state.entries[index].is_passing = is_long;
         state.entries[index_in(victim)].room = -1;
         state.copies[fetched] = {state.homes[index].offset, rooms.offset_of(loser.room),
                                  rooms.bytes};
@@ -242,6 +247,7 @@ struct Plan {
   int experts = 0;
   int columns = 0;
   int first_running = 0;   // Of the layer that runs while these are fetched, which may be this one.
+  bool is_long = false;    // Whether the call is taken to need all experts of every layer.
   bool is_ahead = false;   // Whether the layer's ids are not known yet, so that it may need all.
   bool is_shared = false;  // With the CPU.
   bool is_staged = false;  // Whether the host must first read a miss from its file.

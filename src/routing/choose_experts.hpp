@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "core/any_processor.hpp"
+#include "core/batch.hpp"
 #include "layout/layout.hpp"
 #include "routing/elements.hpp"
 
@@ -26,6 +27,9 @@ struct RoutingRule {
       false;  // The weights are divided by their sum, or by `least_sum` if it is less.
   float least_sum = 0;
   float factor = 1;
+  // Every token also gets so many ids after those of the experts, with this weight.
+  int shared_experts = 0;
+  float shared_weight = 1;
 };
 
 namespace exchange {
@@ -49,6 +53,8 @@ struct ChooseExperts {
     const auto bits = static_cast<int>(key >> 32);
     return std::bit_cast<float>(bits < 0 ? bits ^ INT32_MAX : bits);
   }
+
+  static MOEQ_ANY_PROCESSOR float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
 
   // Each lane holds the keys of every kLanes-th expert.
   template <class Team>
@@ -94,6 +100,8 @@ struct ChooseExperts {
 
   template <class Team>
   MOEQ_ANY_PROCESSOR void operator()(int64_t token, const Team& team) const {
+    const int64_t first = token * (top_k + rule.shared_experts);
+    if (is_padding != nullptr && is_padding[token]) return skip(first, team);
     const auto logit = [&](int expert) {
       return load_float(logits, logit_type, (token * experts) + expert);
     };
@@ -110,7 +118,7 @@ struct ChooseExperts {
       total = team.sum(total);
     }
     const auto score = [&](float of_logit) {
-      return rule.is_sigmoid ? 1 / (1 + std::exp(-of_logit)) : std::exp(of_logit - largest) / total;
+      return rule.is_sigmoid ? sigmoid(of_logit) : std::exp(of_logit - largest) / total;
     };
     // Otherwise the logits are in the same order.
     if (biases != nullptr || rule.kept_groups < rule.groups) {
@@ -121,25 +129,50 @@ struct ChooseExperts {
     }
     if (rule.kept_groups < rule.groups) drop_groups(keys);
 
-    int64_t* own_ids = ids + (token * top_k);
     int64_t last = INT64_MAX;
     int first_own = 0;  // Usually a lane's only one. From memory it would take a microsecond.
     for (int choice = 0; choice < top_k; ++choice) {
       last = keys.best_below(last, 0, experts);
       if (choice == team.lane) first_own = index_of(last);
-      if (choice % Team::kLanes == team.lane) own_ids[choice] = index_of(last);
+      if (choice % Team::kLanes == team.lane) store_id(first + choice, index_of(last));
     }
     const float first_weight = score(logit(first_own));
     const auto weight = [&](int choice) {
-      return choice == team.lane ? first_weight : score(logit(static_cast<int>(own_ids[choice])));
+      return choice == team.lane ? first_weight : score(logit(load_id(first + choice)));
     };
     float sum = 0;
     for (int choice = team.lane; choice < top_k; choice += Team::kLanes) sum += weight(choice);
     sum = rule.normalizes ? std::max(team.sum(sum), rule.least_sum) : 1;
     for (int choice = team.lane; choice < top_k; choice += Team::kLanes) {
-      store_float(weights, weight_type, (token * top_k) + choice,
-                  weight(choice) / sum * rule.factor);
+      store_float(weights, weight_type, first + choice, weight(choice) / sum * rule.factor);
     }
+    for (int shared = team.lane; shared < rule.shared_experts; shared += Team::kLanes) {
+      const float gate = shared_logits == nullptr
+                             ? 1
+                             : sigmoid(load_float(shared_logits, shared_logit_type, token));
+      store_id(first + top_k + shared, experts + shared);
+      store_float(weights, weight_type, first + top_k + shared, gate * rule.shared_weight);
+    }
+  }
+
+  template <class Team>
+  MOEQ_ANY_PROCESSOR void skip(int64_t first, const Team& team) const {
+    for (int choice = team.lane; choice < top_k + rule.shared_experts; choice += Team::kLanes) {
+      store_id(first + choice, -1);
+      store_float(weights, weight_type, first + choice, 0.0F);
+    }
+  }
+
+  MOEQ_ANY_PROCESSOR void store_id(int64_t choice, int id) const {
+    if (id_type == DType::Int64) {
+      static_cast<int64_t*>(ids)[choice] = id;
+    } else {
+      static_cast<int*>(ids)[choice] = id;
+    }
+  }
+
+  [[nodiscard]] MOEQ_ANY_PROCESSOR int load_id(int64_t choice) const {
+    return Batch{.ids = ids, .id_type = id_type}.expert_of(choice, experts);
   }
 
   RoutingRule rule;
@@ -150,7 +183,11 @@ struct ChooseExperts {
   DType logit_type = DType::Float32;
   const void* biases = nullptr;  // Or none.
   DType bias_type = DType::Float32;
-  int64_t* ids = nullptr;
+  const void* shared_logits = nullptr;  // Or none.
+  DType shared_logit_type = DType::Float32;
+  const std::uint8_t* is_padding = nullptr;  // Or none.
+  void* ids = nullptr;
+  DType id_type = DType::Int64;
   void* weights = nullptr;
   DType weight_type = DType::Float32;
 };

@@ -19,6 +19,18 @@ os.environ.update(
 )
 
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+LOG_CHOICES = """
+import wrapt
+
+@wrapt.when_imported("moeq._torch.routing")
+def log(module):
+    def logged(plain, _, arguments, settings):
+        with open({log!r}, "a") as file:
+            print(arguments[4].shared_experts, file=file)
+        return plain(*arguments, **settings)
+
+    wrapt.wrap_function_wrapper(module, "choose_experts", logged)
+"""
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 10000.0,
@@ -57,7 +69,21 @@ def tiny(tmp_path):
 def at_start(tmp_path, monkeypatch):
     """Makes each of a server's processes run some code first."""
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    return (tmp_path / "sitecustomize.py").write_text
+
+    def add(code):
+        with (tmp_path / "sitecustomize.py").open("a") as file:
+            file.write(code)
+
+    return add
+
+
+@pytest.fixture
+def routed_choices(at_start, tmp_path):
+    """Returns a function that gives how many shared experts moeq's top k has ever appended."""
+    log = tmp_path / "choices"
+    log.touch()
+    at_start(LOG_CHOICES.format(log=str(log)))
+    return lambda: {*map(int, log.read_text().split())}
 
 
 @pytest.fixture

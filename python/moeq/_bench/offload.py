@@ -15,7 +15,7 @@ from moeq._bench.experts import CheckedLayer
 from moeq._bench.routings import Routing
 from moeq._bench.workloads import Workload
 from moeq._torch import offload, ops
-from moeq._torch.cached import CachedExperts
+from moeq._torch.cached import CachedExperts, behind_cache
 from moeq._torch.graphs import capture
 
 ROUTINGS = ["uniform", "zipf", "granite"]
@@ -105,11 +105,8 @@ class Stack:
         return workload.top_k * self._expert_bytes / statistics.median(map(self._seconds, calls))
 
     def _cached(self, share: float, mode: str) -> list[CachedExperts]:
-        cache = _core.ExpertCache(self._host, int(share * self.total_bytes), _MODES[mode])
-        return [
-            CachedExperts(self._layout, n, self._host, cache, self._device)
-            for n in range(self.layers)
-        ]
+        layouts, size = [self._layout] * self.layers, int(share * self.total_bytes)
+        return behind_cache(layouts, self._host, size, _MODES[mode], self._device)
 
     def _inputs(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         x = torch.randn(tokens, self._workload.hidden, device=self._device).bfloat16()

@@ -118,6 +118,7 @@ class Answerer:
             decoding=self._decoding,
             gpu_memory=options.gpu_memory,
             cpu_assist=options.cpu_assist,
+            fuse_shared_experts=is_one_gpu,
         )
         self.tokenizer = load_tokenizer(self.folder)
         self.prints = parallel is None or dist.get_rank() == 0

@@ -7,6 +7,7 @@ _SCHEMES = {
     "w4a16": "4-bit weights and 16-bit activations, which most other engines load",
     "w4a16-asym": "the same with zero points: a little larger, and more accurate",
     "w4a8": "4-bit weights and int8 activations, which a CPU computes exactly",
+    "w4a8-fine": "the same with a scale for every 32 weights, which loses the least",
     "fp8-block": "FP8 with a scale for each 128 x 128 weights, as DeepSeek publishes",
     "fp8-channel": "FP8 with a scale for each row, which every engine loads",
     "mxfp4": "FP4 in groups of 32, as gpt-oss has it, with 16-bit activations",

@@ -11,11 +11,13 @@ from moeq._torch.offload import Offload
 class Placer:
     """The engine first announces all layers, then loads its floats, and then asks for each."""
 
-    def __init__(self, asked: Offload, share_of_gpu: float) -> None:
+    def __init__(self, asked: Offload, share_of_gpu: float, ranks_on_host: int) -> None:
         self.asked = asked
         self.sources: dict[int, _core.LayerSource] = {}
         self.unread_bytes = 0  # Of the quantized linear layers that are still to come.
         self._share_of_gpu = share_of_gpu
+        # The ranks pin at the same time, and each would count on the same free memory.
+        self._pinnable = offload.pinnable_bytes() // ranks_on_host
         self._cached: dict[int, torch.nn.Module] | None = None
 
     def experts(self, layer: int, top_k: int, device: torch.device) -> torch.nn.Module:
@@ -40,4 +42,6 @@ class Placer:
         size = self.asked.cache_bytes(layouts, top_k, dense, usable, reserve=usable // 4)
         if size is None:
             return {}
-        return dict(zip(layers, self.asked.read(sources, size, device), strict=True))
+        return dict(
+            zip(layers, self.asked.read(sources, size, device, self._pinnable), strict=True)
+        )

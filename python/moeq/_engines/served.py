@@ -21,6 +21,7 @@ from moeq._sources import (
     whole_model,
 )
 from moeq._terminal import one_line
+from moeq._torch import ops
 from moeq._torch.devices import check_device, follow_thread_setting
 from moeq._torch.modules import Linear
 from moeq._torch.tensors import read_as_floats, read_tensor
@@ -97,6 +98,7 @@ class ServedCheckpoint:
         self._floats = [name for name in inventory.tensors if name not in unused]
         self._taken: set[str] = set()  # The linear modules that moeq runs.
         self._expanded: list[str] = []
+        self._with_shared: dict[int, _core.LayerSource] = {}
         self._layers: set[int | None] = set()  # That this rank has.
 
     @classmethod
@@ -104,6 +106,10 @@ class ServedCheckpoint:
         # An engine may have turned a name into its cached folder, and kept the revision.
         place = place if could_be_hub_name(model) else Place()
         return cls(find_checkpoint(model, place, whole_model(quantization)), quantization)
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        return self._model.sparse_layers
 
     def take_linear(self, name: str) -> list[str]:
         """The modules in one of the engine's linear layers, or none if it gets floats."""
@@ -117,6 +123,20 @@ class ServedCheckpoint:
             return []
         self._taken.update(modules)
         return modules
+
+    def with_shared(self, layer: int, module: str) -> _core.LayerSource | None:
+        return self._model.experts(layer).with_shared(self._model, module)
+
+    def take_shared(self, layer: int, module: str) -> int:
+        """Makes the MLP `module` the layer's last experts if it can, and returns their number."""
+        if (source := self.with_shared(layer, module)) is None:
+            return 0
+        self._with_shared[layer] = source
+        self._taken.update(f"{module}.{name}_proj" for name in ("gate", "up", "down"))
+        return ops.layer_of(source.layout).shared_experts
+
+    def _source(self, layer: int) -> _core.LayerSource:
+        return self._with_shared.get(layer) or self._model.experts(layer)
 
     def float_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """All that the engine loads by itself, once it has built the model."""
@@ -151,13 +171,13 @@ class ServedCheckpoint:
     def experts(
         self, layer: int, device: torch.device, shard: Shard, subset: Sequence[int] | None = None
     ) -> torch.nn.Module:
-        return read_experts(self._model.experts(layer), check_device(device), False, shard, subset)
+        return read_experts(self._source(layer), check_device(device), False, shard, subset)
 
     def own_experts(
-        self, layer: int, shard: Shard, subset: Sequence[int]
+        self, layer: int, shard: Shard, subset: Sequence[int] | None
     ) -> _core.LayerSource | None:
         """What `experts` would read, unless this rank has no hidden units."""
-        return own_part(self._model.experts(layer), shard, subset)
+        return own_part(self._source(layer), shard, subset)
 
     def movable_experts(
         self, layer: int, device: torch.device, shard: Shard, own: Sequence[int], ranks: int

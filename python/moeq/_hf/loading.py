@@ -86,6 +86,7 @@ def load_model(
     decoding: str = "eager",
     gpu_memory: str | int | None = None,
     cpu_assist: bool = False,
+    fuse_shared_experts: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Loads a transformers model whose experts and quantized linear layers run on moeq's kernels.
@@ -94,9 +95,11 @@ def load_model(
     `generate` replays a CUDA graph for each token, and "compile" adds torch.compile.
 
     `gpu_memory`, such as "20GiB", bounds the weights on the GPU. Experts that do not fit stay on
-    the host, behind a cache, and with `cpu_assist` the CPU computes some of its misses. Other
-    arguments, such as `revision`, `device_map`, `dtype` or a setting of the config, are those of
-    `from_pretrained`. Without a device, the model is on the CPU.
+    the host, behind a cache, and with `cpu_assist` the CPU computes some of its misses. With
+    `fuse_shared_experts`, a shared expert runs as one more of its layer's experts.
+
+    Other arguments, such as `revision`, `device_map`, `dtype` or a setting of the config, are those
+    of `from_pretrained`. Without a device, the model is on the CPU.
     """
     target = _one_device(device, kwargs.pop("device_map", None))
     check_decoding(decoding, target, parallel is not None, backend)
@@ -104,8 +107,19 @@ def load_model(
     is_whole = parallel is None and backend == "auto"
     if not is_whole:
         offload.refuse("`parallel`" if parallel else f"the back end {backend!r}")
+    if fuse_shared_experts and parallel is not None:
+        raise _core.Error(
+            "fuse_shared_experts: found it with `parallel`, expected it on one device"
+        )
     load = partial(
-        _load, path, target, quantization, backend, offload if is_whole else None, kwargs
+        _load,
+        path,
+        target,
+        quantization,
+        backend,
+        offload if is_whole else None,
+        fuse_shared_experts,
+        kwargs,
     )
     if parallel is None:
         model = load(None)
@@ -151,6 +165,7 @@ def _load(
     quantization: QuantizationRequest,
     backend: str,
     offload: Offload | None,
+    fuses: bool,
     kwargs: dict[str, Any],
     ranks: Ranks | None,
 ) -> Any:
@@ -168,7 +183,12 @@ def _load(
     warn_of_second_rounding(checkpoint, checkpoint.sparse_layers)
     model = _build(
         Loading(
-            folder, checkpoint, inventory, ranks, offload=(offload, target) if offload else None
+            folder,
+            checkpoint,
+            inventory,
+            ranks,
+            offload=(offload, target) if offload else None,
+            fuses_shared_experts=fuses,
         ),
         target,
         kwargs,

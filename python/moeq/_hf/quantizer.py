@@ -25,11 +25,12 @@ from moeq._hf.pretrained import (
     require_optional,
     wrong_shape,
 )
+from moeq._hf.shared_experts import fuse
 from moeq._parallel.experts import ParallelExperts
 from moeq._parallel.ranks import Ranks
 from moeq._sources import QuantizationRequest, parse_quantization
 from moeq._terminal import one_line
-from moeq._torch import ops
+from moeq._torch import offload, ops
 from moeq._torch.devices import follow_thread_setting
 from moeq._torch.modules import Experts, Linear, PackedModule, is_reference
 from moeq._torch.offload import Offload
@@ -94,6 +95,7 @@ class Loading(NamedTuple):
     tensors: dict[str, Any] | None = None  # That transformers is about to load.
     stand_ins: StandIns | None = None
     offload: tuple[Offload, torch.device] | None = None  # If the experts may get a cache there.
+    fuses_shared_experts: bool = False
 
 
 # From load_model to the quantizer. The config cannot carry it, since that is copied as JSON.
@@ -139,15 +141,18 @@ class MoeqQuantizer(HfQuantizer):
         self._own_loading = None
         if loading is None:
             loading = self._own_loading = self._open(model.config, checkpoint_files)
-        self._folder, checkpoint, inventory, ranks, tensors, self._stand_ins, offload = loading
+        self._folder, checkpoint, inventory, ranks, tensors, self._stand_ins, cache, fuses = loading
         self._sources: dict[str, _core.LayerSource] = {}
         self.stored_names: dict[str, str] = {}  # Of each packed module, or of its expert 0.
-        self._replace_experts(model, checkpoint, ranks)
+        fused = tuple(f"{name}." for name in self._replace_experts(model, checkpoint, ranks, fuses))
+        for name in [name for name in tensors or () if name.startswith(fused)]:
+            del (tensors or {})[name]
         experts = dict(self._sources)
-        self._replace_linears(model, checkpoint, inventory.linears, tensors)
+        linears = [name for name in inventory.linears if not name.startswith(fused)]
+        self._replace_linears(model, checkpoint, linears, tensors)
         self._read_cached: Callable[[], Iterable[tuple[str, PackedModule]]] = tuple
-        if offload and (size := cache_bytes(model, experts, *offload)) is not None:
-            self._leave_on_host(model, experts, size, *offload)
+        if cache and (size := cache_bytes(model, experts, *cache)) is not None:
+            self._leave_on_host(model, experts, size, *cache)
         if self._stand_ins and tensors:
             _replace_float_linears(model, self._stand_ins, tensors)
         # With a quantizer at work, transformers 5.17 does not check shapes.
@@ -184,7 +189,9 @@ class MoeqQuantizer(HfQuantizer):
             # transformers would give its buffers memory on the device.
             model.set_submodule(name, torch.nn.Module())
         self._read_cached = lambda: zip(
-            experts, asked.read([*experts.values()], size, device), strict=True
+            experts,
+            asked.read([*experts.values()], size, device, offload.pinnable_bytes()),
+            strict=True,
         )
 
     def read_blocks(self, model: Any) -> None:
@@ -233,7 +240,10 @@ class MoeqQuantizer(HfQuantizer):
         self._sources[name] = source
         return module
 
-    def _replace_experts(self, model: Any, checkpoint: _core.Model, ranks: Ranks | None) -> None:
+    def _replace_experts(
+        self, model: Any, checkpoint: _core.Model, ranks: Ranks | None, fuses: bool
+    ) -> list[str]:
+        """Returns the stored names of the shared experts that have joined them."""
         found = find_experts(model)
         # A model may leave out the last layers.
         layers = model.config.get_text_config().num_hidden_layers
@@ -246,18 +256,23 @@ class MoeqQuantizer(HfQuantizer):
         if self._stand_ins:
             for layer, name in found.items():
                 model.set_submodule(name, self._stand_ins.experts(layer))
-            return
+            return []
         self.stored_names |= {name: checkpoint.expert_name(n, 0) for n, name in found.items()}
         sources = {layer: checkpoint.experts(layer) for layer in sorted(found)}
         if ranks is None:
+            fused = {
+                n: own for n in sources if fuses and (own := fuse(model, found[n], checkpoint, n))
+            }
+            sources |= {layer: source for layer, (source, _) in fused.items()}
             for layer, source in sources.items():
                 self._install(model, found[layer], partial(Experts, source.layout), source)
-            return
+            return [name for _, name in fused.values()]
         experts = ops.layer_of(sources[min(sources)].layout).experts
         placements = ranks.first_placements(len(sources), experts)
         for (layer, source), start in zip(sources.items(), placements, strict=True):
             make = partial(ParallelExperts, layer, source, start, ranks)
             self._install(model, found[layer], make, source)
+        return []
 
     def _replace_linears(
         self,

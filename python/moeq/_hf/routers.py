@@ -74,9 +74,41 @@ _SCORES = {
 }
 
 
-def _route(router: Any, score: _Score, hidden_states: torch.Tensor) -> Any:
+class Shared(NamedTuple):
+    """The experts that every token takes, and the logits of their gate, if they have one."""
+
+    experts: int = 0
+    logits: torch.Tensor | None = None
+
+
+_NONE = Shared()
+
+
+def _route(router: Any, score: _Score, hidden_states: torch.Tensor, shared: Shared) -> Any:
     logits, weight_type, rule, biases = score(router, hidden_states.flatten(0, -2))
-    return logits, *choose_experts(logits, biases, router.top_k, weight_type, rule)
+    rule = rule._replace(shared_experts=shared.experts)
+    return logits, *choose_experts(
+        logits, biases, router.top_k, weight_type, rule, shared_logits=shared.logits
+    )
+
+
+def _appended(routed: Any, shared: Shared) -> Any:
+    if not shared.experts:
+        return routed
+    logits, weights, ids = routed
+    own_ids = torch.arange(shared.experts, device=ids.device).expand(len(ids), -1) + logits.shape[1]
+    gates = torch.ones_like(weights[:, 0]) if shared.logits is None else shared.logits.sigmoid()
+    own_weights = gates[:, None].to(weights.dtype).expand_as(own_ids)
+    return logits, torch.cat([weights, own_weights], dim=1), torch.cat([ids, own_ids], dim=1)
+
+
+def route_with(router: Any, x: torch.Tensor, shared: Shared) -> Any:
+    """The logits, and the weights and ids with those of the shared experts."""
+    return router(x, shared) if hasattr(router, "takes_shared") else _appended(router(x), shared)
+
+
+def is_known(router: object) -> bool:
+    return type(router).__name__.lower() in _SCORES
 
 
 @cache
@@ -84,17 +116,22 @@ def _adapted(kind: Any) -> Any:
     """A class, since torch.compile would compile anew for each module's own `forward`."""
     score = _SCORES[kind.__name__.lower()]
 
-    def forward(router: Any, hidden_states: torch.Tensor) -> Any:
+    def forward(router: Any, hidden_states: torch.Tensor, shared: Shared = _NONE) -> Any:
         # In the family's own code a derivative reaches the experts, which refuse it.
-        needs_own = may_need_derivatives((hidden_states, *router.parameters()))
+        gate = () if shared.logits is None else (shared.logits,)
+        needs_own = may_need_derivatives((hidden_states, *router.parameters(), *gate))
         if needs_own or torch.is_autocast_enabled(hidden_states.device.type):
-            return kind.forward(router, hidden_states)
-        return _route(router, score, hidden_states)
+            return _appended(kind.forward(router, hidden_states), shared)
+        return _route(router, score, hidden_states, shared)
 
     def reduce(router: Any) -> Any:
         return _new_adapted, (kind,), vars(router)
 
-    return type(f"Fused{kind.__name__}", (kind,), {"forward": forward, "__reduce__": reduce})
+    return type(
+        f"Fused{kind.__name__}",
+        (kind,),
+        {"forward": forward, "takes_shared": True, "__reduce__": reduce},
+    )
 
 
 def _new_adapted(kind: Any) -> Any:
@@ -110,7 +147,7 @@ def _agrees(router: Any, score: _Score) -> bool:
     x = x.to(router.weight.device, router.weight.dtype)
     theirs = router(x)
     try:
-        own = _route(router, score, x)
+        own = _route(router, score, x, _NONE)
     except (AttributeError, _core.Error):
         return False
     if [(t.shape, t.dtype) for t in own] != [(t.shape, t.dtype) for t in theirs]:

@@ -18,7 +18,7 @@ from moeq._parallel.experts import ParallelExperts
 from moeq._sizes import parse_size
 from moeq._sources import Source, local_path
 from moeq._torch import ops
-from moeq._torch.devices import follow_thread_setting, wait_for
+from moeq._torch.devices import follow_thread_setting
 from moeq._torch.modules import PackedModule
 
 # Arguments of transformers' method, with the values that ask for nothing else than is done.
@@ -38,7 +38,15 @@ def _packed_modules(model: Any) -> dict[str, PackedModule]:
 def _write_floats(model: Any, packed: Mapping[str, PackedModule], folder: Path) -> None:
     """Under a checkpoint's names, and with a mark for each packed module."""
     own = {f"{name}.{entry}" for name in packed for entry in ("blocks", "layout")}
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in own}
+
+    class Floats(dict[str, torch.Tensor]):
+        """It drops the blocks as they come, since those behind a cache are copies."""
+
+        def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
+            if name not in own:
+                super().__setitem__(name, tensor)
+
+    state = {**model.state_dict(destination=Floats())}
     state = revert_weight_conversion(model, remove_tied_weights_from_state_dict(state, model))
     for name in packed:
         stored = model.hf_quantizer.stored_names[name]
@@ -67,6 +75,11 @@ def _require_whole(model: Any, packed: Mapping[str, PackedModule]) -> None:
         raise _core.Error(
             "save_pretrained: found one rank's experts, expected a model without `parallel`"
         )
+    if any(ops.layer_of(module._layout).shared_experts for module in packed.values()):
+        raise _core.Error(
+            "save_pretrained: found shared experts among the routed ones, "
+            "expected a model without `fuse_shared_experts`"
+        )
 
 
 def _save_pretrained(
@@ -91,9 +104,8 @@ def _save_pretrained(
 
     layers: list[tuple[str, _core.Layer, object]] = []
     for name, module in packed.items():
-        wait_for(module.blocks)
         stored = model.hf_quantizer.stored_names[name]
-        layers.append((stored, ops.layer_of(module._layout), module.blocks))
+        layers.append((stored, ops.layer_of(module._layout), module._blocks_to_read()))
     # The folder may have a tokenizer already, and the core fills only empty ones.
     with tempfile.TemporaryDirectory(prefix=".moeq-", dir=target) as scratch:
         floats, written = Path(scratch, "floats"), Path(scratch, "packed")

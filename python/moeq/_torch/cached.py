@@ -66,8 +66,11 @@ class CachedExperts(PackedModule):
         _modules[self._key.data_ptr()] = self
 
     @property
-    def blocks(self) -> torch.Tensor:  # type: ignore[override]
-        """In the host's memory, for reading."""
+    def blocks(self) -> NoReturn:  # type: ignore[override]
+        """A change would reach only those experts that the cache does not hold."""
+        _refuse("use their `blocks`; `state_dict` has a copy")
+
+    def _blocks_to_read(self) -> torch.Tensor:
         if self._host.is_staged:
             raise _core.Error("found experts that stay in their files, expected them in memory")
         return self._host.blocks(self._index)
@@ -92,12 +95,23 @@ class CachedExperts(PackedModule):
         _refuse("copy them")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}blocks"] = self.blocks
+        destination[f"{prefix}blocks"] = self._blocks_to_read().clone()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         if f"{prefix}blocks" in state:
             _refuse("overwrite them")
+
+
+def behind_cache(
+    layouts: list[str],
+    host: _core.HostExperts,
+    size: int,
+    misses: _core.Misses,
+    device: torch.device,
+) -> list[CachedExperts]:
+    cache = _core.ExpertCache(host, size, misses)
+    return [CachedExperts(each, index, host, cache, device) for index, each in enumerate(layouts)]
 
 
 def hit_rate(model: torch.nn.Module) -> float | None:

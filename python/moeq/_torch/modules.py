@@ -95,6 +95,10 @@ class PackedModule(torch.nn.Module):
         self.register_buffer("blocks", self.blocks)
         return self
 
+    def _blocks_to_read(self) -> torch.Tensor:
+        wait_for(self.blocks)
+        return self.blocks
+
     def _weights(self) -> tuple[Any, ...]:
         # As an attribute, a buffer is found only after a failed lookup, which is slow.
         return (self._buffers["blocks"],)

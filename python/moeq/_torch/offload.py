@@ -13,7 +13,7 @@ import torch
 from moeq import _core
 from moeq._sizes import parse_size, size_text
 from moeq._torch import ops
-from moeq._torch.cached import CachedExperts
+from moeq._torch.cached import CachedExperts, behind_cache
 from moeq._torch.devices import follow_thread_setting
 
 _MIB = 2**20
@@ -38,9 +38,11 @@ def pinnable_bytes() -> int:
     return available * 9 // 10
 
 
-def _read_to_host(sources: Sequence[_core.LayerSource], device: torch.device) -> _core.HostExperts:
+def _read_to_host(
+    sources: Sequence[_core.LayerSource], device: torch.device, most: int
+) -> _core.HostExperts:
     layouts = [source.layout for source in sources]
-    total, most = sum(ops.layer_of(layout).bytes for layout in layouts), pinnable_bytes()
+    total = sum(ops.layer_of(layout).bytes for layout in layouts)
     follow_thread_setting()
     if total <= most and (host := _core.HostExperts.pinned(layouts, device.index)):
         for index, source in enumerate(sources):
@@ -115,14 +117,10 @@ class Offload:
         return budget - dense
 
     def read(
-        self, sources: Sequence[_core.LayerSource], size: int, device: torch.device
+        self, sources: Sequence[_core.LayerSource], size: int, device: torch.device, pinnable: int
     ) -> list[CachedExperts]:
         """The sources are in the order in which the layers run."""
-        host = _read_to_host(sources, device)
+        host = _read_to_host(sources, device, pinnable)
         torch.cuda.empty_cache()  # The core allocates the cache.
         misses = _core.Misses.SHARED if self.cpu_assist else _core.Misses.FETCHED
-        cache = _core.ExpertCache(host, size, misses)
-        return [
-            CachedExperts(source.layout, index, host, cache, device)
-            for index, source in enumerate(sources)
-        ]
+        return behind_cache([source.layout for source in sources], host, size, misses, device)

@@ -12,6 +12,7 @@ namespace moeq::cuda {
 enum class Codec : std::uint8_t {
   Int4Fp8,
   Int4Int8,
+  TwoLevel,  // Int4 weights that become int8.
   Int8Int8,
   Fp8Fp8,
   Fp8Block,  // Fp8Fp8 with an activation scale for every 128 inputs.
@@ -34,6 +35,7 @@ inline Codec codec_of(const MatrixLayout& matrix) {
   const bool int8 = one_scale_per_tile && scheme.activations == ActivationType::Int8;
   switch (scheme.weights) {
     case WeightType::Int4:
+      if (scheme.has_two_levels()) return Codec::TwoLevel;
       // Each decoder reads one encoding, and the format has chosen that.
       if (matrix.nibbles == NibbleEncoding::Zigzag) {
         if (fp8) return Codec::Int4Fp8;
@@ -61,6 +63,7 @@ constexpr Operand operand_of(Codec codec) {
     case Codec::Fp8Fp8:
     case Codec::Fp8Block: return Operand::Fp8;
     case Codec::Int4Int8:
+    case Codec::TwoLevel:
     case Codec::Int8Int8: return Operand::Int8;
     case Codec::BFloat: return Operand::BFloat;
     case Codec::Int4Half:
@@ -80,6 +83,7 @@ constexpr int weight_bits(Codec codec) {
   switch (codec) {
     case Codec::Int4Fp8:
     case Codec::Int4Int8:
+    case Codec::TwoLevel:
     case Codec::Int4Half:
     case Codec::Int4Half64:
     case Codec::Int4Half32:

@@ -38,8 +38,9 @@ struct DecoderTraits {
   static constexpr bool kScaledPerStep = kScaled;
   static constexpr bool kHasZeroPoints = is_integer_in_fp16(kCodec);
   // Whether a row's whole sum is scaled once, or not at all, and no step's.
-  static constexpr bool kHasRowScales = kCodec == Codec::Int8Int8 || kCodec == Codec::Nvfp4Half ||
-                                        kCodec == Codec::Half || kCodec == Codec::BFloat;
+  static constexpr bool kHasRowScales = kCodec == Codec::Int8Int8 || kCodec == Codec::TwoLevel ||
+                                        kCodec == Codec::Nvfp4Half || kCodec == Codec::Half ||
+                                        kCodec == Codec::BFloat;
   // Whether it decodes from a GroupedTile.
   static constexpr bool kIsGrouped = is_common(kCodec) && kStep < kTileColumns;
   static constexpr int kMmas = kStep * planes_per_tile(kOperand) / 32;
@@ -56,6 +57,31 @@ struct Int4Int8Decoder : DecoderTraits<Codec::Int4Int8, 128> {
     for (int i = 0; i < 8; ++i) {
       fragment[2 * i] = mask_and_flip(words[i] << 4, 0xF0F0F0F0, 0x80808080);
       fragment[(2 * i) + 1] = mask_and_flip(words[i], 0xF0F0F0F0, 0x80808080);
+    }
+  }
+};
+
+// A nibble u stands for u - 8, so u * m + (128 - 8 * m) is the weight plus 128. That fits a byte,
+// so it comes out right for four bytes at once, whatever the terms borrow from each other.
+struct TwoLevelDecoder : DecoderTraits<Codec::TwoLevel, 128, false> {
+  // Four signed bytes, from the low nibbles. See decode_multiplier.
+  static __device__ __forceinline__ uint32_t multipliers_of(uint32_t word) {
+    return ((~(word >> 3) & 0x01010101) * 0xF1) + (word & 0x0F0F0F0F);
+  }
+
+  static __device__ __forceinline__ void decode(Fragment& fragment, uint32_t codes,
+                                                uint32_t scales) {
+    uint32_t words[8];
+    load_words(words, codes, 0);
+    const uint32_t stored = load_shared_4(scales);
+    const uint32_t of_parity[] = {multipliers_of(stored), multipliers_of(stored >> 4)};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int group = i / 4;
+      const uint32_t factor = signed_byte(of_parity[group % 2], (2 * (i % 2)) + (group / 2));
+      const uint32_t nibbles = (words[i / 2] >> (4 * (i % 2))) & 0x0F0F0F0F;
+      fragment[i] = multiply_add(nibbles, factor, multiply_add(factor, -0x08080808U, 0x80808080)) ^
+                    0x80808080;
     }
   }
 };

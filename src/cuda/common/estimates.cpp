@@ -43,10 +43,18 @@ int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens) {
   return active + ((choices - active) / tile_tokens);
 }
 
-const BlockLayout& commonest_kind(const LayerLayout& layout) {
-  std::vector<int> counts(layout.kinds().size());
-  for (const ExpertAddress& address : layout.addresses()) ++counts[address.kind];
-  return layout.kinds()[std::ranges::max_element(counts) - counts.begin()];
+std::vector<double> shares_of_kinds(const LayerLayout& layout) {
+  std::vector<double> shares(layout.kinds().size());
+  for (const ExpertAddress& address : layout.addresses())
+    shares[address.kind] += 1.0 / layout.experts();
+  return shares;
+}
+
+int shared_weight_ratio(const LayerLayout& layout) {
+  if (layout.shared_experts() == 0) return 1;
+  const auto bytes = static_cast<double>(layout.block(layout.experts() - 1).bytes);
+  return std::max(
+      1, static_cast<int>(std::lround(bytes / static_cast<double>(commonest_kind(layout).bytes))));
 }
 
 bool has_direct_rows(const Problem& problem) {

@@ -34,27 +34,38 @@ struct TileMix {
 // No routing makes more token tiles.
 int64_t max_token_tiles(int64_t choices, int experts, int tile_tokens);
 
-const BlockLayout& commonest_kind(const LayerLayout& layout);
+// Among the layer's experts.
+std::vector<double> shares_of_kinds(const LayerLayout& layout);
+
+inline const BlockLayout& commonest_kind(const LayerLayout& layout) {
+  return layout.kinds()[layout.commonest_kind()];
+}
+
+// How many of the commonest experts a shared one is as large as.
+int shared_weight_ratio(const LayerLayout& layout);
 
 // Whether a direct kernel could make the inputs of all its matrices, and find room for their rows.
 bool has_direct_rows(const Problem& problem);
 
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
 
-// For each matrix of each kind, the shape with the least estimate; and the sum of those.
+// For each matrix of each kind, the shape with the least estimate; and their sum, by the kinds'
+// shares.
 template <class Shape, std::size_t kCount, class Estimate>
 std::pair<std::vector<Shape>, double> fastest_shapes(const LayerLayout& layout,
                                                      const std::array<Shape, kCount>& shapes,
                                                      const Estimate& estimate) {
   std::vector<Shape> chosen;
   double time = 0;
-  for (const BlockLayout& kind : layout.kinds()) {
-    for (const MatrixLayout& matrix : kind.matrices) {
+  const std::vector<double> shares = shares_of_kinds(layout);
+  for (std::size_t kind = 0; kind < shares.size(); ++kind) {
+    for (const MatrixLayout& matrix : layout.kinds()[kind].matrices) {
       std::array<double, kCount> times{};
       for (std::size_t i = 0; i < kCount; ++i) times[i] = estimate(matrix, shapes[i]);
       const auto fastest = std::ranges::min_element(times);
       chosen.push_back(shapes[fastest - times.begin()]);
-      time += *fastest;
+      // A rank's rooms may show none of a kind that it can get.
+      time += std::max(shares[kind], 1.0 / layout.experts()) * *fastest;
     }
   }
   return {chosen, time};

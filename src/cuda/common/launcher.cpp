@@ -3,16 +3,19 @@
 //   sort (and quantize x) -> gate/up GEMM with the expert function -> rotate and quantize ->
 //   down GEMM -> combine
 //
-// A mixed layer repeats the middle for each kind of expert. A dense one is quantize x -> GEMM.
+// In a mixed layer each GEMM is one for each kind of expert, and the commonest comes last, so that
+// the others run beside it. A dense layer is quantize x -> GEMM.
 // For a few tokens it is direct gate/up -> direct down -> combine, or if dense one direct kernel.
 #include "cuda/common/launcher.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "core/tensor.hpp"
+#include "cuda/common/estimates.hpp"
 #include "cuda/common/workspace.hpp"
 #include "cuda/runtime/current_device.hpp"
 #include "quant/activations.hpp"
@@ -30,7 +33,8 @@ InputFormat input_format(const MatrixLayout& matrix, Operand operand) {
           .scale_factor = decoder_correction(codec_of(matrix), operand) / gain,
           .columns = static_cast<int>(matrix.columns),
           .hadamard_block = matrix.scheme.hadamard_block,
-          .scale_offset = matrix.input_scale_offset,
+          .scale_offset =
+              matrix.scheme.scaling == ActivationScaling::Static ? matrix.input_scale_offset : 0,
           .order_offset = matrix.scheme.reordered ? matrix.input_order_offset : -1};
 }
 
@@ -48,7 +52,8 @@ MatrixTiles tiles_of(const MatrixLayout& matrix) {
       // No total then passes 32 * 1792, which leaves fp16 room for its roundings.
       .scale_limit = 32.0F / static_cast<float>(std::bit_ceil<std::uint64_t>(matrix.column_tiles)),
       .gated = matrix.gated,
-      .tensor_scales_offset = matrix.tensor_scales_offset};
+      .tensor_scales_offset = matrix.tensor_scales_offset,
+      .row_scales_offset = matrix.row_scales_offset(0)};
 }
 
 Epilogue epilogue_of(const BlockLayout& block, const MatrixLayout& matrix) {
@@ -66,10 +71,10 @@ bool has_usual_rotation(const MatrixLayout& matrix, DType dtype) {
   return InputFormat{.hadamard_block = matrix.scheme.hadamard_block}.has_usual_rotation(dtype);
 }
 
-// Whether every expert takes x in the same form, which the sort can then make once per token.
+// Whether the commonest experts take x in one form, which the sort can then make once per token.
 bool shares_input(const LayerLayout& layout, DType dtype) {
-  const MatrixLayout& first = layout.kinds().front().matrices.front();
-  return !layout.is_mixed() && !layout.function().weighs_input && !first.scheme.has_own_input() &&
+  const MatrixLayout& first = commonest_kind(layout).matrices.front();
+  return !layout.function().weighs_input && !first.scheme.has_own_input() &&
          dtype != DType::Float32 && has_usual_rotation(first, dtype) &&
          layout.inputs() <= kMaxSortColumns;
 }
@@ -79,6 +84,36 @@ bool direct_kernel_reads(const LayerLayout& layout, const Batch& batch) {
          std::ranges::all_of(layout.kinds(), [&](const BlockLayout& kind) {
            return has_usual_rotation(kind.matrices.front(), batch.dtype);
          });
+}
+
+// Kinds whose gate and up are not fused have a product more.
+enum class Product : std::uint8_t { First, LoneUp, Last };
+
+// One kind's part in a product.
+struct KindsPart {
+  int kind = 0;
+  const MatrixLayout* matrix = nullptr;
+  std::size_t gemm = 0;  // Counts the matrices of all kinds.
+  bool follows_lone_up = false;
+};
+
+// With the commonest kind last, if it has one.
+std::vector<KindsPart> parts_of(const LayerLayout& layout, Product product) {
+  std::vector<KindsPart> parts;
+  std::size_t first_gemm = 0;
+  for (int kind = 0; kind < std::ssize(layout.kinds()); ++kind) {
+    const std::vector<MatrixLayout>& matrices = layout.kinds()[kind].matrices;
+    const bool has_lone_up = matrices.size() == kProjections.size();
+    const std::size_t index =
+        product == Product::Last ? matrices.size() - 1 : static_cast<std::size_t>(product);
+    if (product != Product::LoneUp || has_lone_up)
+      parts.push_back(
+          {kind, &matrices[index], first_gemm + index, has_lone_up && product == Product::Last});
+    first_gemm += matrices.size();
+  }
+  const auto commonest = std::ranges::find(parts, layout.commonest_kind(), &KindsPart::kind);
+  if (commonest != parts.end()) std::swap(*commonest, parts.back());
+  return parts;
 }
 
 class Launcher {
@@ -125,7 +160,7 @@ class Launcher {
               .dense_tiles = static_cast<int>(ceil_div(call_.batch.tokens, tile_tokens_))};
     }
     return {.row_of_choice = scratch<int>(workspace_.row_of_choice),
-            .tile_count = scratch<int>(workspace_.tile_count),
+            .tile_count = scratch<int>(workspace_.tile_counts),
             .tiles = scratch<TokenTile>(workspace_.tiles),
             .tile_tokens = tile_tokens_};
   }
@@ -160,9 +195,9 @@ class Launcher {
     if (is_direct) {
       multiply_directly(0, {.output = output});
     } else {
-      quantize(0, matrix, {});
+      quantize(matrix, {});
       is_wait_pending_ = true;
-      multiply(0, matrix, output, true);
+      multiply({{.matrix = &matrix}}, output, true);
     }
   }
 
@@ -178,27 +213,51 @@ class Launcher {
   }
 
   void run_experts() {
-    const std::vector<BlockLayout>& kinds = call_.layout.kinds();
-    const bool sort_quantizes = shares_input(call_.layout, call_.batch.dtype);
-    const ExpertFunction& function = call_.layout.function();
-    sort(kinds.front().matrices.front(), sort_quantizes);
+    const LayerLayout& layout = call_.layout;
+    const bool sort_quantizes = shares_input(layout, call_.batch.dtype);
+    sort(commonest_kind(layout).matrices.front(), sort_quantizes);
     is_wait_pending_ = true;
-    for (int kind = 0; kind < std::ssize(kinds); ++kind) {
-      const std::vector<MatrixLayout>& matrices = kinds[kind].matrices;
-      for (std::size_t i = 0; i + 1 < matrices.size(); ++i) {
-        if (i > 0 || !sort_quantizes)
-          quantize(kind, matrices[i], {.weighs_rows = function.weighs_input});
-        multiply(kind, matrices[i], hidden_output(i), true);
-      }
-      quantize(kind, matrices.back(),
-               {.hidden = scratch(workspace_.hidden[0]),
-                .up = matrices.front().ends_in_function ? nullptr : scratch(workspace_.hidden[1]),
-                .function = function,
-                .pitch = workspace_.hidden_pitch,
-                .output_factors = output_factors()});
-      multiply(kind, matrices.back(), down_output(), output_factors() == nullptr);
+    for (const Product product : {Product::First, Product::LoneUp}) {
+      const std::vector<KindsPart> parts = parts_of(layout, product);
+      if (parts.empty()) continue;
+      quantize_inputs(parts, {.weighs_rows = layout.function().weighs_input},
+                      sort_quantizes && product == Product::First);
+      multiply(parts, hidden_output(static_cast<std::size_t>(product)), true);
     }
+    const std::vector<KindsPart> downs = parts_of(layout, Product::Last);
+    quantize_inputs(downs,
+                    {.hidden = scratch(workspace_.hidden[0]),
+                     .function = layout.function(),
+                     .pitch = workspace_.hidden_pitch,
+                     .output_factors = output_factors()},
+                    false);
+    multiply(downs, down_output(), output_factors() == nullptr);
     combine(routing_.row_of_choice);
+  }
+
+  // The commonest kind's pass takes all rows if it can, which spares it their addresses. Other
+  // kinds then overwrite their own, unless they take them in the same form.
+  void quantize_inputs(const std::vector<KindsPart>& parts, QuantizeArgs args,
+                       bool sort_did_first) {
+    const KindsPart& first = parts.back();
+    const InputFormat usual = format_of(*first.matrix);
+    const bool takes_all = !call_.layout.is_mixed() ||
+                           (first.kind == call_.layout.commonest_kind() && !usual.needs_block());
+    for (const KindsPart& part : parts | std::views::reverse) {
+      const bool is_alike = takes_all && format_of(*part.matrix) == usual &&
+                            part.follows_lone_up == first.follows_lone_up;
+      if (&part == &first ? sort_did_first : is_alike) continue;
+      args.kind = is_alike ? -1 : part.kind;
+      args.span = part.kind == call_.layout.commonest_kind() ? 1 : rare_span();
+      args.up = part.follows_lone_up ? scratch(workspace_.hidden[1]) : nullptr;
+      quantize(*part.matrix, args);
+    }
+  }
+
+  // Long enough for all teams to run at once.
+  [[nodiscard]] int rare_span() const {
+    return static_cast<int>(
+        std::min<int64_t>(ceil_div(call_.batch.choices(), int64_t{8} * problem_.gpu.sm_count), 32));
   }
 
   void sort(const MatrixLayout& first, bool quantizes) {
@@ -206,6 +265,9 @@ class Launcher {
     launch_sort({.batch = call_.batch,
                  .blocks = call_.blocks,
                  .routing = routing_,
+                 .commonest_kind = call_.layout.commonest_kind(),
+                 .rare_tiles =
+                     call_.layout.is_mixed() ? scratch<TokenTile>(workspace_.rare_tiles) : nullptr,
                  .claimed_items = scratch<int>(workspace_.claimed_items),
                  .gemms = static_cast<int>(kProjections.size() * call_.layout.kinds().size()),
                  .format = quantizes ? format_of(first) : InputFormat{.columns = 1},
@@ -214,12 +276,10 @@ class Launcher {
   }
 
   // `args` names the rows, unless they are x.
-  void quantize(int kind, const MatrixLayout& matrix, QuantizeArgs args) {
+  void quantize(const MatrixLayout& matrix, QuantizeArgs args) {
     if (!is_within_limit()) return;
     args.batch = call_.batch;
     args.blocks = call_.blocks;
-    args.kind = kind;
-    args.is_mixed = call_.layout.is_mixed();
     args.row_of_choice = routing_.row_of_choice;
     // Without a sort before it, it may not read a static scale or an input order any earlier.
     args.waits_first =
@@ -229,22 +289,31 @@ class Launcher {
     launch_quantize(args, problem_.gpu.sm_count, stream_);
   }
 
-  void multiply(int kind, const MatrixLayout& matrix, GemmOutput output, bool scales_tokens) {
-    const std::size_t gemm = gemms_++;
+  void multiply(const std::vector<KindsPart>& parts, GemmOutput output, bool scales_tokens) {
     if (!is_within_limit()) return;
-    products_.launch_sorted(
-        gemm, matrix,
-        {.blocks = call_.blocks,
-         .kind = kind,
-         .routing = routing_,
-         .claimed_items =
-             call_.layout.is_dense() ? nullptr : scratch<int>(workspace_.claimed_items) + gemm,
-         .waits_first = takes_pending_wait(),
-         .input = activations_,
-         .matrix = tiles_of(matrix),
-         .scales_tokens = scales_tokens,
-         .epilogue = epilogue_of(call_.layout.kinds()[kind], matrix),
-         .output = output});
+    is_wait_pending_ = is_wait_pending_ || parts.size() > 1;
+    for (const KindsPart& part : parts) {
+      Routing routing = routing_;
+      if (part.kind != call_.layout.commonest_kind()) {
+        routing.tiles = scratch<TokenTile>(workspace_.rare_tiles);
+        ++routing.tile_count;
+      }
+      products_.launch_sorted(
+          part.gemm, *part.matrix,
+          {.blocks = call_.blocks,
+           .kind = part.kind,
+           .routing = routing,
+           .claimed_items = call_.layout.is_dense()
+                                ? nullptr
+                                : scratch<int>(workspace_.claimed_items) + part.gemm,
+           .waits_first = takes_pending_wait(),
+           .follows_sibling = &part != &parts.front(),
+           .input = activations_,
+           .matrix = tiles_of(*part.matrix),
+           .scales_tokens = scales_tokens,
+           .epilogue = epilogue_of(call_.layout.kinds()[part.kind], *part.matrix),
+           .output = output});
+    }
   }
 
   // With this matrix of every kind. `product` names the input, unless it is x, and the output. It
@@ -292,7 +361,6 @@ class Launcher {
   Activations activations_;
   bool is_wait_pending_ = false;
   int stages_ = 0;
-  std::size_t gemms_ = 0;
 };
 
 }  // namespace

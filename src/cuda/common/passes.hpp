@@ -12,6 +12,8 @@ namespace moeq::cuda {
 
 // How a row becomes the input of one matrix.
 struct InputFormat {
+  bool operator==(const InputFormat&) const = default;
+
   [[nodiscard]] constexpr bool needs_block() const {
     return scaling == ActivationScaling::Static || order_offset >= 0;
   }
@@ -32,7 +34,7 @@ struct InputFormat {
   float scale_factor = 0;  // Undoes that, and the gain of the weights' decoder.
   int columns = 0;
   int hadamard_block = 0;
-  int64_t scale_offset = 0;  // In the expert's block.
+  int64_t scale_offset = 0;  // In the expert's block, if the scale is static.
   int64_t order_offset = 0;  // Likewise; -1 if the inputs keep their order.
 };
 
@@ -45,18 +47,22 @@ struct SortArgs {
   Batch batch;
   AddressTable blocks{};
   Routing routing{};
+  // In a mixed layer, the tiles of other kinds than this go into a list of their own, whose count
+  // follows the first's.
+  int commonest_kind = 0;
+  TokenTile* rare_tiles = nullptr;
   int* claimed_items = nullptr;  // One counter for each GEMM, to be cleared.
   int gemms = 0;
   InputFormat format{};
   Activations output{};
 };
 
-// Quantizes one row for every choice whose expert is of the given kind.
+// Quantizes one row for every choice, or for those whose experts are of one kind.
 struct QuantizeArgs {
   Batch batch;
   AddressTable blocks{};
-  int kind = 0;
-  bool is_mixed = false;               // Whether the layer has other kinds.
+  int kind = -1;
+  int span = 1;  // The choices that each team looks through: up to 32, if few are of the kind.
   const int* row_of_choice = nullptr;  // Null for a dense layer.
   bool waits_first = false;            // See start_kernel.
   const void* hidden = nullptr;        // bf16 [rows][pitch]; if null, the choice's token is read.

@@ -20,6 +20,7 @@ struct ScaleFormat {
   static constexpr ScaleFormat of(DType dtype) {
     if (dtype == DType::Float32) return {8, 1, 4, 0xFFFFFFFF};
     if (dtype == DType::BFloat16) return {4, 0x10000, 0, 0xFFFF0000};
+    if (dtype == DType::Int8) return {4};
     if (dtype == DType::Float16) return {.pair_bytes = 4, .is_fp16 = true};
     return {2};
   }
@@ -43,7 +44,8 @@ struct MatrixTiles {
   ScaleFormat scale_format;
   float scale_limit = 0;  // See RowUnits.
   bool gated = false;
-  int tensor_scales_offset = 0;  // 0 if there are none.
+  int tensor_scales_offset = 0;   // 0 if there are none.
+  int64_t row_scales_offset = 0;  // In the block, if the scales have two levels.
   Fp4Factors fp4_factors;
 };
 
@@ -63,6 +65,9 @@ struct SortedProduct {
   Routing routing{};
   int* claimed_items = nullptr;  // A counter that starts at zero. A dense layer has none.
   bool waits_first = false;      // See start_kernel.
+  // The kernel before is the same product for another kind, and waited first. So the input is
+  // there, and the two may run side by side.
+  bool follows_sibling = false;
   Activations input{};
   MatrixTiles matrix;
   // Down without biases leaves that to the combine, where it costs nothing, and has no epilogue.

@@ -192,6 +192,20 @@ __device__ __forceinline__ void start_kernel(bool waits_first) {
   allow_next_kernel();
 }
 
+// Byte `index` with its sign extended.
+__device__ __forceinline__ uint32_t signed_byte(uint32_t word, int index) {
+  uint32_t extended = 0;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"((0x1111 * index) + 0x8880));
+  return extended;
+}
+
+// Written as an expression, the compiler would factor it, and add an instruction to each use.
+__device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum = 0;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+
 // The larger of the two, or NaN if either is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   float larger = 0;

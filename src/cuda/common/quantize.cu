@@ -34,28 +34,17 @@ __device__ __forceinline__ void quantize_row(const QuantizeArgs& args, const Tea
   }
 }
 
-// For every input that there is.
 template <bool kWide>
-__global__ void __launch_bounds__(kMaxRowThreads)
-    quantize_any_rows(const __grid_constant__ QuantizeArgs args) {
-  start_kernel(args.waits_first);
+__device__ __forceinline__ void quantize_choice(const QuantizeArgs& args, const Team& team,
+                                                int choice, int row, const std::byte* block,
+                                                int round) {
   const InputFormat& format = args.format;
-  const Team team(format.columns);
-  const int choice = (static_cast<int>(blockIdx.x) * team.count) + team.index;
-  int row = row_of(args, choice);
-
-  float static_scale = 0.0F;
-  const int* order = nullptr;
-  if (row >= 0 && (args.is_mixed || format.needs_block())) {
-    const int expert = early_expert_of(args.batch, choice, args.blocks.experts);
-    const ExpertAddress address = early_address_of(args.blocks, expert);
-    const std::byte* block = args.blocks.base + address.offset;
-    if (address.kind != args.kind) row = -1;
-    if (row >= 0 && format.scaling == ActivationScaling::Static) {
-      static_scale = __ldcg(reinterpret_cast<const float*>(block + format.scale_offset));
-    }
-    if (format.order_offset >= 0) order = reinterpret_cast<const int*>(block + format.order_offset);
-  }
+  const float static_scale =
+      format.scaling == ActivationScaling::Static
+          ? __ldcg(reinterpret_cast<const float*>(block + format.scale_offset))
+          : 0.0F;
+  const int* order =
+      format.order_offset < 0 ? nullptr : reinterpret_cast<const int*>(block + format.order_offset);
   wait_for_previous_kernel();
 
   const bool reads_x = args.hidden == nullptr;
@@ -63,13 +52,12 @@ __global__ void __launch_bounds__(kMaxRowThreads)
       reads_x ? int64_t{choice / args.batch.top_k} * format.columns : int64_t{row} * args.pitch;
   RawRow raw;
   const auto load = [&](const void* matrix) {
-    if (row < 0) return;
     raw.load(team, static_cast<const std::uint16_t*>(matrix) + start, format.columns, order);
   };
   float values[kValuesPerThread];
   if (reads_x && args.batch.dtype == DType::Float32) {
-    load_floats(values, team, static_cast<const float*>(args.batch.x) + start,
-                row < 0 ? 0 : format.columns, order);
+    load_floats(values, team, static_cast<const float*>(args.batch.x) + start, format.columns,
+                order);
   } else {
     load(reads_x ? args.batch.x : args.hidden);
     widen_pairs(raw.pairs, values, reads_x ? args.batch.dtype : DType::BFloat16);
@@ -88,19 +76,46 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   } else {
     rotate(values, format.hadamard_block);
   }
-  if (args.weighs_rows && row >= 0) {
+  if (args.weighs_rows) {
     const float weight = early_weight_of(args.batch, choice);
 #pragma unroll
     for (float& value : values) value *= weight;
   }
   quantize_row<kWide>(args, team, RowTarget<kWide>(team, format, args.output), values, row,
-                      static_scale, 0);
+                      static_scale, round);
+}
+
+// For every input that there is. Each lane looks one choice up, and the team takes those that
+// count.
+template <bool kWide>
+__global__ void __launch_bounds__(kMaxRowThreads)
+    quantize_any_rows(const __grid_constant__ QuantizeArgs args) {
+  start_kernel(args.waits_first);
+  const Team team(args.format.columns);
+  const int first = ((static_cast<int>(blockIdx.x) * team.count) + team.index) * args.span;
+  const int lane = team.rank % 32;
+  int row = lane < args.span ? row_of(args, first + lane) : -1;
+  int64_t offset = 0;
+  if (row >= 0 && (args.kind >= 0 || args.format.needs_block())) {
+    const int expert = early_expert_of(args.batch, first + lane, args.blocks.experts);
+    const ExpertAddress address = early_address_of(args.blocks, expert);
+    offset = address.offset;
+    if (args.kind >= 0 && address.kind != args.kind) row = -1;
+  }
+  uint32_t left = __ballot_sync(kAllLanes, row >= 0);
+  if (left == 0) return wait_for_previous_kernel();
+#pragma unroll 1
+  for (int round = 0; left != 0; left &= left - 1, ++round) {
+    const int taken = __ffs(static_cast<int>(left)) - 1;
+    quantize_choice<kWide>(args, team, first + taken, __shfl_sync(kAllLanes, row, taken),
+                           args.blocks.base + __shfl_sync(kAllLanes, offset, taken), round);
+  }
 }
 
 // Whether the rows are aligned 16-bit values that need nothing from their experts.
 bool has_plain_rows(const QuantizeArgs& args) {
   const InputFormat& format = args.format;
-  if (args.is_mixed || format.needs_block() || args.up != nullptr || args.weighs_rows ||
+  if (args.kind >= 0 || format.needs_block() || args.up != nullptr || args.weighs_rows ||
       format.columns % 8 != 0 || team_threads(format.columns) > kMaxPlainThreads) {
     return false;
   }
@@ -160,7 +175,7 @@ void launch_quantize(const QuantizeArgs& args, int sm_count, cudaStream_t stream
   // Teams of several warps would need a barrier each, and an SM has too few for many such CTAs.
   const int teams = team == 32 ? 4 : 1;
   const bool is_wide = planes_per_tile(args.format.operand) == 2;
-  int64_t ctas = ceil_div(args.batch.choices(), teams);
+  int64_t ctas = ceil_div(args.batch.choices(), teams * args.span);
   auto* kernel = is_wide ? quantize_any_rows<true> : quantize_any_rows<false>;
   if (has_plain_rows(args)) {
     kernel = is_wide ? quantize_plain_rows<true> : quantize_plain_rows<false>;

@@ -25,6 +25,7 @@ struct alignas(16) Tables {
   int placed[kMaxExperts + 4];  // Starts as the rows that belong to earlier CTAs.
   int first_row[kMaxExperts];
   int first_tile[kMaxExperts];
+  int listed[2];                      // The tiles in each list of a mixed layer.
   int row_of_choice[kCachedChoices];  // Of the CTA's first choices, which saves a trip to memory.
 };
 
@@ -96,11 +97,16 @@ __device__ __forceinline__ int tiles_for(const Routing& routing, int rows) {
                                      : (rows + routing.tile_tokens - 1) / routing.tile_tokens;
 }
 
-__device__ __forceinline__ void list_tiles(const SortArgs& args, const Tables& tables, int expert,
+__device__ __forceinline__ void list_tiles(const SortArgs& args, Tables& tables, int expert,
                                            ExpertAddress address) {
   const int rows = tables.rows[expert] + tables.placed[expert];
   const int tiles = tiles_for(args.routing, rows);
   TokenTile* list = args.routing.tiles + tables.first_tile[expert];
+  if (args.rare_tiles != nullptr) {
+    const bool is_rare = address.kind != args.commonest_kind;
+    list = (is_rare ? args.rare_tiles : args.routing.tiles) +
+           atomicAdd(tables.listed + (is_rare ? 1 : 0), tiles);
+  }
 #pragma unroll 1
   for (int first = 0, begin = 0; first < tiles; first += kMaxRunTiles) {
     const int run_tiles = min(kMaxRunTiles, tiles - first);
@@ -146,6 +152,7 @@ __device__ __forceinline__ void sort_choices(const SortArgs& args, Tables& table
     const int tiles = scan_experts(tables, experts, tables.first_tile,
                                    [&](int rows) { return tiles_for(args.routing, rows); });
     if (thread == 32) *args.routing.tile_count = tiles;
+    if (thread < 34) tables.listed[thread % 2] = 0;
   }
   __syncthreads();
 
@@ -157,6 +164,9 @@ __device__ __forceinline__ void sort_choices(const SortArgs& args, Tables& table
     }
 #pragma unroll 1
     for (int gemm = thread; gemm < args.gemms; gemm += threads) args.claimed_items[gemm] = 0;
+    if (args.rare_tiles == nullptr) return;
+    __syncthreads();
+    if (thread < 2) args.routing.tile_count[thread] = tables.listed[thread];
     return;
   }
 #pragma unroll 1

@@ -61,11 +61,22 @@ class TileReader {
     }
   }
 
+  // The same for two levels, whose rows' scales are in no tile. It is a pair of bf16 numbers, so
+  // that nothing waits for the load until they are needed.
+  [[nodiscard]] __device__ __forceinline__ uint32_t load_row_scales(const std::byte* block,
+                                                                    int row_tile) const {
+    const std::byte* scales =
+        block + matrix_.row_scales_offset + (min(row_tile, matrix_.row_tiles - 1) * kRowScaleBytes);
+    return __ldcg(reinterpret_cast<const uint32_t*>(scales) + (thread_ / 4));
+  }
+
   template <class Fragment>
   __device__ __forceinline__ void decode(Fragment& fragment, uint32_t address, int step = 0) const {
     const uint32_t codes = address + codes_;
     if constexpr (Decoder::kCodec == Codec::Nvfp4Half) {
       Decoder::decode(fragment, codes, address + scales_, matrix_.fp4_factors);
+    } else if constexpr (Decoder::kCodec == Codec::TwoLevel) {
+      Decoder::decode(fragment, codes, address + scales_);
     } else if constexpr (Decoder::kHasZeroPoints) {
       Decoder::decode(
           fragment, codes, step,

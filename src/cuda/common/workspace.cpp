@@ -41,10 +41,12 @@ Workspace::Workspace(const LayerLayout& layout, int64_t choices, DType dtype,
   planes_bytes = plane_count * rows * kPlaneRowBytes;
   planes = take(planes_bytes);
   if (layout.is_dense()) return;
-  tile_count = take(sizeof(int));
+  tile_counts = take(2 * sizeof(int));
   claimed_items = take(4 * std::ssize(kProjections) * std::ssize(layout.kinds()));
-  tiles =
-      take(max_token_tiles(choices, layout.experts(), kTileGranule) * int64_t{sizeof(TokenTile)});
+  const int64_t list_bytes =
+      max_token_tiles(choices, layout.experts(), kTileGranule) * int64_t{sizeof(TokenTile)};
+  tiles = take(list_bytes);
+  if (layout.is_mixed()) rare_tiles = take(list_bytes);
   row_of_choice = take(4 * choices);
   output_factors = take(int64_t{4} * rows);
 

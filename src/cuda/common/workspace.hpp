@@ -20,9 +20,10 @@ struct Workspace {
   int hidden_pitch = 0;
   int output_pitch = 0;
 
-  int64_t tile_count = 0;
+  int64_t tile_counts = 0;
   int64_t claimed_items = 0;
-  int64_t tiles = 0;
+  int64_t tiles = 0;       // Of the commonest kind of expert.
+  int64_t rare_tiles = 0;  // Of all others.
   int64_t row_of_choice = 0;
   int64_t output_factors = 0;
   int64_t scales = 0;

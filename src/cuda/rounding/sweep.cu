@@ -31,7 +31,8 @@ __device__ Step step_to_try(const PanelSweep& panel, std::span<const float> weig
   const Range range = OneLane::range_of(weights);
   const float largest = fmaxf(-range.low, range.high);
   if (!panel.searches || largest == 0) return given;
-  return ScaleSearch<OneLane>(weights, largest, panel.scheme, panel.rounding)
+  return ScaleSearch<OneLane>(weights, largest, panel.scheme, panel.rounding,
+                              given.scale / kLeastMultiplier)
       .candidates()[candidate];
 }
 

@@ -24,6 +24,7 @@ void with_decoder(const MatrixLayout& matrix, const Work& work) {
   switch (codec_of(matrix)) {
     case Codec::Int4Fp8: return work(ZigzagDecoder());
     case Codec::Int4Int8: return work(Int4Int8Decoder());
+    case Codec::TwoLevel: return work(TwoLevelDecoder());
     case Codec::Int8Int8: return work(Int8Decoder());
     case Codec::Fp8Block: return work(ByteHalfDecoder<Codec::Fp8Block, 128>());
     case Codec::Int4Half: return work(Int4HalfDecoder<Codec::Int4Half, 128>());

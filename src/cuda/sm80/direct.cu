@@ -84,6 +84,8 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
     biases = load_biases(args.epilogue, matrix.gated, block, row_tile,
                          static_cast<int>(threadIdx.x / 4));
   const TileReader<Decoder> reader(matrix, 0);
+  constexpr bool kHasTwoLevels = Decoder::kCodec == Codec::TwoLevel;
+  const uint32_t upper_level = kHasTwoLevels ? reader.load_row_scales(block, row_tile) : 0;
   const Row row(args, layout.room, choice, block);
   wait_for_previous_kernel();
   if (args.reads_x()) {
@@ -128,7 +130,7 @@ __global__ void __launch_bounds__(kDirectThreads, 4)
       add_tile(first, 0);
     }
   }
-  const float2 scales = reader.row_scales(stage);
+  const float2 scales = kHasTwoLevels ? unpack_bf16(upper_level) : reader.row_scales(stage);
   store_pair(args, choice, row_tile,
              {static_cast<float>(totals[0][0][0]) * scales.x,
               static_cast<float>(totals[0][0][2]) * scales.y},

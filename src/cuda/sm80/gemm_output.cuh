@@ -29,7 +29,11 @@ class ItemOutput {
                                         const TileReader<Decoder> (&readers)[kFragments])
       : args_(args), work_(work), row_tile_(work.first_row_tile + own_row_tile()) {
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) row_scales_[i] = readers[i].row_scales(stage);
+    for (int i = 0; i < kFragments; ++i) {
+      row_scales_[i] = Decoder::kCodec == Codec::TwoLevel
+                           ? unpack_bf16(readers[i].load_row_scales(block, row_tile_))
+                           : readers[i].row_scales(stage);
+    }
     if (args.epilogue.first_bias < 0) return;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)

@@ -35,6 +35,7 @@ double instructions_to_decode(Codec codec) {
     case Codec::Int4Fp8:
     case Codec::Mxfp4Half: return 108;
     case Codec::Int4Int8: return 28;
+    case Codec::TwoLevel: return 84;
     case Codec::Fp8Fp8:
     case Codec::Fp8Block:
     case Codec::Fp8Half:

@@ -21,6 +21,7 @@ void with_decoder(Codec codec, const Work& work) {
   switch (codec) {
     case Codec::Int4Fp8: return work(Int4Fp8Decoder());
     case Codec::Int4Int8: return work(Int4Int8Decoder());
+    case Codec::TwoLevel: return work(TwoLevelDecoder());
     case Codec::Int8Int8: return work(Int8Decoder());
     case Codec::Fp8Fp8: return work(Fp8Decoder<Codec::Fp8Fp8>());
     case Codec::Fp8Block: return work(Fp8Decoder<Codec::Fp8Block>());
@@ -189,7 +190,8 @@ __device__ __forceinline__ void run_kind(const DirectArgs& args, const Share& sh
   if (threadIdx.x == 0) barrier_arrive(input_ready());
   row.quantize();
   share_row(128 * kWarpgroups);
-  if (warpgroup < kMultipliers) multiplier.run(share.tiles);
+  // Asked again, since no register is left to keep it while the row is quantized.
+  if (own_warpgroup() < kMultipliers) multiplier.run(share.tiles);
 }
 
 template <class Usual, int kWarpgroups = direct_warpgroups(Usual::kCodec)>
@@ -198,7 +200,7 @@ __global__ void __launch_bounds__((128 * kWarpgroups) + 32, 2)
   const uint32_t start = nanoseconds();
   // The kinds differ only in how their tiles and inputs are stored.
   const DirectArgs& usual = mixed.usual;
-  const Share share(usual);
+  const Share share(usual, mixed.shared);
   if (share.choice >= usual.batch.choices()) return hold_sm(usual);
   const bool finds = __any_sync(kAllLanes, threadIdx.x == 0);
   if (finds) prefetch_addresses(usual.blocks, static_cast<int>(threadIdx.x));

@@ -103,6 +103,32 @@ __device__ __forceinline__ void copy_biases(const DirectArgs& args, const Share&
   }
 }
 
+// The upper of two levels. They arrive while the first row tile is multiplied.
+__device__ __forceinline__ void copy_row_scales(const DirectArgs& args, const Share& share,
+                                                const std::byte* block) {
+  const int bytes = share.tiles / args.matrix.column_tiles * kRowScaleBytes;
+  const std::byte* source =
+      block + args.matrix.row_scales_offset + (int64_t{share.first_row_tile} * kRowScaleBytes);
+#pragma unroll 1
+  for (int first = 0; first < bytes; first += 16 * 32) {
+    const int own = first + (16 * static_cast<int>(threadIdx.x % 32));
+    start_copy_16_if(own < bytes, shared_start() + args.layout.row_scales_offset + own,
+                     source + own);
+  }
+}
+
+// A pair's place among the row scales follows from that among the biases, which are twice as large.
+// There is no register for both.
+__device__ __forceinline__ float2 times_row_scales(const DirectLayout& layout, float2 pair,
+                                                   uint32_t biases) {
+  finish_copies_16();
+  __syncwarp();
+  const uint32_t place = (biases - shared_start() - layout.room.end) / 2;
+  const float2 scales =
+      unpack_bf16(load_shared_4(shared_start() + layout.row_scales_offset + place));
+  return {pair.x * scales.x, pair.y * scales.y};
+}
+
 template <class Decoder, bool kIsGeneral>
 __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share& share,
                                              const std::byte* block) {
@@ -135,6 +161,8 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
       static_cast<std::uint16_t*>(args.output.data) + (int64_t{share.choice} * args.output.pitch);
   uint32_t biases = shared_start() + args.layout.room.end + (8 * lane);
   if (kIsGeneral && args.epilogue.first_bias >= 0) copy_biases(args, share, block, biases);
+  constexpr bool kHasTwoLevels = Decoder::kCodec == Codec::TwoLevel;
+  if constexpr (kHasTwoLevels) copy_row_scales(args, share, block);
   int column = (share.first_row_tile * outputs) + lane;
   int left_in_row = matrix.column_tiles;
   PairTotal<Decoder> total;
@@ -156,8 +184,9 @@ __device__ __forceinline__ void copy_and_add(const DirectArgs& args, const Share
     }
 #pragma unroll
     for (int i = 0; i < kTiles * kGroups; ++i) {
-      const float2 pair = total.add(results[i], matrix);
+      float2 pair = total.add(results[i], matrix);
       if ((i + 1) % kGroups != 0 || i / kGroups >= left || --left_in_row > 0) continue;
+      if constexpr (kHasTwoLevels) pair = times_row_scales(args.layout, pair, biases);
       store_pair<kIsGeneral>(args, row, column, pair, biases);
       column += outputs;
       biases += 4 * kTileRows;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/common/estimates.hpp"
 #include "cuda/common/row_room.hpp"
 #include "cuda/sm90/kernel_shapes.hpp"
 
@@ -10,14 +11,33 @@ namespace moeq::cuda::sm90 {
 
 // A mixed kernel is built for each of the first, as the codec of a layer's smallest experts. It
 // also takes one kind of each of the others, which is what a budget or an ignored expert adds.
-inline constexpr std::array kUsualCodecs = {Codec::Int4Fp8, Codec::Int4Int8, Codec::Int4Half,
-                                            Codec::Int8Int8, Codec::Fp8Block};
+inline constexpr std::array kUsualCodecs = {Codec::Int4Fp8,  Codec::Int4Int8, Codec::TwoLevel,
+                                            Codec::Int4Half, Codec::Int8Int8, Codec::Fp8Block};
 inline constexpr std::array kWideCodecs = {Codec::Int8Int8, Codec::BFloat, Codec::Half};
 
 struct MixedKinds {
   int usual = 0;
   std::array<int, kWideCodecs.size()> wide{};  // -1 for a codec that no kind has.
 };
+
+// A token's last choices are taken to be the layer's shared experts. If those are wider than the
+// rest, each gets the CTAs of several choices, or they would end long after the others.
+struct SharedChoices {
+  static SharedChoices of(const Problem& problem) {
+    return {std::min(problem.layout.shared_experts(), problem.top_k),
+            shared_weight_ratio(problem.layout)};
+  }
+
+  // How many usual choices a token's are worth.
+  [[nodiscard]] constexpr int units(int top_k) const { return top_k + (count * (ratio - 1)); }
+
+  int count = 0;
+  int ratio = 1;
+};
+
+inline int choices_worth(const Problem& problem) {
+  return static_cast<int>(problem.tokens) * SharedChoices::of(problem).units(problem.top_k);
+}
 
 // The adding warp has no registers for the sums of shorter groups.
 inline bool has_direct_kernel(const MatrixLayout& matrix) {
@@ -41,7 +61,7 @@ constexpr int direct_multipliers(Codec codec) {
 // Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
 // and a stage holds the next one for each multiplying warpgroup, with room for their sums.
 //
-//   | "input ready" | the expert | the rest of the RowRoom | biases, if any | stages |
+//   | "input ready" | the expert | the rest of the RowRoom | biases | row scales | stages |
 //
 //   stage: | full, empty | sums of each tile | tiles |
 struct DirectLayout {
@@ -71,7 +91,10 @@ struct DirectLayout {
       layout.total_bytes = shared_bytes_per_cta(2) + (matrix.ends_in_function ? 2048 : -2048);
     }
     layout.room = RowRoom::of(matrix, operand_of(codec), matrix.scheme.reordered);
-    layout.ring_offset = layout.room.end + static_cast<int>(has_biases ? 4 * kTileRows * share : 0);
+    layout.row_scales_offset =
+        layout.room.end + static_cast<int>(has_biases ? 4 * kTileRows * share : 0);
+    layout.ring_offset = layout.row_scales_offset +
+                         static_cast<int>(codec == Codec::TwoLevel ? kRowScaleBytes * share : 0);
     layout.stage_bytes = tiles_offset(codec) + (direct_multipliers(codec) * matrix.tile_bytes);
     layout.stages = (layout.total_bytes - layout.ring_offset) / layout.stage_bytes;
     return layout;
@@ -80,6 +103,7 @@ struct DirectLayout {
   int ctas = 0;  // With spare ones, which have no choice.
   int ctas_per_choice = 0;
   RowRoom room;
+  int row_scales_offset = 0;
   int ring_offset = 0;
   int stage_bytes = 0;
   int stages = 0;

@@ -24,7 +24,8 @@ class Multiplier {
       : args_(args),
         reader_(args.matrix,
                 DirectLayout::tiles_offset(Decoder::kCodec) + (warpgroup * args.matrix.tile_bytes)),
-        result_((warpgroup * kGroups * DirectLayout::kSumBytes) + (threadIdx.x % 128 / 4 * 16)),
+        result_((threadIdx.x / 128 * kGroups * DirectLayout::kSumBytes) +
+                (threadIdx.x % 128 / 4 * 16)),
         column_tile_(__shfl_sync(kAllLanes, warpgroup % args.matrix.column_tiles, 0)),
         stride_(__shfl_sync(kAllLanes, kCount % args.matrix.column_tiles, 0)) {}
 

@@ -22,6 +22,7 @@ void launch_16_bit_gemm(const GemmLaunch& launch) {
     case Codec::Nvfp4Half:
     case Codec::Int4Fp8:
     case Codec::Int4Int8:
+    case Codec::TwoLevel:
     case Codec::Int8Int8:
     case Codec::Fp8Fp8:
     case Codec::Fp8Block: fail("no 16-bit GEMM was built for this weight type");

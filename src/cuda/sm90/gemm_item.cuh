@@ -28,6 +28,7 @@ class Item {
   using Types = Product<Decoder, kWidth>;
   static constexpr int kSums = Types::kRegisters;
   static constexpr bool kIsFp16 = Types::kIsFp16;
+  static constexpr bool kHasTwoLevels = Decoder::kCodec == Codec::TwoLevel;
   static constexpr bool kHasGroupScales = Decoder::kCodec == Codec::Fp8Block;
   static constexpr unsigned kGroupScalesOffset =
       StageLayout::group_scales_offset(kShapes[kShape], Decoder::kCodec);
@@ -42,7 +43,7 @@ class Item {
 
   static_assert(!kIsFp16 || kProducts == 1);
   static_assert(!kIsHalved || (kTiles == 1 && kSteps == kGroups));
-  static_assert(kGroups == 1 || kTiles == 1);
+  static_assert((kGroups == 1 && !kHasTwoLevels) || kTiles == 1);
 
  public:
   __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring,
@@ -59,6 +60,9 @@ class Item {
     for (int tile = 0; tile < kTiles; ++tile) {
       row_scales[tile] = reader_.row_scales(ring_.stage + (tile * args_.matrix.tile_bytes));
     }
+    uint32_t upper_level = 0;
+    if constexpr (kHasTwoLevels)
+      upper_level = reader_.load_row_scales(block_of(args_, ring_.stage), first_row_tile);
     if constexpr (kIsFp16) units_.move_up_to(weight_scales(0), args_.matrix.scale_limit);
     if constexpr (kGroups > 1) {
       multiply_in_groups();
@@ -68,6 +72,7 @@ class Item {
       multiply();
     }
     if constexpr (kIsFp16) row_scales[0] = units_.units();
+    if constexpr (kHasTwoLevels) row_scales[0] = unpack_bf16(upper_level);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int row_tile = first_row_tile + tile;

@@ -19,6 +19,12 @@ __device__ __forceinline__ int thread_in_warpgroup() {
   return static_cast<int>(thread % 128);
 }
 
+// `stage` is the item's first.
+__device__ __forceinline__ const std::byte* block_of(const GemmArgs& args, uint32_t stage) {
+  return args.blocks.base +
+         std::bit_cast<int64_t>(load_shared_floats(stage - StageLayout::kBlockOffset));
+}
+
 template <int kTokens, bool kHasTokenScales>
 class ItemOutput {
   static constexpr bool kIsStaged = kTokens > kMaxUnstagedTokens;
@@ -34,10 +40,8 @@ class ItemOutput {
       : args_(args), work_(work), warpgroup_(warpgroup) {
     if (!args.scales_tokens) return;
     if (args.epilogue.first_bias >= 0) {
-      const auto offset =
-          std::bit_cast<int64_t>(load_shared_floats(stage - StageLayout::kBlockOffset));
       const int thread = thread_in_warpgroup();
-      bias_ = load_bias(args.epilogue, args.matrix.gated, args.blocks.base + offset,
+      bias_ = load_bias(args.epilogue, args.matrix.gated, block_of(args, stage),
                         row_tile + (thread / 2 % 2), thread / 4, thread % 2 != 0);
     }
     if constexpr (!kHasTokenScales) return;

@@ -142,7 +142,7 @@ __device__ __forceinline__ void copy_tokens(const GemmArgs& args, Ring ring) {
     const uint32_t plane_bytes = work.rows * kPlaneRowBytes;
     const uint32_t scale_bytes = kHasGroupScales ? (work.rows + 3) / 4 * 16 : 0;
     // Even without work: the next kernel takes this one's end to mean that all earlier ones ended.
-    wait_for_previous_kernel();
+    if (!args.follows_sibling || work.rows == 0) wait_for_previous_kernel();
     if (work.rows == 0) break;
 #pragma unroll 1
     for (int left = args.matrix.column_tiles;;) {

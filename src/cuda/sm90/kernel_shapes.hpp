@@ -67,6 +67,7 @@ constexpr bool has_kernel(Codec codec, int shape) {
   const auto among = [&](auto... shapes) { return ((shape == shapes) || ...); };
   switch (codec) {
     case Codec::Int4Fp8:
+    case Codec::TwoLevel:
       return among(kNarrow, kStreaming, kFourAhead, kFourWarpgroups, kThreeAhead);
     case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
     case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);

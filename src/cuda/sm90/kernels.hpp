@@ -22,6 +22,7 @@ struct DirectArgs : DirectProduct {
 
 struct MixedArgs {
   MixedKinds kinds;
+  SharedChoices shared;
   DirectArgs usual;
   std::array<DirectArgs, kWideCodecs.size()> wide;
 };
@@ -42,6 +43,7 @@ struct GemmLaunch {
 void launch_int4_fp8_gemm(const GemmLaunch& launch);
 void launch_fp8_gemm(const GemmLaunch& launch);
 void launch_int8_gemm(const GemmLaunch& launch);
+void launch_two_level_gemm(const GemmLaunch& launch);
 void launch_int4_half_gemm(const GemmLaunch& launch);
 void launch_fp4_gemm(const GemmLaunch& launch);
 void launch_16_bit_gemm(const GemmLaunch& launch);

@@ -11,6 +11,7 @@ void launch_by_codec(const GemmLaunch& launch) {
     case Codec::Int4Fp8: return launch_int4_fp8_gemm(launch);
     case Codec::Fp8Fp8:
     case Codec::Fp8Block: return launch_fp8_gemm(launch);
+    case Codec::TwoLevel: return launch_two_level_gemm(launch);
     case Codec::Int4Int8:
     case Codec::Int8Int8: return launch_int8_gemm(launch);
     case Codec::Int4Half:
@@ -55,13 +56,13 @@ class Launcher final : public ProductLauncher {
       return DirectArgs{
           products[kind],
           DirectLayout::of(layout.kinds()[kind].matrices[index], layout.function().has_biases,
-                           static_cast<int>(problem.tokens * problem.top_k), problem.gpu.sm_count),
+                           choices_worth(problem), problem.gpu.sm_count),
           plan_.direct_delay_nanoseconds};
     };
     if (layout.is_mixed()) {
       const std::optional<MixedKinds> kinds = mixed_kinds(layout, index);
       if (!kinds) fail("no direct kernel was built for these kinds");
-      MixedArgs mixed{*kinds, for_kind(kinds->usual)};
+      MixedArgs mixed{*kinds, SharedChoices::of(problem), for_kind(kinds->usual)};
       for (std::size_t i = 0; i < mixed.wide.size(); ++i) {
         if (kinds->wide[i] >= 0) mixed.wide[i] = for_kind(kinds->wide[i]);
       }

@@ -22,6 +22,7 @@ StepCost step_cost(Codec codec) {
   switch (codec) {
     case Codec::Int4Fp8: return {64, 0.25};
     case Codec::Int4Int8: return {24, 1};
+    case Codec::TwoLevel: return {82, 0};
     case Codec::Fp8Fp8: return {4, 0.5};
     case Codec::Fp8Block: return {4, 1.25};
     case Codec::Int4Half:
@@ -86,10 +87,11 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its
 // choices, and their fixed shares of the work end further apart.
 bool is_direct_faster(const Problem& problem) {
-  const double saved_nanoseconds =
-      problem.layout.is_dense() ? 1600 : 6500 * static_cast<double>(problem.layout.kinds().size());
-  const auto choices = static_cast<int>(problem.tokens * problem.top_k);
-  const double own = static_cast<double>(problem.tokens) * own_choices(problem);
+  const LayerLayout& layout = problem.layout;
+  const double saved_nanoseconds = layout.is_dense() ? 1600 : layout.is_mixed() ? 13000 : 6500;
+  const int choices = choices_worth(problem);
+  const int surplus = SharedChoices::of(problem).units(problem.top_k) - problem.top_k;
+  const double own = static_cast<double>(problem.tokens) * (own_choices(problem) + surplus);
   double lost = 0;
   for (const MatrixLayout& matrix : commonest_kind(problem.layout).matrices) {
     const double nanoseconds_per_tile = step_cost(codec_of(matrix)).to_decode > 90 ? 165 : 85;
@@ -99,7 +101,7 @@ bool is_direct_faster(const Problem& problem) {
     const auto tiles = static_cast<double>(ceil_div(matrix.row_tiles, ctas) * matrix.column_tiles);
     lost +=
         std::max(own * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * nanoseconds_per_tile) -
-        (active_experts(problem) * read);
+        ((active_experts(problem) + surplus) * read);
   }
   return lost < saved_nanoseconds;
 }
@@ -128,12 +130,11 @@ bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
 
 bool can_run_direct(const Problem& problem) {
   const std::vector<BlockLayout>& kinds = problem.layout.kinds();
-  const int64_t choices = problem.tokens * problem.top_k;
   if (!has_direct_rows(problem)) return false;
   const auto takes = [&](const MatrixLayout& matrix, std::size_t index) {
     return has_direct_kernel(matrix) &&
            (!problem.layout.is_mixed() || mixed_kinds(problem.layout, index)) &&
-           DirectLayout::of(matrix, problem.layout.function().has_biases, static_cast<int>(choices),
+           DirectLayout::of(matrix, problem.layout.function().has_biases, choices_worth(problem),
                             problem.gpu.sm_count)
                    .stages >= 2;
   };
@@ -186,7 +187,7 @@ Plan choose_plan(const Problem& problem) {
   Plan best = fastest_plan<Plan>(problem, kTileTokens, kAllShapes, fits, estimate);
   best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
   const auto bytes_before_down =
-      static_cast<double>(std::min(problem.tokens * problem.top_k, kMaxDirectChoices) *
+      static_cast<double>(std::min<int64_t>(choices_worth(problem), kMaxDirectChoices) *
                           commonest_kind(problem.layout).last().offset);
   best.direct_delay_nanoseconds =
       static_cast<std::uint32_t>(bytes_before_down / problem.gpu.bytes_per_nanosecond);

@@ -182,6 +182,10 @@ class ModuleWriter {
 
 void require_representable(const MatrixSource& matrix) {
   const Scheme& scheme = matrix.scheme;
+  if (scheme.has_two_levels()) {
+    fail(matrix.name,
+         ": found two-level scales, expected one level: only moeq's own format holds them");
+  }
   if (scheme.hadamard_block > 1) {
     fail(matrix.name, ": found a Hadamard block of ", scheme.hadamard_block,
          ", expected 1, as --hadamard 1 makes in a scheme without -rot: moeq writes no run-time "

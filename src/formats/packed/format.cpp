@@ -19,7 +19,7 @@ Format packed_format() {
           .targets = {{.name = "moeq",
                        .plan = packed::plan,
                        .mixes_schemes_in_a_layer = true,
-                       .best_scheme = "w4a8-rot"}}};
+                       .best_scheme = "w4a8-fine"}}};
 }
 
 }  // namespace moeq

@@ -23,7 +23,8 @@ const Names<WeightType> kWeightNames = {
 const Names<Scales> kScaleNames = {
     {"bf16", {DType::BFloat16, false}}, {"fp16", {DType::Float16, false}},
     {"fp32", {DType::Float32, false}},  {"e8m0", {DType::UInt8, false}},
-    {"e4m3", {DType::Float8, false}},   {"fp16-narrow", {DType::Float16, true}}};
+    {"e4m3", {DType::Float8, false}},   {"fp16-narrow", {DType::Float16, true}},
+    {"two-level", {DType::Int8, false}}};
 const Names<ActivationType> kActivationNames = {{"unquantized", ActivationType::Unquantized},
                                                 {"int8", ActivationType::Int8},
                                                 {"fp8", ActivationType::Fp8}};
@@ -49,9 +50,8 @@ const Names<float ExpertFunction::*> kFunctionNumbers = {
     {"up_offset", &ExpertFunction::up_offset}};
 
 int lowest_version(const BlockLayout& layout) {
-  const bool has_new_tiles = std::ranges::any_of(layout.matrices, [](const MatrixLayout& matrix) {
-    return matrix.scheme.weights == WeightType::Fp4 || matrix.scheme.narrow_scales;
-  });
+  const bool has_new_tiles = std::ranges::any_of(
+      layout.matrices, [](const MatrixLayout& matrix) { return v2::has_new_tiles(matrix.scheme); });
   return has_new_tiles || !layout.function.is_plain() ? v2::kVersion : v1::kVersion;
 }
 

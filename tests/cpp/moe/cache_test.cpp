@@ -137,6 +137,23 @@ TEST_P(CacheTest, ALongPromptFetchesLittleMoreThanIsMissing) {
   }
 }
 
+// Else the last layers would end up with all rooms, and leave the bus idle while they compute.
+TEST_P(CacheTest, LongPromptsLeaveEveryLayerItsShare) {
+  constexpr int kMany = 12;
+  const auto host = HostExperts::pinned(std::vector(kMany, layouts_[0]), GetParam());
+  for (int index = 0; index < kMany; ++index)
+    std::memcpy(host->blocks(index).data(), layers_[0].bytes.get(), layouts_[0].bytes());
+  ExpertCache cache(host, bytes_of(kMany * kExperts / 2), Misses::Fetched);
+  const Inputs inputs(layouts_[0], 130, 4, random_);
+  int idle = 0;
+  for (int call = 0; call < 2 * kMany; ++call) {
+    const int64_t before = cache.counts().missed();
+    cached(cache, call % kMany, inputs);
+    if (call >= kMany && cache.counts().missed() == before) ++idle;
+  }
+  EXPECT_LE(idle, 2);
+}
+
 INSTANTIATE_TEST_SUITE_P(, CacheTest, ::testing::Values(Device::cpu(), Device::cuda()),
                          [](const auto& info) { return info.param.is_cuda() ? "gpu" : "cpu"; });
 

@@ -267,9 +267,9 @@ TEST_P(LayerTest, SubnormalScalesAreNotFlushed) {
   matrix.input_scale *= 0x1p40;
   matrix.read = [least, type, read = matrix.read](int64_t first, int64_t count) {
     QuantizedRows band = read(first, count);
-    for (int i = 0; i < std::ssize(band.scales); ++i) {
-      band.scales[i] =
-          type == DType::UInt8 ? std::ldexp(1.0, (i % 3) - 127) : least * ((i % 23) - 11);
+    std::vector<double>& scales = type == DType::Int8 ? band.tensor_scales : band.scales;
+    for (int i = 0; i < std::ssize(scales); ++i) {
+      scales[i] = type == DType::UInt8 ? std::ldexp(1.0, (i % 3) - 127) : least * ((i % 23) - 11);
     }
     return band;
   };
@@ -358,6 +358,36 @@ TEST_P(BackendTest, AMixedLayerRunsEachExpertAsDeclared) {
     for (int token = 0; token < inputs.tokens; ++token) {
       if (ids[token] != expert) continue;
       ASSERT_EQ(together.row(token), expected.row(token)) << "expert " << expert;
+    }
+  }
+}
+
+// The last two are shared. Enough choices for the rare kinds' passes to look through several each.
+TEST_P(BackendTest, RareAndSharedExpertsGiveTheBitsOfLayersOfTheirOwn) {
+  for (const auto& [usual, rare] :
+       {std::pair("w4afp8", "bf16"), {"w4a8_fine", "w8a8"}, {"w4afp8_static", "w8a8"}}) {
+    std::vector<BlockSource> experts;
+    for (const char* name : {usual, usual, usual, usual, rare, rare})
+      experts.push_back(Layer::expert(scheme_named(name), 256, 128, random_));
+    Layer layer(experts);
+    layer.layout = LayerLayout(layer.layout).with_shared(2);
+    for (const int tokens : {1, 5, 1100}) {
+      Inputs inputs(layer.layout, tokens, 3, random_);
+      for (int token = 0; token < tokens; ++token) {
+        const std::array ids = {token % 4, 4, 5};
+        std::ranges::copy(ids, inputs.ids.begin() + (std::ptrdiff_t{3} * token));
+      }
+      for (int choice = 0; choice < 3; ++choice) {
+        Inputs one = inputs;
+        for (int i = 0; i < 3 * tokens; ++i) {
+          if (i % 3 != choice) one.weights[i] = 0;
+        }
+        const Output together = GetParam().run(layer, one);
+        std::vector<BlockSource> alike(experts.size(), experts[choice == 0 ? 0 : 3 + choice]);
+        if (choice == 0) std::copy_n(experts.begin(), 4, alike.begin());
+        EXPECT_TRUE(together == GetParam().run(Layer(alike), one))
+            << usual << ", " << tokens << " tokens, choice " << choice;
+      }
     }
   }
 }

@@ -51,6 +51,13 @@ void fill_quantized(QuantizedRows& plain, Random& random) {
   }
   for (std::int8_t& zero_point : plain.zero_points) zero_point = random_code();
   const float size = 1 / code_size(scheme.weights) / std::sqrt(static_cast<float>(plain.columns));
+  if (scheme.has_two_levels()) {
+    for (double& scale : plain.scales) scale = decode_multiplier(static_cast<int>(random() % 16));
+    for (double& scale : plain.tensor_scales)
+      scale =
+          round_to(DType::BFloat16, size / std::uniform_real_distribution<float>(6, 24)(random));
+    return;
+  }
   for (double& scale : plain.scales) {
     scale = random() % 50 == 0 ? 0.0F : round_to(scheme.scale_type, size * normal(random));
   }
@@ -96,6 +103,8 @@ const std::vector<NamedScheme>& all_schemes() {
       {"w8a16_g32_zero_points", {.weights = kInt8, .group_size = 32, .zero_points = true}},
       {"wfp8a16", {.weights = kFp8}},
       {"wfp8a16_g32", {.weights = kFp8, .group_size = 32}},
+      {"w4a8_fine", {.weights = kInt4, .group_size = 32, .scale_type = DType::Int8,
+                     .activations = kA8}},
       {"mxfp4", {.weights = WeightType::Fp4, .group_size = 32, .scale_type = DType::UInt8}},
       {"nvfp4", {.weights = WeightType::Fp4, .group_size = 16, .scale_type = DType::Float8}},
       {"bf16", {.weights = WeightType::BFloat16}},

@@ -122,7 +122,7 @@ def test_the_card_says_what_best_was_and_shows_no_path(source, tmp_path):
     cli("quantize", source, tmp_path / "best", "--scheme", "best", "--calibration", text)
     cli("quantize", source, tmp_path / "set", "--config", config)
     cards = [(tmp_path / name / "README.md").read_text() for name in ("best", "set")]
-    assert "best is --scheme w4a8-rot --bits 4.2" in cards[0]
+    assert "best is --scheme w4a8-fine --bits 4.2" in cards[0]
     assert '"hadamard_block_size": 32' in cards[1]
     for private in (str(tmp_path.parent), "patients", "private", "base_model"):
         assert private not in "".join(cards)

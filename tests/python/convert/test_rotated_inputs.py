@@ -44,7 +44,7 @@ def test_an_outlier_no_longer_drowns_the_other_inputs(tiny, device, tokens):
     assert loss("w8a8-rot") < 0.75 * loss("w8a8")
 
 
-@pytest.mark.parametrize("scheme", ["w4a16-g32-rot", "w4a8-rot"])
+@pytest.mark.parametrize("scheme", ["w4a16-g32-rot", "w4a8-rot", "w4a8-fine"])
 def test_shards_sum_to_the_whole_and_verify_undoes_the_rotation(tiny, tmp_path, device, scheme):
     source, inputs = tiny(**SIZES), routed_inputs(20)
     cli("quantize", source, tmp_path / "out", "--scheme", scheme, "--dense", scheme)

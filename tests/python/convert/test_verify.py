@@ -40,7 +40,7 @@ def test_each_experts_error_is_that_of_its_documented_bytes(tiny, packed):
     assert len(report["experts"]) == 2 * EXPERTS
     for found in report["experts"]:
         name = f"model.layers.{found['layer']}.mlp.experts.{found['expert']}"
-        gate_up, down = oracle.read_w4afp8_block(blocks[f"{name}.packed"], 192, 160)
+        gate_up, down = oracle.read_int4_block(blocks[f"{name}.packed"], 192, 160)
         matrices = (*gate_up.chunk(2), oracle.hadamard(down, 32))
         expected = [
             distance(matrix, plain[f"{name}.{projection}.weight"])

@@ -215,10 +215,15 @@ def test_it_is_saved_and_counted_whole_but_not_moved_or_overwritten(folder, resi
     model.save_pretrained(tmp_path)
     assert_same_logits(moeq.load_model(tmp_path, model.device), resident)
     resident.load_state_dict(model.state_dict())
+    for name, tensor in model.state_dict().items():
+        if name.endswith("experts.blocks"):
+            tensor.zero_()
+    assert_same_logits(model, resident)
     assert model.to(model.device) is model
     experts = experts_of(model, 0)
     for action in (
         lambda: experts.to("meta"),
+        lambda: experts.blocks,
         lambda: copy.deepcopy(experts),
         lambda: model.load_state_dict(resident.state_dict()),
     ):
@@ -259,7 +264,7 @@ def test_generate_ends_with_the_hit_rate(folder, resident, device):
 def test_an_engines_rank_caches_its_own_experts(folder, resident, device):
     own, checkpoint = [1, 4, 5, 6, 9, 15], _core.Model(folder, None)
     loaded = torch.cuda.memory_allocated() if device == "cuda" else 0
-    placer = Placer(offload.Offload(loaded + expert_bytes(resident) // 8), 1)
+    placer = Placer(offload.Offload(loaded + expert_bytes(resident) // 8), 1, 1)
     placer.sources = {layer: checkpoint.experts(layer).subset(own) for layer in range(LAYERS)}
     layers = [placer.experts(layer, 2, resident.device) for layer in range(LAYERS)]
     x, ids, weights = random_inputs(9, HIDDEN, EXPERTS, device=device)
@@ -270,3 +275,12 @@ def test_an_engines_rank_caches_its_own_experts(folder, resident, device):
         assert isinstance(experts, CachedExperts)
         expected = experts_of(resident, layer)(x, ids.where(places[ids] >= 0, -1), weights)
         assert torch.equal(experts(x, ids, weights, expert_map=places), expected)
+
+
+def test_the_ranks_of_a_host_share_its_free_memory(folder, resident, device, monkeypatch):
+    monkeypatch.setattr(offload, "pinnable_bytes", lambda: 3 * expert_bytes(resident) // 2)
+    loaded = torch.cuda.memory_allocated() if device == "cuda" else 0
+    placer = Placer(offload.Offload(loaded + expert_bytes(resident) // 4), 1, ranks_on_host=2)
+    placer.sources = {layer: _core.Model(folder, None).experts(layer) for layer in range(LAYERS)}
+    with pytest.warns(UserWarning, match="stay in their files"):
+        placer.experts(0, 2, resident.device)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from helpers import assert_equal_but_for_ties, cli, distance, edited, inspect, read_tensors
-from oracle import fake_fp8, hadamard, read_w4afp8_block
+from oracle import fake_fp8, hadamard, read_int4_block
 from tiny_models import EXPERTS, FAMILIES, experts_of, tiny_model
 
 TOKENS = torch.arange(3, 27).view(2, 12)
@@ -42,7 +42,7 @@ def test_online_offline_and_in_memory_give_the_same_bytes(tiny, tmp_path, family
 
 def simulate(plain, packed):
     """Makes transformers' own experts compute W4AFP8, with the weights that moeq stored."""
-    pairs = [read_w4afp8_block(block, 192, 160) for block in packed.blocks.cpu().view(EXPERTS, -1)]
+    pairs = [read_int4_block(block, 192, 160) for block in packed.blocks.cpu().view(EXPERTS, -1)]
 
     def forward(x, ids, weights):
         y = torch.zeros_like(x)

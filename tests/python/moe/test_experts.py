@@ -15,7 +15,7 @@ from moeq._bench.dense import quantize_linear
 
 def stored_weights(experts, count, hidden, size):
     blocks = experts.blocks.cpu().view(count, -1)
-    pairs = [oracle.read_w4afp8_block(block, hidden, size) for block in blocks]
+    pairs = [oracle.read_int4_block(block, hidden, size) for block in blocks]
     return tuple(torch.stack(matrices) for matrices in zip(*pairs, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""The layer in plain PyTorch, and a reader of W4AFP8 blocks that follows docs/packed-format.md.
+"""The layer in plain PyTorch, and readers of int4 blocks that follow docs/packed-format.md.
 
 It shares no code with the library.
 """
@@ -39,7 +39,7 @@ def layer(gate_up, down, x, ids, weights, first=None, second=None):
     return y
 
 
-def _read_matrix(block, start, row_tiles, columns):
+def _read_matrix(block, start, row_tiles, columns, has_two_levels):
     """The weights as [row tile, half, pair, column], and the start of the next matrix."""
     column_tiles = -(-columns // 128)
     size = row_tiles * column_tiles * 4224
@@ -47,17 +47,26 @@ def _read_matrix(block, start, row_tiles, columns):
     # slab, pair, thread, run, byte
     codes = tiles[..., :4096].reshape(row_tiles, column_tiles, 2, 32, 4, 4, 4).int()
     nibbles = torch.stack([codes & 15, codes >> 4])
-    values = torch.where(nibbles % 2 == 0, nibbles // 2, -(nibbles + 1) // 2)
+    zigzag = torch.where(nibbles % 2 == 0, nibbles // 2, -(nibbles + 1) // 2)
+    values = nibbles - 8 if has_two_levels else zigzag
     values = values.permute(1, 0, 4, 2, 3, 6, 5, 7).reshape(row_tiles, 2, 32, column_tiles, 128)
-    scales = tiles[..., 4096:].contiguous().view(torch.bfloat16).unflatten(-1, (32, 2))
-    weights = values * scales.permute(0, 3, 2, 1).float().unsqueeze(-1)
+    if has_two_levels:
+        stored = tiles[..., 4096:].unflatten(-1, (32, 2, 2)).int()
+        stored = torch.stack([stored & 15, stored >> 4], dim=-1).flatten(-2).permute(0, 3, 2, 1, 4)
+        rows = block[start + size :][: 128 * row_tiles].view(torch.bfloat16).view(-1, 32, 2)
+        scales = stored.where(stored >= 8, stored - 15) * rows.mT[..., None, None].float()
+        weights = values * scales.repeat_interleave(32, dim=-1)
+        size += 128 * row_tiles
+    else:
+        scales = tiles[..., 4096:].contiguous().view(torch.bfloat16).unflatten(-1, (32, 2))
+        weights = values * scales.permute(0, 3, 2, 1).float().unsqueeze(-1)
     return weights.flatten(-2)[..., :columns], start + -(-size // 512) * 512
 
 
-def read_w4afp8_block(block, hidden, size):
-    """gate_up [2I, H] and the rotated down [H, I]."""
-    gate_up, start = _read_matrix(block, 0, -(-size // 32), hidden)
-    down, end = _read_matrix(block, start, -(-hidden // 64), size)
+def read_int4_block(block, hidden, size, has_two_levels=False):
+    """Of W4AFP8, or of two-level scales: gate_up [2I, H] and down [H, I], as they are rotated."""
+    gate_up, start = _read_matrix(block, 0, -(-size // 32), hidden, has_two_levels)
+    down, end = _read_matrix(block, start, -(-hidden // 64), size, has_two_levels)
     assert end == len(block)
     return gate_up.transpose(0, 1).flatten(1, 2)[:, :size].flatten(0, 1), down.flatten(0, 2)[
         :hidden

@@ -47,7 +47,10 @@ class MoeqConfig(QuantizationConfig):
         return []
 
     def can_fuse_shared_expert(self) -> bool:
-        return False
+        from moeq._engines.sglang import methods
+
+        self.checkpoint = self.checkpoint or methods.open_checkpoint()
+        return methods.can_fuse_shared_expert(self.checkpoint)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from moeq._engines.sglang import methods
@@ -68,6 +71,9 @@ def give_float_tensors(
 ) -> Weights:
     """The core's tensors, in place of those that SGLang would read."""
     if model_config.quantization == "moeq":
+        from moeq._engines.sglang.routing import take_over
+
+        take_over(model)
         for module in model.modules():
             config = getattr(module, "quant_config", None)
             if isinstance(config, MoeqConfig) and config.checkpoint is not None:

@@ -34,6 +34,20 @@ def open_checkpoint() -> ServedCheckpoint:
     return ServedCheckpoint.find(model.model_path, place, quantization)
 
 
+def _shared_module(layer: int) -> str:
+    return f"model.layers.{layer}.mlp.shared_experts"
+
+
+def _has_all_experts() -> bool:
+    moe = get_exec().moe
+    return get_parallel().moe_ep_size == 1 and not (moe.enable_eplb or moe.ep_num_redundant_experts)
+
+
+def can_fuse_shared_expert(checkpoint: ServedCheckpoint) -> bool:
+    layers = checkpoint.sparse_layers
+    return _has_all_experts() and all(checkpoint.with_shared(n, _shared_module(n)) for n in layers)
+
+
 def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str) -> Any:
     if isinstance(layer, FusedMoE):
         return ExpertsMethod(checkpoint)
@@ -44,7 +58,7 @@ def method_for(checkpoint: ServedCheckpoint, layer: torch.nn.Module, prefix: str
 
 
 class ExpertsMethod(FusedMoEMethodBase):
-    """It gives this rank's routed sum. SGLang adds the shared experts and the other ranks."""
+    """It gives this rank's sum. SGLang adds the other ranks, and a shared expert of its own."""
 
     # With CUDA the models leave the routed scaling to the method, unless the top k applies it.
     # Elsewhere they apply it themselves, and DeepSeek's does so whatever this says.
@@ -54,9 +68,14 @@ class ExpertsMethod(FusedMoEMethodBase):
         self._checkpoint = checkpoint
 
     def create_weights(self, layer: Any, moe_intermediate_size: int, **sizes: Any) -> None:
-        fused = "fused shared experts (add --disable-shared-experts-fusion)"
-        refuse({fused: layer.num_fused_shared_experts, "experts with biases": layer.with_bias})
-        experts = layer.num_experts - get_exec().moe.ep_num_redundant_experts
+        index, shared = layer.layer_id, layer.num_fused_shared_experts
+        is_taken = not shared or (
+            _has_all_experts()
+            and shared == self._checkpoint.take_shared(index, _shared_module(index))
+        )
+        fused = "these fused shared experts (add --disable-shared-experts-fusion)"
+        refuse({fused: not is_taken, "experts with biases": layer.with_bias})
+        experts = layer.num_experts - get_exec().moe.ep_num_redundant_experts - shared
         self._checkpoint.require_experts(
             layer.layer_id, experts, layer.hidden_size, moe_intermediate_size
         )
@@ -79,13 +98,18 @@ class ExpertsMethod(FusedMoEMethodBase):
         """SGLang gives each rank a run of slots, and turns the ids into places in it."""
         first = layer.moe_ep_rank * layer.num_local_experts
         own = [*range(first, first + layer.num_local_experts)]
-        if layer.uses_expert_location and (placement := get_global_expert_location_metadata()):
+        is_whole = bool(layer.num_fused_shared_experts)
+        if (
+            not is_whole
+            and layer.uses_expert_location
+            and (placement := get_global_expert_location_metadata())
+        ):
             own = placement.physical_to_logical_map_cpu[layer.layer_id, own].tolist()
         where = layer.layer_id, self._device, (layer.moe_tp_rank, layer.moe_tp_size)
         if get_exec().moe.enable_eplb:
             layer.moeq = self._checkpoint.movable_experts(*where, own, layer.moe_ep_size)
         else:
-            layer.moeq = self._checkpoint.experts(*where, own)
+            layer.moeq = self._checkpoint.experts(*where, None if is_whole else own)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing = dispatch_output.topk_output

@@ -20,9 +20,10 @@ class MoeqConfig(QuantizationConfig):
         # While a model is being built.
         self._checkpoint: ServedCheckpoint | None = None
         self._placer: Placer | None = None
+        self._experts: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checkpoint": None, "_placer": None}
+        return vars(self) | {"_checkpoint": None, "_placer": None, "_experts": []}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -60,13 +61,18 @@ class MoeqConfig(QuantizationConfig):
 
         self._checkpoint = self._checkpoint or methods.open_checkpoint()
         self._placer = self._placer or methods.make_placer()
-        return methods.method_for(self._checkpoint, self._placer, layer, prefix)
+        method = methods.method_for(self._checkpoint, self._placer, layer, prefix)
+        if isinstance(method, methods.ExpertsMethod):
+            self._experts.append(method)
+        return method
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """The outermost loader gets the core's tensors in place of those that vLLM would read."""
         from vllm.model_executor.models.utils import WeightsMapper
 
         checkpoint, self._checkpoint, self._placer = self._checkpoint, None, None
+        while self._experts:
+            self._experts.pop().take_routing()
         if checkpoint is None:
             return WeightsMapper()
         return WeightsMapper(weights_transforms=[lambda _: checkpoint.float_tensors()])

@@ -16,6 +16,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from moeq._engines.placing import Placer
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
+from moeq._engines.vllm import routing
 from moeq._hub import Place
 from moeq._torch.devices import check_device
 from moeq._torch.offload import Offload
@@ -55,10 +56,14 @@ def make_placer() -> Placer:
     config = get_current_vllm_config()
     settings, cache = config.additional_config, config.cache_config
     asked = Offload.parse(settings.get("moeq_gpu_memory"), settings.get("moeq_cpu_assist", False))
-    if config.parallel_config.enable_eplb:
+    parallel = config.parallel_config
+    if parallel.enable_eplb:
         asked.refuse("EPLB")
     # With a size for its KV cache, vLLM ignores the share.
-    return Placer(asked, 1 if cache.kv_cache_memory_bytes else cache.gpu_memory_utilization)
+    share = 1 if cache.kv_cache_memory_bytes else cache.gpu_memory_utilization
+    return Placer(
+        asked, share, parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+    )
 
 
 def method_for(
@@ -73,13 +78,14 @@ def method_for(
 
 
 class ExpertsMethod(FusedMoEMethodBase):
-    """It gives this rank's routed sum. vLLM adds the shared experts and the other ranks."""
+    """It gives this rank's sum. vLLM adds the other ranks, and any shared expert that it keeps."""
 
     supports_eplb = True
 
     def __init__(self, moe: Any, checkpoint: ServedCheckpoint, placer: Placer, index: int) -> None:
         super().__init__(moe)
         self._checkpoint, self._placer, self._index = checkpoint, placer, index
+        self._config = get_current_vllm_config()
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         moe = self.moe
@@ -94,15 +100,47 @@ class ExpertsMethod(FusedMoEMethodBase):
         }
         self._checkpoint.require_function(self._index, departures)
         self._device, self._shard = torch.get_default_device(), (moe.tp_rank, moe.tp_size)
-        self._slots = [*range(moe.num_experts)]  # Those of all ranks. The ids of a call name these.
-        if layer.expert_map is not None:
-            places = layer.expert_map.tolist()
-            own = (slot for slot in self._slots if places[slot] >= 0)
+        self._name = layer.layer_name
+        self._slots: list[int] | None = None  # Among those of all ranks, which a call's ids name.
+        if layer.expert_map is not None or moe.moe_parallel_config.enable_eplb:
+            places = (
+                range(moe.num_experts) if layer.expert_map is None else layer.expert_map.tolist()
+            )
+            own = (slot for slot in range(moe.num_experts) if places[slot] >= 0)
             self._slots = sorted(own, key=places.__getitem__)
-        if not moe.moe_parallel_config.enable_eplb and (
+        self._announce()
+
+    def _announce(self) -> None:
+        if not self.moe.moe_parallel_config.enable_eplb and (
             source := self._checkpoint.own_experts(self._index, self._shard, self._slots)
         ):
             self._placer.sources[self._index] = source
+
+    def take_routing(self) -> None:
+        """Once the model is built, and before it is loaded. Every rank decides alike."""
+        runner = self._config.compilation_config.static_forward_context[self._name]
+        if (rule := routing.known_rule(runner.router)) is None:
+            return
+        has_all_tokens = self._slots is None and not runner.do_naive_dispatch_combine
+        may_fuse = (
+            has_all_tokens and not self._config.aux_output_config.enable_return_routed_experts
+        )
+        mlp = routing.plain_shared_expert(runner) if may_fuse else None
+        if not mlp or not (
+            count := self._checkpoint.take_shared(
+                self._index, mlp.down_proj.prefix.rpartition(".")[0]
+            )
+        ):
+            routing.take_over(runner.router, rule, None)
+            return
+        for linear in (mlp.gate_up_proj, mlp.down_proj):
+            if isinstance(linear.quant_method, LinearMethod):
+                linear.quant_method.settle()
+        routing.drop_shared_expert(runner, mlp)
+        self._announce()
+        # The runner scales the whole sum.
+        rule = rule._replace(shared_experts=count, shared_weight=1 / runner.routed_scaling_factor)
+        routing.take_over(runner.router, rule, getattr(mlp, "expert_gate", None))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -114,7 +152,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             expert_in = EplbState.build_initial_global_physical_to_logical_map(
                 moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
             )
-            own = [expert_in[slot] for slot in slots]
+            own = [expert_in[slot] for slot in slots or ()]
             layer.moeq = checkpoint.movable_experts(*where, own, moe.ep_size)
         elif self._index in self._placer.sources:
             device = check_device(self._device)
@@ -155,9 +193,13 @@ class LinearMethod(LinearMethodBase):
         self._placer.unread_bytes += self._weights  # At 8 bits.
         self._device = torch.get_default_device()
 
+    def settle(self) -> None:
+        """Its weights are no longer to come."""
+        self._placer.unread_bytes -= self._weights
+
     def process_weights_after_loading(self, layer: Any) -> None:
         shard = layer.tp_rank, layer.tp_size
-        self._placer.unread_bytes -= self._weights
+        self.settle()
         layer.moeq = self._checkpoint.linear(self._modules, self._partition, shard, self._device)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
