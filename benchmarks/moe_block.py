@@ -18,7 +18,8 @@ from moeq._bench.timing import time_calls
 GPU = torch.device("cuda")
 # Hidden size, expert size and top k.
 MODELS = {"glm-4.5-air": (4096, 1408, 8), "qwen3-next-80b": (2048, 512, 10)}
-DENSE = {"bf16": {}, "w4afp8": {"dense": "w4afp8"}}
+BOUND = 2 * 0.04  # Each side may be as far from the reference as docs/schemes.md says for FP8.
+DENSE = {"bf16": None, "w4afp8": "w4afp8"}
 
 
 def write_source(folder: Path, hidden: int, size: int, top_k: int) -> None:
@@ -31,6 +32,7 @@ def write_source(folder: Path, hidden: int, size: int, top_k: int) -> None:
         num_hidden_layers=1,
         first_k_dense_replace=0,
         num_attention_heads=8,
+        num_mtp_layers=0,
     )
     with GPU:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -51,12 +53,13 @@ def beside(block: Any, stream: torch.cuda.Stream, x: torch.Tensor) -> torch.Tens
 def row(own: Any, fused: Any, tokens: int) -> list[float]:
     shape = 16 if tokens <= 16 else 2, 1, tokens, own.experts.hidden_size
     inputs = torch.randn(shape, device=GPU, dtype=torch.bfloat16)
-    ways = own, partial(beside, own, torch.cuda.Stream()), fused
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    ways = own, partial(beside, own, stream), fused
     timings = [time_calls([partial(way, x) for x in inputs], GPU) for way in ways]
     expected = timings[0].output.float()
     for timing in timings[1:]:
         worst = ((timing.output - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-        if not worst < 0.03:
+        if not worst < BOUND:
             raise SystemExit(f"{tokens} tokens: a row is {worst:.3f} from the family's block")
     return [timing.microseconds for timing in timings]
 
@@ -70,8 +73,8 @@ def main() -> None:
     for name, sizes in MODELS.items():
         with tempfile.TemporaryDirectory(dir=options.work) as work:
             write_source(source := Path(work, "source"), *sizes)
-            for scheme, settings in DENSE.items():
-                moeq.quantize(source, folder := Path(work, scheme), **settings)
+            for scheme, dense in DENSE.items():
+                moeq.quantize(source, folder := Path(work, scheme), dense=dense)
                 own, fused = (
                     moeq.load_model(folder, GPU, fuse_shared_experts=fuses).model.layers[0].mlp
                     for fuses in (False, True)

@@ -83,7 +83,7 @@ def test_two_ranks_with_quantized_dense_layers(tiny, family, flags):
 def test_the_top_k_and_a_shared_expert_are_moeqs(tiny, at_start, routed_choices, shared):
     at_start(ABSORBED_ATTENTION)
     source = tiny("deepseek_v3", n_group=3, topk_group=2, routed_scaling_factor=2.5)
-    folder = quantized(source, "--scheme", "w4a16")
+    folder = quantized(source, "--scheme", "w4a16", *["--dense", "w4a16"] * shared)
     with in_fp32(folder, *["--enforce-shared-experts-fusion"] * shared) as client:
         assert_agrees(served_by(client), source, folder)
     assert routed_choices() == {shared}

@@ -99,14 +99,14 @@ def test_two_ranks_with_quantized_dense_layers(tiny, family, flags):
 @pytest.mark.parametrize(
     ("family", "settings", "shared"),
     [
-        ("qwen3_moe", {}, 0),
+        ("glm4_moe", {}, 0),
         ("deepseek_v3", {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}, 1),
         ("ernie4_5_moe", {"moe_num_shared_experts": 2}, 2),
     ],
 )
 def test_the_top_k_and_a_shared_expert_are_moeqs(tiny, routed_choices, family, settings, shared):
     source = tiny(family, **settings)
-    folder = quantized(source, "--scheme", "w4a16")
+    folder = quantized(source, "--scheme", "w4a16", *["--dense", "w4a16"] * (shared > 0))
     with in_fp32(folder, *EAGER) as client:
         assert_agrees(served_by(client), source, folder)
     assert routed_choices() == {shared}

@@ -82,6 +82,10 @@ class SideBySide(torch.nn.ModuleList):
         return torch.cat([linear(x) for linear in self], dim=-1)
 
 
+def _projections(mlp: str) -> list[str]:
+    return [f"{mlp}.{name}_proj" for name in ("gate", "up", "down")]
+
+
 class ServedCheckpoint:
     def __init__(self, folder: Path, quantization: QuantizationRequest) -> None:
         """A float checkpoint is quantized, by default as `moeq quantize` would."""
@@ -125,6 +129,9 @@ class ServedCheckpoint:
         return modules
 
     def with_shared(self, layer: int, module: str) -> _core.LayerSource | None:
+        """One in floats is left to the engine, which runs it as fast or faster."""
+        if self._quantized.isdisjoint(_projections(module)):
+            return None
         return self._model.experts(layer).with_shared(self._model, module)
 
     def take_shared(self, layer: int, module: str) -> int:
@@ -132,7 +139,7 @@ class ServedCheckpoint:
         if (source := self.with_shared(layer, module)) is None:
             return 0
         self._with_shared[layer] = source
-        self._taken.update(f"{module}.{name}_proj" for name in ("gate", "up", "down"))
+        self._taken.update(_projections(module))
         return ops.layer_of(source.layout).shared_experts
 
     def _source(self, layer: int) -> _core.LayerSource:

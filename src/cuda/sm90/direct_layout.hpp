@@ -39,10 +39,12 @@ inline int choices_worth(const Problem& problem) {
   return static_cast<int>(problem.tokens) * SharedChoices::of(problem).units(problem.top_k);
 }
 
-// The adding warp has no registers for the sums of shorter groups.
+// The adding warp has no registers for the sums of shorter groups, unless their scales are in the
+// decoded weights.
 inline bool has_direct_kernel(const MatrixLayout& matrix) {
-  return codec_of(matrix) == Codec::Nvfp4Half ||
-         matrix.groups_per_tile <= sums_per_tile(codec_of(matrix));
+  const Codec codec = codec_of(matrix);
+  return codec == Codec::Nvfp4Half || codec == Codec::TwoLevel ||
+         matrix.groups_per_tile <= sums_per_tile(codec);
 }
 
 // The warpgroups that quantize: as many as leave registers for two CTAs on an SM.

@@ -5,7 +5,9 @@
 // that the weights can be on their way while the kernel that makes the tokens still runs.
 //
 // Tokens come sorted, from the workspace. Gathering them from x here slows the GEMM on an H200 by
-// as much as the sort gains, or more. Two column tiles to a stage do not pay there either.
+// as much as the sort gains, or more. Two column tiles to a stage do not pay there either. Nor does
+// running down and the combine in slabs of outputs that fit the L2 cache: each slab reads all of
+// down's input again, and leaves the SMs idle at both its ends.
 #pragma once
 
 #include <bit>

@@ -88,10 +88,13 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
 // choices, and their fixed shares of the work end further apart.
 bool is_direct_faster(const Problem& problem) {
   const LayerLayout& layout = problem.layout;
-  const double saved_nanoseconds = layout.is_dense() ? 1600 : layout.is_mixed() ? 13000 : 6500;
+  const double saved_nanoseconds = layout.is_dense() ? 1600 : layout.is_mixed() ? 12000 : 6500;
   const int choices = choices_worth(problem);
-  const int surplus = SharedChoices::of(problem).units(problem.top_k) - problem.top_k;
-  const double own = static_cast<double>(problem.tokens) * (own_choices(problem) + surplus);
+  // All tokens read a shared expert at the same time, so all but one find it in the cache.
+  const SharedChoices shared = SharedChoices::of(problem);
+  const int surplus = shared.count * (shared.ratio - 1);
+  const double own = (static_cast<double>(problem.tokens) * (own_choices(problem) - shared.count)) +
+                     shared.count + surplus;
   double lost = 0;
   for (const MatrixLayout& matrix : commonest_kind(problem.layout).matrices) {
     const double nanoseconds_per_tile = step_cost(codec_of(matrix)).to_decode > 90 ? 165 : 85;

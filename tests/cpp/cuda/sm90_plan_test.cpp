@@ -68,6 +68,7 @@ TEST(Plan, OnlyLayersThatTheDirectKernelComputesGetIt) {
   EXPECT_FALSE(is_direct(scheme_named("w4afp8"), 516));
   EXPECT_TRUE(is_direct(scheme_named("w4afp8_static"), 512));
   EXPECT_TRUE(is_direct(scheme_named("w4afp8_g32"), 512));
+  EXPECT_TRUE(is_direct(scheme_named("w4a8_fine"), 512));
   EXPECT_FALSE(is_direct(scheme_named("w4a16_g16"), 512));
   EXPECT_FALSE(is_direct(scheme_named("wfp8a16_g32"), 512));
   Scheme rotates_x = scheme_named("w4afp8");

@@ -139,7 +139,8 @@ TEST(Activations, EveryBackEndMakesTheDeclaredCodes) {
       for (int k = 0; k < kSize; ++k) expected.bits[(token * kSize) + k] = float_to_bf16(row[k]);
     }
     for (const Runner& runner : all_runners()) {
-      const bool substitutes_int8 = runner.name.starts_with("avx") && std::string(name) == "w4afp8";
+      const bool has_terms = runner.name.starts_with("avx") || runner.name == "amx";
+      const bool substitutes_int8 = has_terms && std::string(name) == "w4afp8";
       if (!runner.available || substitutes_int8) continue;
       EXPECT_TRUE(rows_match(runner.run(layer, inputs), expected, 0)) << runner << " " << name;
     }

@@ -17,7 +17,7 @@ def _choose(
     return choose_experts(gating_output, biases, routed, torch.float32, rule, id_type=torch.int32)
 
 
-def take_over(model: torch.nn.Module) -> None:
+def take_over(model: Any) -> None:
     for module in model.modules():
         if type(module) is not TopK or (config := module.topk_config).custom_routing_function:
             continue
