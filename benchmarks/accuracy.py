@@ -1,7 +1,7 @@
 """Measures the table of docs/accuracy.md: what each way of quantizing a trained model loses.
 
 It calibrates on the first half of the text's lines and evaluates on the second, by the code of
-`moeq quantize` and `moeq eval` on the CPU. The work folder grows to 50 GB, and whatever it holds is
+`moeq quantize` and `moeq eval` on the CPU. The work folder grows to 20 GB, and whatever it holds is
 not computed again.
 """
 
@@ -24,7 +24,7 @@ from moeq._calibration.streamed import StreamedModel
 from moeq._sources import find_checkpoint
 
 CPU = torch.device("cpu")
-SCHEMES = ["w4afp8", "w4a8", "w4a16", "w4a16-asym", "w8a8", "fp8-channel", "fp8-block"]
+SCHEMES = ["w4afp8", "w4a8", "w4a8-fine", "w4a16", "w4a16-asym", "w8a8", "fp8-channel", "fp8-block"]
 BLOCK = 128
 
 
@@ -50,12 +50,10 @@ class Row:
 
 ROWS = [
     Row("fastdeploy", "w4afp8", BLOCK),
-    Row("fastdeploy", "w4afp8", 512),
-    Row("llmcompressor", "w4afp8"),
-    Row("llmcompressor", "w4afp8", calibrated=True),
-    Row("llmcompressor", "w8a8"),
-    *(Row("moeq", s, b, c) for s, c, b in product(SCHEMES, (False, True), (1, BLOCK))),
-    *(Row("moeq", "w4afp8", BLOCK, c, rotates_x=True) for c in (False, True)),
+    *(Row("llmcompressor", "w4afp8", calibrated=c) for c in (False, True)),
+    *(Row("moeq", scheme) for scheme in SCHEMES if scheme != "w4a8-fine"),
+    *(Row("moeq", s, BLOCK, c) for s, c in product(("w4afp8", "w8a8"), (False, True))),
+    *(Row("moeq", s, BLOCK, rotates_x=True) for s in ("w4afp8", "w4a8-fine")),
     *(Row("moeq", s, BLOCK, calibrated=True, static=True) for s in ("w4afp8", "w8a8")),
 ]
 

@@ -1,4 +1,4 @@
-"""Measures the CPU table of docs/schemes.md: a trained model whose experts run on the fast kernels.
+"""Measures the CPU table of docs/accuracy.md: a trained model on the fast kernels.
 
 The text, the work folder and all else are those of accuracy.py, whose rows it can stand beside.
 """

@@ -69,6 +69,12 @@ def draw(results: dict[str, Any], scheme: str) -> Figure:
     return figure
 
 
+def save_svg(figure: Figure, path: Path) -> None:
+    """The same figure gives the same small file."""
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moeq"}):
+        figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("results", type=Path, help="the JSON file of peers.py")
@@ -76,10 +82,7 @@ def main() -> None:
     parser.add_argument("--scheme", choices=TARGETS, default="w4afp8")
     options = parser.parse_args()
     try:
-        figure = draw(json.loads(options.results.read_text()), options.scheme)
-        # The same results give the same small file.
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moeq"}):
-            figure.savefig(options.plot, format="svg", metadata={"Date": None, "Creator": None})
+        save_svg(draw(json.loads(options.results.read_text()), options.scheme), options.plot)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

@@ -5,7 +5,7 @@
 //   moeq_tune SCHEME INPUTS OUTPUTS dense 1 TOKENS...
 //
 // The scheme may also be `awq`, as in such checkpoints with groups of 32. It may end in +static,
-// +order, +hadamard512, +bf16 for one expert, +wide for one in 64 in W8A8, +shared for a shared
+// +order, +hadamard512, +bf16 for one expert, +wideN for one in N in W8A8, +shared for a shared
 // one in bf16, or +gpt-oss for that model's function and biases.
 // After a number of tokens, a colon leaves out all plans but the chosen one.
 #include <algorithm>
@@ -226,11 +226,11 @@ void tune(const std::vector<std::string>& args) {
   BlockSource wide = {matrix(intermediate, hidden), matrix(intermediate, hidden),
                       matrix(hidden, intermediate)};
   int wide_count = variant == "+bf16" || variant == "+shared" ? 1 : 0;
-  if (variant == "+wide") {
+  if (variant.starts_with("+wide")) {
     const Recipe of_wide = Recipe::named(recipe.rotates_all ? "w8a8-rot" : "w8a8");
     for (const Projection each : kProjections)
       wide[each] = of_wide.apply(wide[each], each == kDown);
-    wide_count = copies / 64;
+    wide_count = copies / std::max(std::stoi(variant.substr(5)), 2);
   }
   std::fill(layouts.end() - wide_count, layouts.end(), layout_of(wide));
   const LayerLayout layout = LayerLayout(layouts).with_shared(variant == "+shared" ? 1 : 0);

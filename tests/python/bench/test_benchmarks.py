@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 
 import moeq
+import plot_choices
 import pytest
 import torch
 import whole_model
@@ -140,6 +141,18 @@ def test_the_plot_has_a_panel_for_each_model():
     assert list(panels[0].lines[0].get_ydata()) == pytest.approx([0.8] * 5)
     with pytest.raises(ValueError, match="found no times of w8a8"):
         draw(results_at(1), "w8a8")
+
+
+def test_the_guides_plot_has_each_choice_by_its_bits_and_its_time():
+    page = (
+        "| If you want | Use | Bits | Time | KL |\n|---|---|--:|--:|--:|\n"
+        "| Speed | `--scheme a` | 4.125 | 1.00x | 0.06 |\n"
+        "| No loss | `--scheme b` | 8 | 1.6x | 0.004 |\n\n| Another | table |\n"
+    )
+    panels = plot_choices.draw(plot_choices.read_choices(page)).axes
+    points = [[line.get_xydata().tolist() for line in panel.lines] for panel in panels]
+    assert points == [[[[4.125, 0.06]], [[8, 0.004]]], [[[1, 0.06]], [[1.6, 0.004]]]]
+    assert [line.get_label() for line in panels[0].lines] == ["--scheme a", "--scheme b"]
 
 
 def test_jobs_go_on_after_one_fails_or_ends_its_process():
