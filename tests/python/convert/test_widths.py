@@ -178,7 +178,8 @@ def test_the_cost_foretells_what_noise_does_to_transformers_model(tmp_path, fami
 
 
 def test_best_is_what_it_says_that_it_picked(tiny, tmp_path):
-    source = tiny(**SIZES, num_experts=32)
+    # Shorter rows take 4.2 bits as they are, with their scales.
+    source = tiny(hidden=512, size=256, tokenizer=True, num_experts=64)
     said = cli("quantize", source, tmp_path / "best", "--scheme", "best").splitlines()[0]
     cli("quantize", source, tmp_path / "named", *said.partition("best is ")[2].split())
     assert_same_tensors(read_tensors(tmp_path / "best"), read_tensors(tmp_path / "named"))
