@@ -183,6 +183,7 @@ std::optional<LayerSource> LayerSource::with_shared(const Model& model,
   if (parts.empty()) return std::nullopt;
   const int routed = layout_.experts();
   std::vector<BlockLayout> blocks;
+  blocks.reserve(routed + parts.size());
   for (int expert = 0; expert < routed; ++expert) blocks.push_back(layout_.block(expert));
   for (const StoredBlock& part : parts) blocks.push_back(part.layout());
   return LayerSource(
