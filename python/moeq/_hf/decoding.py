@@ -71,11 +71,13 @@ class _Step:
         leaves, form = tree_flatten(inputs)
         if self._signature is None:
             self._signature = _signature(leaves)
-            return self._first(inputs)
+            # Both steps get the same tensors. For a copy in the place of a view, torch.compile
+            # may compile again, and that would break the capture.
+            self._inputs = tree_map_only(torch.Tensor, torch.clone, leaves)
+            return self._first(tree_unflatten(self._inputs, form))
         if not self._is_eager and _signature(leaves) != self._signature:
             self._give_up("the model's inputs change their shape from token to token")
         if not self._is_eager and self._replay is None:
-            self._inputs = tree_map_only(torch.Tensor, torch.clone, leaves)
             self._capture(tree_unflatten(self._inputs, form))
         if self._replay is None:
             return self._model(**inputs)

@@ -191,6 +191,17 @@ def test_one_compiled_layer_serves_all_layers_and_steps(load, tmp_path, device, 
     assert (counter.frame_count, reasons) == (1, [])
 
 
+@pytest.mark.gpu
+def test_compiled_decoding_stays_in_a_graph_at_another_batch_size(tiny, recwarn):
+    torch.compiler.reset()
+    model = moeq.load_model(tiny(), "cuda", quantization="w4a16", decoding="compile")
+    for shape in ((2, 5), (1, 9)):
+        model.generate(
+            torch.randint(3, 96, shape, device="cuda"), min_new_tokens=4, max_new_tokens=4
+        )
+    assert not [warning for warning in recwarn if "CUDA graph" in str(warning.message)]
+
+
 @pytest.mark.parametrize(
     ("mode", "words"), [("fast", "expected one of eager, graph, compile"), ("graph", "one GPU")]
 )

@@ -4,6 +4,7 @@ import copy
 import re
 import shutil
 import threading
+from functools import partial
 
 import moeq
 import pytest
@@ -103,11 +104,23 @@ def test_a_graph_replays_any_routing(
 def test_decoding_stays_in_one_graph(folder, decoding, recwarn):
     resident = moeq.load_model(folder, "cuda", decoding=decoding)
     model = with_share(folder, resident, 0.3, decoding=decoding)
+    # The compiler rounds the rest of two models in two ways, so the experts get the same inputs.
+    counts = torch.zeros(2, dtype=torch.int64, device="cuda")
+
+    def compare(experts, _, inputs, y):
+        counts[0].add_(len(y))
+        counts[1].add_((y != experts(*inputs)).sum())
+
+    for layer in range(LAYERS):
+        experts_of(model, layer).register_forward_hook(
+            partial(compare, experts_of(resident, layer))
+        )
     prompt = torch.randint(3, 96, (1, 6), device="cuda")
     answers = [
         each.generate(prompt, min_new_tokens=20, max_new_tokens=20) for each in (model, resident)
     ]
-    assert torch.equal(*answers)
+    assert counts.tolist() == [LAYERS * (6 + 19), 0]
+    assert decoding == "compile" or torch.equal(*answers)
     assert not [warning for warning in recwarn if "CUDA graph" in str(warning.message)]
 
 
