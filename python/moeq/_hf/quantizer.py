@@ -145,8 +145,9 @@ class MoeqQuantizer(HfQuantizer):
         self._sources: dict[str, _core.LayerSource] = {}
         self.stored_names: dict[str, str] = {}  # Of each packed module, or of its expert 0.
         fused = tuple(f"{name}." for name in self._replace_experts(model, checkpoint, ranks, fuses))
-        for name in [name for name in tensors or () if name.startswith(fused)]:
-            del (tensors or {})[name]
+        if tensors:
+            for name in [name for name in tensors if name.startswith(fused)]:
+                del tensors[name]
         experts = dict(self._sources)
         linears = [name for name in inventory.linears if not name.startswith(fused)]
         self._replace_linears(model, checkpoint, linears, tensors)

@@ -121,26 +121,32 @@ class ExpertsMethod(FusedMoEMethodBase):
         runner = self._config.compilation_config.static_forward_context[self._name]
         if (rule := routing.known_rule(runner.router)) is None:
             return
+        mlp, gate = self._shared_expert_of(runner), None
+        if mlp and (count := self._take_shared(runner, mlp)):
+            # The runner scales the whole sum.
+            weight = 1 / runner.routed_scaling_factor
+            rule = rule._replace(shared_experts=count, shared_weight=weight)
+            gate = getattr(mlp, "expert_gate", None)
+        routing.take_over(runner.router, rule, gate)
+
+    def _shared_expert_of(self, runner: Any) -> Any:
+        """None unless vLLM can do without it."""
         has_all_tokens = self._slots is None and not runner.do_naive_dispatch_combine
-        may_fuse = (
-            has_all_tokens and not self._config.aux_output_config.enable_return_routed_experts
-        )
-        mlp = routing.plain_shared_expert(runner) if may_fuse else None
-        if not mlp or not (
-            count := self._checkpoint.take_shared(
-                self._index, mlp.down_proj.prefix.rpartition(".")[0]
-            )
-        ):
-            routing.take_over(runner.router, rule, None)
-            return
+        if not has_all_tokens or self._config.aux_output_config.enable_return_routed_experts:
+            return None
+        return routing.plain_shared_expert(runner)
+
+    def _take_shared(self, runner: Any, mlp: Any) -> int:
+        """Returns how many experts it has become."""
+        count = self._checkpoint.take_shared(self._index, mlp.down_proj.prefix.rpartition(".")[0])
+        if not count:
+            return 0
         for linear in (mlp.gate_up_proj, mlp.down_proj):
             if isinstance(linear.quant_method, LinearMethod):
                 linear.quant_method.settle()
         routing.drop_shared_expert(runner, mlp)
         self._announce()
-        # The runner scales the whole sum.
-        rule = rule._replace(shared_experts=count, shared_weight=1 / runner.routed_scaling_factor)
-        routing.take_over(runner.router, rule, getattr(mlp, "expert_gate", None))
+        return count
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
