@@ -83,6 +83,7 @@ void bind_exchange(nb::module_& module) {
                find_own_slots(state_of(slot_map, loads), rank, borrow("topk_ids", topk_ids),
                               borrow("slot_ids", slot_ids));
              });
+  module.attr("MAX_EXPERT_GROUPS") = kMaxExpertGroups;
   module.def("choose_experts",
              [](Tensor logits, std::optional<Tensor> biases, std::optional<Tensor> shared_logits,
                 std::optional<Tensor> is_padding, Tensor topk_ids, Tensor topk_weights,

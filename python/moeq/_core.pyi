@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 HEADERS_ONLY_FILE: str
+MAX_EXPERT_GROUPS: int
 
 class Error(ValueError): ...
 class ValuesNeeded(Exception): ...

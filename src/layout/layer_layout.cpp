@@ -1,6 +1,7 @@
 #include "layout/layer_layout.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/error.hpp"
 #include "core/tensor.hpp"
@@ -93,6 +94,7 @@ LayerLayout LayerLayout::in_equal_slots(int slots, int ranks) const {
 }
 
 LayerLayout LayerLayout::subset(const std::vector<int>& chosen) const {
+  if (std::ranges::equal(chosen, std::views::iota(0, experts()))) return *this;
   std::vector<BlockLayout> blocks;
   for (const int expert : chosen) {
     if (expert < 0 || expert >= experts()) {

@@ -29,7 +29,8 @@ class LayerLayout {
   [[nodiscard]] LayerLayout in_slots(int slots, int ranks) const;
   // Each room is as large as the largest expert, for an engine that moves them as rows of a matrix.
   [[nodiscard]] LayerLayout in_equal_slots(int slots, int ranks) const;
-  // These experts, in this order. One may come several times.
+  // These experts, in this order. One may come several times. Shared experts count as such only if
+  // the whole layer is chosen.
   [[nodiscard]] LayerLayout subset(const std::vector<int>& chosen) const;
   // The last so many are in every token's last choices. Only the GPU's planner needs to know.
   [[nodiscard]] LayerLayout with_shared(int count) &&;

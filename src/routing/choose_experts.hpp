@@ -56,17 +56,36 @@ struct ChooseExperts {
 
   static MOEQ_ANY_PROCESSOR float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
 
-  // Each lane holds the keys of every kLanes-th expert.
-  template <class Team>
+  // Each lane holds the keys of every kLanes-th expert. A few stay in a GPU's registers, since the
+  // loops over them have a fixed length.
+  template <class Team, int kCount>
   struct Keys {
+    static constexpr bool kAreFew = kCount * Team::kLanes < kMaxExperts;
+
     // NOLINTNEXTLINE(*-member-init): clearing them all would take longer than the rest.
     MOEQ_ANY_PROCESSOR explicit Keys(const Team& own) : team(own) {}
 
+    // Without a condition, so that all loads are on their way at once.
+    template <DType kType>
+    MOEQ_ANY_PROCESSOR void load(const void* values, int64_t first, int count) {
+      for (int i = 0; i < (kAreFew ? kCount : ceil_div(count, Team::kLanes)); ++i) {
+        const int expert = (i * Team::kLanes) + team.lane;
+        keys[i] = key_of(load_float(values, kType, first + std::min(expert, count - 1)), expert);
+      }
+    }
+
     template <class Work>
     MOEQ_ANY_PROCESSOR void for_each(int first, int end, const Work& work) {
-      const int own = first + ((team.lane - first) & (Team::kLanes - 1));
-      for (int expert = own; expert < end; expert += Team::kLanes)
-        work(expert, keys[expert / Team::kLanes]);
+      if constexpr (kAreFew) {
+        for (int i = 0; i < kCount; ++i) {
+          const int expert = (i * Team::kLanes) + team.lane;
+          if (first <= expert && expert < end) work(expert, keys[i]);
+        }
+      } else {
+        const int own = first + ((team.lane - first) & (Team::kLanes - 1));
+        for (int expert = own; expert < end; expert += Team::kLanes)
+          work(expert, keys[expert / Team::kLanes]);
+      }
     }
 
     MOEQ_ANY_PROCESSOR int64_t best_below(int64_t limit, int first, int end) {
@@ -78,11 +97,11 @@ struct ChooseExperts {
     }
 
     const Team& team;
-    std::array<int64_t, kMaxExperts / Team::kLanes> keys;
+    std::array<int64_t, kCount> keys;
   };
 
-  template <class Team>
-  MOEQ_ANY_PROCESSOR void drop_groups(Keys<Team>& keys) const {
+  template <class Team, int kCount>
+  MOEQ_ANY_PROCESSOR void drop_groups(Keys<Team, kCount>& keys) const {
     const int size = experts / rule.groups;
     std::array<int64_t, kMaxExpertGroups> of_group;  // NOLINT(*-member-init)
     for (int group = 0; group < rule.groups; ++group) {
@@ -100,14 +119,28 @@ struct ChooseExperts {
 
   template <class Team>
   MOEQ_ANY_PROCESSOR void operator()(int64_t token, const Team& team) const {
+    if (experts <= 4 * Team::kLanes) return choose<4>(token, team);
+    if (experts <= 8 * Team::kLanes) return choose<8>(token, team);
+    if (experts <= 16 * Team::kLanes) return choose<16>(token, team);
+    choose<kMaxExperts / Team::kLanes>(token, team);
+  }
+
+  template <int kCount, class Team>
+  MOEQ_ANY_PROCESSOR void choose(int64_t token, const Team& team) const {
     const int64_t first = token * (top_k + rule.shared_experts);
-    if (is_padding != nullptr && is_padding[token]) return skip(first, team);
+    const bool is_skipped = is_padding != nullptr && is_padding[token];
     const auto logit = [&](int expert) {
       return load_float(logits, logit_type, (token * experts) + expert);
     };
-    Keys<Team> keys(team);
-    keys.for_each(0, experts,
-                  [&](int expert, int64_t& key) { key = key_of(logit(expert), expert); });
+    Keys<Team, kCount> keys(team);
+    if (logit_type == DType::Float32) {
+      keys.template load<DType::Float32>(logits, token * experts, experts);
+    } else if (logit_type == DType::BFloat16) {
+      keys.template load<DType::BFloat16>(logits, token * experts, experts);
+    } else {
+      keys.template load<DType::Float16>(logits, token * experts, experts);
+    }
+    if (is_skipped) return skip(first, team);
     float largest = 0;
     float total = 0;
     if (!rule.is_sigmoid) {

@@ -1,8 +1,7 @@
 """moeq's rule for a router's settings, which both engines name alike."""
 
+from moeq import _core
 from moeq._torch.routing import Rule
-
-_MOST_GROUPS = 64
 
 
 def rule_of(
@@ -13,6 +12,7 @@ def rule_of(
     if kept_groups >= groups:
         groups = kept_groups = 1
     # Without biases, a group counts its best expert alone.
-    if scoring not in ("softmax", "sigmoid") or groups > (_MOST_GROUPS if has_biases else 1):
+    most_groups = _core.MAX_EXPERT_GROUPS if has_biases else 1
+    if scoring not in ("softmax", "sigmoid") or groups > most_groups:
         return None
     return Rule(scoring == "sigmoid", groups, kept_groups, bool(normalizes), 1e-20)

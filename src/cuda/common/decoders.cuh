@@ -102,25 +102,30 @@ using Int8Decoder = CopyDecoder<Codec::Int8Int8, 128, false>;
 template <Codec kCodec>
 using FloatDecoder = CopyDecoder<kCodec, 128, true>;
 
-// A nibble u in the mantissa of the fp16 number 1024 makes 1024 + u, and one four bits higher in
-// that of 64 makes 64 + u. One subtraction then removes that base, the 8 and the zero point.
+// A byte has the nibble L of row p, and H of row p + 32. Each is to lose its offset, l or h, which
+// is 8 plus the zero point. Four instructions do that for two bytes, and all are exact in fp16:
+//
+//   both = 1024 + 16 H + L        the byte, under 0x64
+//   low  = 64 + h + L / 16        its low nibble, in the mantissa of 64 + h
+//   L - l = 16 low - (1024 + 16 h + l)              H - h = both / 16 - low
 template <Codec kCodec, int kStep>
 struct Int4HalfDecoder : DecoderTraits<kCodec, kStep> {
-  // What is added to row p in the low half, and to row p + 32 in the high one.
+  // -(1024 + 16 h + l) in the low half, and 64 + h in the high one.
   static __device__ __forceinline__ uint32_t offsets_for(int2 zero_points) {
-    return 0xD480E408 + zero_points.x + (zero_points.y * 0x100000);
+    return 0x5480E488 + zero_points.x + (zero_points.y * 0x100010);
   }
 
   static __device__ __forceinline__ void widen(uint32_t (&fragment)[kStep / 4],
                                                const uint32_t* words, uint32_t offsets) {
-    constexpr uint32_t kOnes = 0x3C003C00;
+    constexpr uint32_t k1024 = 0x64006400;
+    const uint32_t base = both_fp16(offsets, true);
 #pragma unroll
     for (int i = 0; i < kStep / 8; ++i) {
-      const uint32_t bytes = words[i / 2] >> (8 * (i % 2));
-      fragment[2 * i] =
-          fma_fp16(mask_and_flip(bytes, 0x000F000F, 0x64006400), kOnes, both_fp16(offsets, false));
-      fragment[(2 * i) + 1] =
-          fma_fp16(mask_and_flip(bytes, 0x00F000F0, 0x54005400), kOnes, both_fp16(offsets, true));
+      const uint32_t both = i % 2 == 0 ? mask_and_flip(words[i / 2], 0x00FF00FF, k1024)
+ : odd_bytes_under(words[i / 2], k1024);
+      const uint32_t low = mask_and_flip(both, 0x000F000F, base);
+      fragment[2 * i] = fma_fp16(low, 0x4C004C00, both_fp16(offsets, false));
+      fragment[(2 * i) + 1] = fma_fp16(both, 0x2C002C00, negated_fp16(low));
     }
   }
 

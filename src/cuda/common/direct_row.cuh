@@ -16,13 +16,19 @@
 
 namespace moeq::cuda {
 
+inline constexpr int kWholeCta = 0;  // For kThreads.
+
 // With kIsCopied, the row is first copied to shared memory. Few threads then wait for it only once.
 template <class Decoder, int kThreads, bool kIsGeneral, bool kIsCopied = false>
 class DirectRow {
   static constexpr bool kIsWide = planes_per_tile(Decoder::kOperand) == 2;
   static constexpr bool kPerGroup = Decoder::kCodec == Codec::Fp8Block;
   static constexpr int kValues = 8;
-  static constexpr int kStride = kValues * kThreads;
+
+  static __device__ __forceinline__ int threads() {
+    return kThreads == kWholeCta ? static_cast<int>(blockDim.x) : kThreads;
+  }
+  static __device__ __forceinline__ int stride() { return kValues * threads(); }
 
  public:
   // It reads nothing that the previous kernel writes. Only a general one needs the expert's block.
@@ -49,7 +55,7 @@ class DirectRow {
     const std::uint16_t* source = source_of(args, choice);
 #pragma unroll 1
     for (auto column = static_cast<int>(kValues * threadIdx.x); column < args.format.columns;
-         column += kStride)
+         column += stride())
       start_copy_16(shared_start() + room.raw_offset + (2 * column), source + column);
   }
 
@@ -62,7 +68,7 @@ class DirectRow {
     uint32_t largest = 0;
     if constexpr (!kPerGroup) {
 #pragma unroll 1
-      for (int first = 0; first + warp_column < end; first += kStride) {
+      for (int first = 0; first + warp_column < end; first += stride()) {
         load(values, first, false);
         largest = max(largest, __float_as_uint(largest_in_thread(values)));
       }
@@ -70,9 +76,9 @@ class DirectRow {
     }
 
 #pragma unroll 1
-    for (int first = 0; first + warp_column < end; first += kStride) {
+    for (int first = 0; first + warp_column < end; first += stride()) {
       // A short row is still in the registers.
-      if (kPerGroup || end > kStride || is_reordered()) load(values, first, is_reordered());
+      if (kPerGroup || end > stride() || is_reordered()) load(values, first, is_reordered());
       if constexpr (kPerGroup) largest = largest_in_group(values);
       const Quantizer quantizer(__uint_as_float(largest), args_.format, static_scale_);
       quantizer.divide(values, args_.format, args_.reads_x());
@@ -168,9 +174,9 @@ class DirectRow {
     const uint32_t maxima = shared_start() + RowRoom::kMaxima;
     const uint32_t in_warp = __reduce_max_sync(kAllLanes, in_thread);
     if (threadIdx.x % 32 == 0) store_shared_4(maxima + (threadIdx.x / 32 * 4), in_warp);
-    sync_threads(1, kThreads);
+    sync_threads(1, threads());
     return __reduce_max_sync(
-        kAllLanes, load_shared_4(maxima + (4 * min(threadIdx.x % 32, kThreads / 32 - 1))));
+        kAllLanes, load_shared_4(maxima + (4 * min(threadIdx.x % 32, threads() / 32 - 1))));
   }
 
   static __device__ __forceinline__ uint32_t largest_in_group(const float (&values)[kValues]) {

@@ -298,7 +298,13 @@ __device__ __forceinline__ uint32_t multiply_fp16(uint32_t a, uint32_t b) {
   return result;
 }
 
-// One half of a pair in both halves. As an operand of the two above, it takes no instruction.
+// As an operand of the two above, it takes no instruction.
+__device__ __forceinline__ uint32_t negated_fp16(uint32_t pair) {
+  asm("neg.f16x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// One half of a pair in both halves, which likewise takes none.
 __device__ __forceinline__ uint32_t both_fp16(uint32_t pair, bool high) {
   uint32_t result = 0;
   if (high) {
@@ -313,6 +319,14 @@ __device__ __forceinline__ uint32_t both_fp16(uint32_t pair, bool high) {
 __device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
   uint32_t result = 0;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip));
+  return result;
+}
+
+// Bytes 1 and 3 of `word`, each below that byte of `high`. With the operands the other way round,
+// ptxas makes a constant `high` the immediate, and moves the selector to a register for every use.
+__device__ __forceinline__ uint32_t odd_bytes_under(uint32_t word, uint32_t high) {
+  uint32_t result = 0;
+  asm("prmt.b32 %0, %1, %2, 0x3715;" : "=r"(result) : "r"(high), "r"(word));
   return result;
 }
 

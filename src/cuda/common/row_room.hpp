@@ -10,9 +10,10 @@ inline constexpr int kWarpColumns = 256;  // What one warp of a direct kernel ro
 
 // The start of a direct kernel's shared memory:
 //
-//   | the family's own | each warp's maximum | the row's scale | its groups' scales | row |
-//   | the row as it is stored, which a reordered one needs |
+//   | the family's own | the expert | each warp's maximum | the row's scale | its groups' scales |
+//   | row | the row as it is stored, which a reordered one needs |
 struct RowRoom {
+  static constexpr int kFound = 16;
   static constexpr int kMaxima = 32;
   static constexpr int kRowScale = kMaxima + 64;
   static constexpr int kGroupScales = kRowScale + 16;

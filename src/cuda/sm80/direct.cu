@@ -1,8 +1,9 @@
 // The matrix product for a few tokens, where two more kernels would take as long as the work. A CTA
-// serves one row tile of one choice: it reads the choice's id and streams that expert's weights,
-// and while those are on their way it quantizes the choice's input by itself. Each warp has one
-// fragment, and the token stands for all eight.
+// serves one choice: it reads the choice's id and streams that expert's weights, and while those
+// are on their way it quantizes the choice's input by itself. A team takes whole row tiles. Each of
+// its warps has one fragment, and the token stands for all eight.
 #include "cuda/common/biases.cuh"
+#include "cuda/common/direct_expert.cuh"
 #include "cuda/common/direct_row.cuh"
 #include "cuda/sm80/decoders.cuh"
 #include "cuda/sm80/kernels.hpp"
@@ -19,7 +20,7 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, int choice, i
                                            float2 sums, float2 biases) {
   const float row_scale = load_shared_float(RowRoom::kRowScale);
   const float scale = args.output_factors == nullptr ? row_scale : 1.0F;
-  if (args.output_factors != nullptr && row_tile == 0 && threadIdx.x == 0)
+  if (args.output_factors != nullptr && row_tile == 0 && threadIdx.x % kTeamThreads == 0)
     args.output_factors[choice] = row_scale;
   float2 pair[] = {{__fmul_rn(sums.x, scale), __fmul_rn(sums.y, scale)}};
   const bool gated = args.matrix.gated;
@@ -31,110 +32,192 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, int choice, i
   // Lane 4g stores the pair's first row, and the next lane its second.
   const auto half = static_cast<int>(threadIdx.x % 4);
   const int column = (row_tile * (gated ? kTilePairs : kTileRows)) + (half * kTilePairs) +
-                     static_cast<int>(threadIdx.x / 4);
+                     static_cast<int>(threadIdx.x % kTeamThreads / 4);
   store_global_if(
       half < (gated ? 1 : 2) && column < output.columns,
       static_cast<std::uint16_t*>(output.data) + (int64_t{choice} * output.pitch) + column,
       static_cast<std::uint16_t>(bits >> (16 * (half % 2))), store_policy(output.stays_in_cache));
 }
 
+// A run of row tiles.
+struct Share {
+  [[nodiscard]] __device__ Share part(uint32_t index, uint32_t parts) const {
+    const auto start = [&](uint32_t i) { return first + static_cast<int>(i * (end - first) / parts); };
+    return {start(index), start(index + 1)};
+  }
+
+  int first;
+  int end;
+};
+
+// A team's stages. One never holds tiles of two rows.
 template <class Decoder>
-__global__ void __launch_bounds__(kDirectThreads, 4)
+class TeamRing {
+ public:
+  static constexpr int kTiles = direct_tiles_per_stage(Decoder::kCodec);
+
+  __device__ __forceinline__ TeamRing(const DirectArgs& args, int team, Share share,
+                                      const std::byte* block)
+      : args_(args),
+        barrier_(2 + team),
+        first_(shared_start() + args.layout.room.end +
+               (team * args.layout.stages * args.layout.stage_bytes)),
+        last_(first_ + ((args.layout.stages - 1) * args.layout.stage_bytes)),
+        stage_(last_),
+        row_bytes_(args.matrix.column_tiles * args.matrix.tile_bytes),
+        matrix_(block + args.matrix.offset + own_offset()),
+        position_(share.first * row_bytes_),
+        row_end_(min(share.first + 1, share.end) * row_bytes_),
+        end_(share.end * row_bytes_) {}
+
+  // Fills all stages but one.
+  __device__ __forceinline__ void start() {
+#pragma unroll 1
+    for (uint32_t stage = first_; stage != last_; stage += args_.layout.stage_bytes) fill(stage);
+  }
+
+  // Waits for the next stage and gives its address. The one before it is filled again.
+  __device__ __forceinline__ uint32_t next() {
+    wait_for_copies(args_.layout.stages - 2);
+    sync_threads(barrier_, kTeamThreads);
+    fill(stage_);
+    stage_ = stage_ == last_ ? first_ : stage_ + args_.layout.stage_bytes;
+    return stage_;
+  }
+
+  [[nodiscard]] __device__ uint32_t stage() const { return stage_; }
+
+ private:
+  static __device__ __forceinline__ int own_offset() {
+    return static_cast<int>(16 * (threadIdx.x % kTeamThreads));
+  }
+
+  __device__ __forceinline__ void fill(uint32_t stage) {
+    const int bytes = min(row_end_ - position_, args_.layout.stage_bytes);
+#pragma unroll
+    for (int offset = 0; offset < kTiles * most_tile_bytes<Decoder>(); offset += 16 * kTeamThreads) {
+      start_copy_16_if(offset < bytes - own_offset(), stage + own_offset() + offset,
+                       matrix_ + static_cast<uint32_t>(position_) + offset);
+    }
+    end_group_of_copies();
+    position_ += bytes;
+    if (position_ == row_end_ && position_ < end_) row_end_ += row_bytes_;
+  }
+
+  const DirectArgs& args_;
+  int barrier_;
+  uint32_t first_;
+  uint32_t last_;
+  uint32_t stage_;
+  int row_bytes_;
+  const std::byte* matrix_;  // The thread's first bytes.
+  int position_;             // Of the next copy. It and the ends are bytes of the matrix.
+  int row_end_;
+  int end_;
+};
+
+__device__ __forceinline__ void prefetch_heads(const NextHeads& next, Share share,
+                                               const std::byte* block) {
+#pragma unroll 1
+  for (int row_tile = share.first; row_tile < share.end; ++row_tile) {
+#pragma unroll 1
+    for (auto byte = static_cast<int>(128 * (threadIdx.x % kTeamThreads)); byte < next.head_bytes;
+         byte += 128 * kTeamThreads)
+      prefetch_line(block + next.offset + (int64_t{row_tile} * next.row_bytes) + byte);
+  }
+}
+
+template <class Decoder>
+__global__ void __launch_bounds__(kMaxTeams* kTeamThreads, 1)
     direct_kernel(const __grid_constant__ DirectArgs args) {
-  using Row = DirectRow<Decoder, kDirectThreads, true, true>;
-  constexpr int kTiles = direct_tiles_per_stage(Decoder::kCodec);
+  using Row = DirectRow<Decoder, kWholeCta, true, true>;
   const MatrixTiles& matrix = args.matrix;
   const DirectLayout& layout = args.layout;
-  const auto choice = static_cast<int>(blockIdx.x / matrix.row_tiles);
-  const auto row_tile = static_cast<int>(blockIdx.x % matrix.row_tiles);
-  if (threadIdx.x < 32) prefetch_addresses(args.blocks, static_cast<int>(threadIdx.x));
+  const auto choice = static_cast<int>(blockIdx.x / layout.ctas_per_choice);
+  // By votes and a shuffle, ptxas sees that the warp agrees, and uses uniform registers.
+  const int team = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kTeamThreads), 0);
+  const auto share_of = [&](int row_tiles) {
+    return Share{0, row_tiles}
+        .part(blockIdx.x % layout.ctas_per_choice, layout.ctas_per_choice)
+        .part(team, layout.teams);
+  };
+  const Share share = share_of(matrix.row_tiles);
+  const Share next_share = share_of(args.next.row_tiles);
+  const bool finds = __any_sync(kAllLanes, threadIdx.x == 0);
+  if (finds) prefetch_addresses(args.blocks, static_cast<int>(threadIdx.x));
   start_kernel(args.reads_x());
   // x is there already, and comes before the weights. The hidden values come after them.
   if (args.reads_x()) Row::start_copies(args, layout.room, choice);
-  end_group_of_copies();
-  const int expert = early_expert_of(args.batch, choice, args.blocks.experts);
-  const ExpertAddress address = early_address_of(args.blocks, max(expert, 0));
-  if (__any_sync(kAllLanes, expert < 0 || address.kind != args.kind)) {
-    finish_copies_16();
-    return wait_for_previous_kernel();
+  if (finds) {
+    const Found own = find_expert(args, choice);
+    if (threadIdx.x == 0) publish(own);
   }
-  const std::byte* block = args.blocks.base + address.offset;
+  finish_copies_16();
+  __syncthreads();
+  const Found found = published();
+  if (__any_sync(kAllLanes, found.expert < 0 || found.address.kind != args.kind))
+    return wait_for_previous_kernel();
+  const std::byte* block = args.blocks.base + found.address.offset;
 
-  const auto own_offset = static_cast<int>(16 * threadIdx.x);
-  const std::byte* source = block + matrix.offset +
-                            (int64_t{row_tile} * matrix.column_tiles * matrix.tile_bytes) +
-                            own_offset;
-  int uncopied = matrix.column_tiles;
-  const auto fill = [&](uint32_t stage) {
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i, --uncopied, source += matrix.tile_bytes) {
-      if (uncopied > 0)
-        copy_tile<Decoder, kDirectThreads>(stage + (i * matrix.tile_bytes) + own_offset, source,
-                                           own_offset, matrix.tile_bytes);
-    }
-    end_group_of_copies();
-  };
-  const uint32_t ring = shared_start() + layout.room.end;
-  const uint32_t last = shared_start() + layout.total_bytes - layout.stage_bytes;
-#pragma unroll 1
-  for (uint32_t stage = ring; stage != last; stage += layout.stage_bytes) fill(stage);
-
-  float2 biases{};
-  if (args.epilogue.first_bias >= 0)
-    biases = load_biases(args.epilogue, matrix.gated, block, row_tile,
-                         static_cast<int>(threadIdx.x / 4));
+  TeamRing<Decoder> ring(args, team, share, block);
+  ring.start();
   const TileReader<Decoder> reader(matrix, 0);
-  constexpr bool kHasTwoLevels = Decoder::kCodec == Codec::TwoLevel;
-  const uint32_t upper_level = kHasTwoLevels ? reader.load_row_scales(block, row_tile) : 0;
   const Row row(args, layout.room, choice, block);
-  wait_for_previous_kernel();
-  if (args.reads_x()) {
-    wait_for_copies(layout.stages - 1);
-  } else {
+  if (!args.reads_x()) {
+    wait_for_previous_kernel();
     Row::start_copies(args, layout.room, choice);
     finish_copies_16();
+    __syncthreads();
   }
-  __syncthreads();
   row.quantize();
+  __syncthreads();
 
   constexpr int kTileInputBytes = planes_per_tile(Decoder::kOperand) * kPlaneRowBytes;
   const uint32_t inputs =
       keep(shared_start() + layout.room.row_offset + (threadIdx.x % 32 / 8 * 16));
-  uint32_t stage = last;
-  TotalOf<Decoder> totals[1][1][4] = {};
-  const auto add_tile = [&](int first, int index) {
-    const int tile = first + index;
-    Weights<Decoder> weights[1];
-    weights->read(reader, stage + (index * matrix.tile_bytes));
-    multiply<1, 1>(
-        totals, weights,
-        [&](int /*eight*/, int i) {
-          return load_matrices(inputs + (tile * kTileInputBytes) + (64 * i));
-        },
-        [&](int /*eight*/) {
-          const float scale = load_shared_float(RowRoom::kGroupScales + (4 * tile));
-          return float2{scale, scale};
-        },
-        [](int /*eight*/) { return true; });
-  };
 #pragma unroll 1
-  for (int first = 0; first < matrix.column_tiles; first += kTiles) {
-    wait_for_copies(layout.stages - 2);
-    __syncthreads();
-    fill(stage);
-    stage = stage == last ? ring : stage + layout.stage_bytes;
-    if (kTiles == 2 && first + 1 < matrix.column_tiles) {
-      add_tile(first, 0);
-      add_tile(first, 1);
-    } else {
-      add_tile(first, 0);
+  for (int row_tile = share.first; row_tile < share.end; ++row_tile) {
+    float2 biases{};
+    if (args.epilogue.first_bias >= 0)
+      biases = load_biases(args.epilogue, matrix.gated, block, row_tile,
+                           static_cast<int>(threadIdx.x % kTeamThreads / 4));
+    constexpr bool kHasTwoLevels = Decoder::kCodec == Codec::TwoLevel;
+    const uint32_t upper_level = kHasTwoLevels ? reader.load_row_scales(block, row_tile) : 0;
+    const int trigger = row_tile + 1 == share.end ? args.next.trigger : -1;
+    TotalOf<Decoder> totals[1][1][4] = {};
+    const auto add_tile = [&](int first, int index) {
+      const int tile = first + index;
+      Weights<Decoder> weights[1];
+      weights->read(reader, ring.stage() + (index * matrix.tile_bytes));
+      multiply<1, 1>(
+          totals, weights,
+          [&](int /*eight*/, int i) {
+            return load_matrices(inputs + (tile * kTileInputBytes) + (64 * i));
+          },
+          [&](int /*eight*/) {
+            const float scale = load_shared_float(RowRoom::kGroupScales + (4 * tile));
+            return float2{scale, scale};
+          },
+          [](int /*eight*/) { return true; });
+    };
+#pragma unroll 1
+    for (int first = 0; first < matrix.column_tiles; first += ring.kTiles) {
+      ring.next();
+      if (first == trigger) prefetch_heads(args.next, next_share, block);
+      if (ring.kTiles == 2 && first + 1 < matrix.column_tiles) {
+        add_tile(first, 0);
+        add_tile(first, 1);
+      } else {
+        add_tile(first, 0);
+      }
     }
+    const float2 scales =
+        kHasTwoLevels ? unpack_bf16(upper_level) : reader.row_scales(ring.stage());
+    store_pair(args, choice, row_tile,
+               {static_cast<float>(totals[0][0][0]) * scales.x,
+                static_cast<float>(totals[0][0][2]) * scales.y},
+               biases);
   }
-  const float2 scales = kHasTwoLevels ? unpack_bf16(upper_level) : reader.row_scales(stage);
-  store_pair(args, choice, row_tile,
-             {static_cast<float>(totals[0][0][0]) * scales.x,
-              static_cast<float>(totals[0][0][2]) * scales.y},
-             biases);
 }
 
 }  // namespace

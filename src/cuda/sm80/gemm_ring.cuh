@@ -79,8 +79,16 @@ class Ring {
   }
 
   __device__ __forceinline__ void copy_weights(uint32_t stage) {
-    copy_tile<Decoder, kThreadsPerRowTile>(stage + tile_target_, tile_, own_offset(),
-                                           args_.matrix.tile_bytes);
+    constexpr int kCodeBytes = tile_code_bytes(weight_bits(Decoder::kCodec));
+    constexpr int kAtOnce = 16 * kThreadsPerRowTile;
+    const uint32_t target = stage + tile_target_;
+#pragma unroll
+    for (int offset = 0; offset < kCodeBytes; offset += kAtOnce)
+      start_copy_16(target + offset, tile_ + offset);
+#pragma unroll
+    for (int offset = kCodeBytes; offset < most_tile_bytes<Decoder>(); offset += kAtOnce)
+      start_copy_16_if(offset + own_offset() < args_.matrix.tile_bytes, target + offset,
+                       tile_ + offset);
     tile_ += static_cast<uint32_t>(args_.matrix.tile_bytes);
   }
 

@@ -19,20 +19,11 @@ using TotalOf = std::conditional_t<Decoder::kHasRowScales, SumOf<Decoder::kOpera
 template <class Decoder>
 inline constexpr bool kHasGroupScales = Decoder::kCodec == Codec::Fp8Block;
 
-// With the whole CTA, or with the warps of one row tile.
-template <class Decoder, int kThreads>
-__device__ __forceinline__ void copy_tile(uint32_t target, const std::byte* source, int own_offset,
-                                          int tile_bytes) {
-  constexpr int kCodeBytes = tile_code_bytes(weight_bits(Decoder::kCodec));
-#pragma unroll
-  for (int offset = 0; offset < kCodeBytes; offset += 16 * kThreads)
-    start_copy_16(target + offset, source + offset);
-  // At most, that is an fp32 scale and a zero point for each row and step.
-  constexpr int kRestBytes =
-      kTileRows * (Decoder::kCodec == Codec::Nvfp4Half ? 9 : 5 * kTileColumns / Decoder::kStep);
-#pragma unroll
-  for (int offset = kCodeBytes; offset < kCodeBytes + kRestBytes; offset += 16 * kThreads)
-    start_copy_16_if(offset + own_offset < tile_bytes, target + offset, source + offset);
+// Beside its codes, a tile has at most an fp32 scale and a zero point for each row and step.
+template <class Decoder>
+constexpr int most_tile_bytes() {
+  return tile_code_bytes(weight_bits(Decoder::kCodec)) +
+         (kTileRows * (Decoder::kCodec == Codec::Nvfp4Half ? 9 : 5 * kTileColumns / Decoder::kStep));
 }
 
 // A fragment's share of a tile, decoded.

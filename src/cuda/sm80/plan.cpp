@@ -92,7 +92,7 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
 }
 
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its
-// choices, and every CTA quantizes a row, which counts where memory is not the bound.
+// choices, and share the work less evenly, which counts where memory is not the bound.
 bool is_direct_faster(const Problem& problem) {
   const Gpu& gpu = problem.gpu;
   const double saved_nanoseconds = 8000 * static_cast<double>(problem.layout.kinds().size());
@@ -100,12 +100,14 @@ bool is_direct_faster(const Problem& problem) {
   double lost = 0;
   for (const MatrixLayout& matrix : commonest_kind(problem.layout).matrices) {
     const double read = static_cast<double>(matrix.end - matrix.offset) / gpu.bytes_per_nanosecond;
-    const double per_instruction = 1.4 * own * static_cast<double>(matrix.row_tiles) /
-                                   gpu.sm_count / gpu.cycles_per_nanosecond;
-    const double of_row = per_instruction * (1000 + (0.2 * static_cast<double>(matrix.columns)));
-    const double of_tiles = per_instruction * static_cast<double>(matrix.column_tiles) *
-                            (70 + instructions_to_decode(codec_of(matrix)));
-    lost += std::max(own * read, of_row + of_tiles) -
+    const int ctas = direct_layout(problem, matrix).ctas_per_choice;
+    const double of_row_tile = 1.2 * static_cast<double>(matrix.column_tiles) *
+                               (70 + instructions_to_decode(codec_of(matrix))) /
+                               gpu.cycles_per_nanosecond;
+    const double of_share = of_row_tile * static_cast<double>(ceil_div(matrix.row_tiles, ctas)) *
+                            std::ceil(own * ctas / gpu.sm_count);
+    const double of_tiles = of_row_tile * own * static_cast<double>(matrix.row_tiles) / gpu.sm_count;
+    lost += std::max(own * read, of_share) -
             std::max(active_experts(problem) * read, of_tiles);
   }
   return lost < saved_nanoseconds;
@@ -139,23 +141,14 @@ bool fits(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_toke
          stages_of(gpu, matrix, shape, tile_tokens).stages >= 2;
 }
 
-// All CTAs run at once, if that leaves their rings three stages.
-int room_of_direct_cta(const Problem& problem, const MatrixLayout& matrix) {
-  constexpr int64_t kMostCtas = 6;
-  const int64_t ctas = problem.tokens * problem.top_k * matrix.row_tiles;
-  for (auto per_sm = static_cast<int>(std::min(ceil_div(ctas, problem.gpu.sm_count), kMostCtas));;
-       --per_sm) {
-    const int room = room_of_cta(problem.gpu, per_sm);
-    if (per_sm == 1 || DirectLayout::of(matrix, room).stages >=
-                           std::min<int64_t>(3, 1 + (matrix.column_tiles + 1) / 2))
-      return room;
-  }
+DirectLayout direct_layout(const Problem& problem, const MatrixLayout& matrix) {
+  return DirectLayout::of(matrix, static_cast<int>(problem.tokens * problem.top_k),
+                          problem.gpu.sm_count, room_of_cta(problem.gpu, 1));
 }
 
 bool can_run_direct(const Problem& problem) {
   const auto takes = [&](const MatrixLayout& matrix) {
-    return step_of(matrix) != kShortestStep &&
-           DirectLayout::of(matrix, room_of_cta(problem.gpu, 1)).stages >= 2;
+    return step_of(matrix) != kShortestStep && direct_layout(problem, matrix).stages >= 2;
   };
   return has_direct_rows(problem) &&
          std::ranges::all_of(problem.layout.kinds(), [&](const BlockLayout& kind) {

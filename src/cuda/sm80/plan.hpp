@@ -25,9 +25,9 @@ struct Plan {
 // The shared memory that a CTA asks for, even if it needs less. CTAs that start while the previous
 // kernel runs would otherwise crowd onto the SMs that have room first.
 int room_of_cta(const Gpu& gpu, int ctas_per_sm);
-int room_of_direct_cta(const Problem& problem, const MatrixLayout& matrix);
 
 StageLayout stages_of(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_tokens);
+DirectLayout direct_layout(const Problem& problem, const MatrixLayout& matrix);
 
 // Whether a kernel exists for the matrix, and the card holds so many CTAs of it.
 bool fits(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_tokens);

@@ -65,18 +65,12 @@ __device__ __forceinline__ void end_group_of_copies() {
 
 // The instruction has its number in it. Waiting for more than is asked does no harm.
 __device__ __forceinline__ void wait_for_copies(int still_running) {
-  asm volatile(
-      "{\n"
-      ".reg .pred below4, below2, below1;\n"
-      "setp.lt.s32 below4, %0, 4;\n"
-      "setp.lt.s32 below2, %0, 2;\n"
-      "setp.lt.s32 below1, %0, 1;\n"
-      "cp.async.wait_group 4;\n"
-      "@below4 cp.async.wait_group 2;\n"
-      "@below2 cp.async.wait_group 1;\n"
-      "@below1 cp.async.wait_group 0;\n"
-      "}" ::"r"(still_running)
-      : "memory");
+  asm volatile("cp.async.wait_group 4;" ::: "memory");
+  if (still_running >= 4) return;
+  asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (still_running >= 2) return;
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (still_running == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
 }
 
 }  // namespace moeq::cuda::sm80

@@ -86,28 +86,35 @@ struct StageLayout {
   int total_bytes = 0;
 };
 
-// A CTA of the direct kernel has one row tile of one choice: | RowRoom | stages of a few tiles |
-inline constexpr int kDirectThreads = 128;
+// A CTA of the direct kernel has an SM, and an even share of one choice's row tiles. It shares them
+// out among its teams, each of which has a ring of stages with a few tiles:
+//
+//   | RowRoom | the first team's stages | the second's | ...
+inline constexpr int kTeamThreads = 128;
+inline constexpr int kMaxTeams = 4;
 
 // With more than one tile in a turn, a warp has work while it waits for a product.
 constexpr int direct_tiles_per_stage(Codec codec) { return weight_bits(codec) == 16 ? 1 : 2; }
 
 struct DirectLayout {
-  static DirectLayout of(const MatrixLayout& matrix, int most_bytes) {
+  static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count, int most_bytes) {
+    constexpr int kStagesWanted = 3;
     DirectLayout layout{RowRoom::of(matrix, operand_for(matrix), true)};
-    const int tiles = direct_tiles_per_stage(codec_of(matrix));
-    layout.stage_bytes = tiles * matrix.tile_bytes;
-    layout.stages =
-        std::min({kMaxStages, static_cast<int>(ceil_div(matrix.column_tiles, tiles)) + 1,
-                  (most_bytes - layout.room.end) / layout.stage_bytes});
-    layout.total_bytes = layout.room.end + (layout.stages * layout.stage_bytes);
+    const int64_t share = ceil_div(matrix.row_tiles, std::max(sm_count / choices, 1));
+    layout.ctas_per_choice = static_cast<int>(ceil_div(matrix.row_tiles, share));
+    layout.stage_bytes = direct_tiles_per_stage(codec_of(matrix)) * matrix.tile_bytes;
+    const int stages = (most_bytes - layout.room.end) / layout.stage_bytes;
+    const int most_teams = std::clamp(stages / kStagesWanted, 1, kMaxTeams);
+    layout.teams = static_cast<int>(ceil_div(share, ceil_div(share, most_teams)));
+    layout.stages = std::min(kMaxStages, stages / layout.teams);
     return layout;
   }
 
   RowRoom room;
+  int ctas_per_choice = 0;
+  int teams = 0;
   int stage_bytes = 0;
-  int stages = 0;
-  int total_bytes = 0;
+  int stages = 0;  // Of each team.
 };
 
 }  // namespace moeq::cuda::sm80

@@ -63,11 +63,10 @@ constexpr int direct_multipliers(Codec codec) {
 // Each choice has its own CTAs, which share the row tiles evenly. A CTA's tiles lie back to back,
 // and a stage holds the next one for each multiplying warpgroup, with room for their sums.
 //
-//   | "input ready" | the expert | the rest of the RowRoom | biases | row scales | stages |
+//   | "input ready" | the rest of the RowRoom | biases | row scales | stages |
 //
 //   stage: | full, empty | sums of each tile | tiles |
 struct DirectLayout {
-  static constexpr int kFound = 16;
   static constexpr int kSums = 128;
   static constexpr int kSumBytes = 16 * kTilePairs;
 

@@ -61,9 +61,11 @@ TEST_P(CardTest, EverySchemeAndSizeGetsAPlanThatItHolds) {
         ASSERT_LE(sm80::room_of_cta(gpu, plan.shapes[i].ctas_per_sm), most_bytes);
         ASSERT_LE(plan.shapes[i].ctas_per_sm * (ring.total_bytes + 1024), gpu.shared_bytes);
         if (!plan.is_direct) continue;
-        const int room = sm80::room_of_direct_cta(problem, matrix);
-        ASSERT_LE(room, most_bytes);
-        ASSERT_GE(sm80::DirectLayout::of(matrix, room).stages, 2) << named.name;
+        const sm80::DirectLayout direct = sm80::direct_layout(problem, matrix);
+        ASSERT_GE(direct.stages, 2) << named.name;
+        ASSERT_LE(direct.room.end + (direct.teams * direct.stages * direct.stage_bytes),
+                  most_bytes);
+        ASSERT_LE(direct.ctas_per_choice, matrix.row_tiles);
       }
     }
   }

@@ -141,6 +141,17 @@ def test_ties_extremes_and_nan(rule, device):
     assert weights[2].isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("experts", [3, 4, 5, 9, 16, 17, 128, 129, 256, 257, 512, 513])
+def test_every_number_of_keys_in_a_lane(experts, dtype, device):
+    logits = torch.randn(70, experts, device=device).to(dtype)
+    logits[0, -1] = 9
+    weights, ids = choose_experts(logits, None, 3, torch.float32, Rule(normalizes=False))
+    order = logits.sort(dim=1, descending=True, stable=True).indices
+    assert torch.equal(ids, order[:, :3])
+    torch.testing.assert_close(weights, logits.float().softmax(dim=1).gather(1, ids))
+
+
 @pytest.mark.parametrize(
     ("experts", "top_k", "rule", "words"),
     [

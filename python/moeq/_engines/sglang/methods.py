@@ -98,9 +98,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         """SGLang gives each rank a run of slots, and turns the ids into places in it."""
         first = layer.moe_ep_rank * layer.num_local_experts
         own = [*range(first, first + layer.num_local_experts)]
-        is_whole = bool(layer.num_fused_shared_experts)
         if (
-            not is_whole
+            not layer.num_fused_shared_experts
             and layer.uses_expert_location
             and (placement := get_global_expert_location_metadata())
         ):
@@ -109,7 +108,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         if get_exec().moe.enable_eplb:
             layer.moeq = self._checkpoint.movable_experts(*where, own, layer.moe_ep_size)
         else:
-            layer.moeq = self._checkpoint.experts(*where, None if is_whole else own)
+            layer.moeq = self._checkpoint.experts(*where, own)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing = dispatch_output.topk_output
