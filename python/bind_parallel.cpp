@@ -101,6 +101,12 @@ void bind_exchange(nb::module_& module) {
                    borrow("topk_ids", topk_ids), borrow("topk_weights", topk_weights),
                    view.device.is_cuda() ? current_stream(logits, view.device) : nullptr);
              });
+  module.attr("MAX_LOGIT_TOKENS") = kMaxLogitTokens;
+  module.def("compute_logits", [](Tensor x, Tensor weights, Tensor logits) {
+    const TensorView view = borrow("x", x);
+    compute_logits(view, borrow("weights", weights), borrow("logits", logits),
+                   view.device.is_cuda() ? current_stream(x, view.device) : nullptr);
+  });
   module.def("find_places", [](Tensor expert_map, Tensor topk_ids, Tensor local_ids) {
     const TensorView map = borrow("expert_map", expert_map);
     find_places(map, borrow("topk_ids", topk_ids), borrow("local_ids", local_ids),

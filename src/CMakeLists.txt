@@ -125,6 +125,7 @@ if(with_cuda)
     cuda/common/quantize.cu
     cuda/common/sort.cu
     cuda/common/exchange.cu
+    cuda/common/router.cu
     cuda/common/cache.cu
     cuda/common/digest.cu
     cuda/rounding/round_weights.cu

@@ -3,6 +3,7 @@
 #include "cuda/common/cache.hpp"
 #include "cuda/common/digest.hpp"
 #include "cuda/common/exchange.hpp"
+#include "cuda/common/router.hpp"
 #include "cuda/rounding/rounder.hpp"
 #include "cuda/rounding/sweep.hpp"
 #include "cuda/runtime/device.hpp"
@@ -34,6 +35,13 @@ int64_t sm80::run_bare_products(bool /*is_int8*/, int /*device*/, void* /*stream
 void sm90::run_layer(const Call& /*call*/, const Plan& /*plan*/, const Gpu& /*gpu*/) { refuse(); }
 void run_step(const exchange::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
 void run_step(const caching::Step& /*step*/, int /*device*/, void* /*stream*/) { refuse(); }
+void launch_router_product(const RouterProduct& /*product*/, int /*device*/, void* /*stream*/) {
+  refuse();
+}
+void launch_choose_experts(const exchange::ChooseExperts& /*step*/, int /*device*/,
+                           void* /*stream*/) {
+  refuse();
+}
 std::optional<Pinned> pin(int /*device*/, const Buffer& /*pages*/, int64_t /*bytes*/) { refuse(); }
 bool is_being_captured(int /*device*/, void* /*stream*/) { refuse(); }
 void wait_for(int /*device*/) { refuse(); }

@@ -1,6 +1,9 @@
 #include "moe/router.hpp"
 
 #include "core/error.hpp"
+#include "core/tensor.hpp"
+#include "cuda/common/router.hpp"
+#include "cuda/families.hpp"
 #include "parallel/exchange.hpp"
 #include "routing/arguments.hpp"
 
@@ -40,24 +43,48 @@ void choose_experts(const RoutingRule& rule, const RouterInputs& inputs, const T
     fail("found ", rule.shared_experts, " shared experts, expected a count");
   const int64_t top_k = topk_ids.shape[1] - rule.shared_experts;
   require_fit(rule, experts, top_k);
-  run_step(
-      exchange::ChooseExperts{
-          .rule = rule,
-          .tokens = tokens,
-          .experts = static_cast<int>(experts),
-          .top_k = static_cast<int>(top_k),
-          .logits = logits.data,
-          .logit_type = logits.dtype,
-          .biases = biases ? biases->data : nullptr,
-          .bias_type = biases ? biases->dtype : DType::Float32,
-          .shared_logits = shared_logits ? shared_logits->data : nullptr,
-          .shared_logit_type = shared_logits ? shared_logits->dtype : DType::Float32,
-          .is_padding = is_padding ? at_byte<std::uint8_t>(is_padding->data, 0) : nullptr,
-          .ids = topk_ids.data,
-          .id_type = topk_ids.dtype,
-          .weights = topk_weights.data,
-          .weight_type = topk_weights.dtype},
-      device, stream);
+  const exchange::ChooseExperts step{
+      .rule = rule,
+      .tokens = tokens,
+      .experts = static_cast<int>(experts),
+      .top_k = static_cast<int>(top_k),
+      .logits = logits.data,
+      .logit_type = logits.dtype,
+      .biases = biases ? biases->data : nullptr,
+      .bias_type = biases ? biases->dtype : DType::Float32,
+      .shared_logits = shared_logits ? shared_logits->data : nullptr,
+      .shared_logit_type = shared_logits ? shared_logits->dtype : DType::Float32,
+      .is_padding = is_padding ? at_byte<std::uint8_t>(is_padding->data, 0) : nullptr,
+      .ids = topk_ids.data,
+      .id_type = topk_ids.dtype,
+      .weights = topk_weights.data,
+      .weight_type = topk_weights.dtype};
+  if (!device.is_cuda()) return run_step(step, device, stream);
+  cuda::family_for(device.cuda_index);
+  cuda::launch_choose_experts(step, device.cuda_index, stream);
+}
+
+void compute_logits(const TensorView& x, const TensorView& weights, const TensorView& logits,
+                    void* stream) {
+  const Device device = x.device;
+  if (!device.is_cuda()) fail("x: found it on the CPU, expected a GPU");
+  require("x", x, device, {DType::BFloat16, DType::Float16}, {kAnySize, kAnySize});
+  const int64_t tokens = x.shape[0];
+  const int64_t columns = x.shape[1];
+  require("weights", weights, device, {x.dtype}, {kAnySize, columns});
+  const int64_t experts = weights.shape[0];
+  require("logits", logits, device, {x.dtype}, {tokens, experts});
+  require_fit({}, experts, 1);
+  if (columns % cuda::kRouterColumnStep != 0 || columns > kMaxColumns || tokens > kMaxLogitTokens) {
+    fail("x: found the shape ", shape_text(x.shape), ", expected up to ", kMaxLogitTokens,
+         " rows of a multiple of ", cuda::kRouterColumnStep, " up to ", kMaxColumns);
+  }
+  require_aligned("x", x.data);
+  require_aligned("weights", weights.data);
+  cuda::family_for(device.cuda_index);
+  cuda::launch_router_product({x.data, weights.data, logits.data, x.dtype, static_cast<int>(tokens),
+                               static_cast<int>(experts), static_cast<int>(columns)},
+                              device.cuda_index, stream);
 }
 
 }  // namespace moeq

@@ -19,4 +19,11 @@ struct RouterInputs {
 void choose_experts(const RoutingRule& rule, const RouterInputs& inputs, const TensorView& topk_ids,
                     const TensorView& topk_weights, void* stream);
 
+// With more, cuBLAS is as fast.
+inline constexpr int64_t kMaxLogitTokens = 64;
+
+// x [tokens, columns] times the transposed weights [experts, columns], on a GPU and in 16 bits.
+void compute_logits(const TensorView& x, const TensorView& weights, const TensorView& logits,
+                    void* stream);
+
 }  // namespace moeq

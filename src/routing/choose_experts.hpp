@@ -41,51 +41,35 @@ struct ChooseExperts {
 
   [[nodiscard]] constexpr int64_t rows() const { return tokens; }
 
-  // As integers, these are in the order of the values, and then against that of the indices:
-  //
-  //   | the float's bits, in two's complement order | ~index |
-  static constexpr int64_t key_of(float value, int index) {
+  // A float's bits as an integer that is in the order of the values, and never the least there is.
+  static constexpr int order_of(float value) {
     const int bits = value != value ? kNan : std::bit_cast<int>(value);
-    return (int64_t{bits < 0 ? bits ^ INT32_MAX : bits} << 32) | static_cast<std::uint32_t>(~index);
+    return bits < 0 ? bits ^ INT32_MAX : bits;
+  }
+  static constexpr float value_at(int order) {
+    return std::bit_cast<float>(order < 0 ? order ^ INT32_MAX : order);
+  }
+
+  // Keys are in the order of the values, and then against that of the indices: | order | ~index |
+  static constexpr int64_t key_of(float value, int index) {
+    return (int64_t{order_of(value)} << 32) | static_cast<std::uint32_t>(~index);
   }
   static constexpr int index_of(int64_t key) { return ~static_cast<int>(key); }
-  static constexpr float value_of(int64_t key) {
-    const auto bits = static_cast<int>(key >> 32);
-    return std::bit_cast<float>(bits < 0 ? bits ^ INT32_MAX : bits);
-  }
+  static constexpr float value_of(int64_t key) { return value_at(static_cast<int>(key >> 32)); }
 
   static MOEQ_ANY_PROCESSOR float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
 
-  // Each lane holds the keys of every kLanes-th expert. A few stay in a GPU's registers, since the
-  // loops over them have a fixed length.
-  template <class Team, int kCount>
+  // Each lane holds the keys of every kLanes-th expert.
+  template <class Team>
   struct Keys {
-    static constexpr bool kAreFew = kCount * Team::kLanes < kMaxExperts;
-
     // NOLINTNEXTLINE(*-member-init): clearing them all would take longer than the rest.
     MOEQ_ANY_PROCESSOR explicit Keys(const Team& own) : team(own) {}
 
-    // Without a condition, so that all loads are on their way at once.
-    template <DType kType>
-    MOEQ_ANY_PROCESSOR void load(const void* values, int64_t first, int count) {
-      for (int i = 0; i < (kAreFew ? kCount : ceil_div(count, Team::kLanes)); ++i) {
-        const int expert = (i * Team::kLanes) + team.lane;
-        keys[i] = key_of(load_float(values, kType, first + std::min(expert, count - 1)), expert);
-      }
-    }
-
     template <class Work>
     MOEQ_ANY_PROCESSOR void for_each(int first, int end, const Work& work) {
-      if constexpr (kAreFew) {
-        for (int i = 0; i < kCount; ++i) {
-          const int expert = (i * Team::kLanes) + team.lane;
-          if (first <= expert && expert < end) work(expert, keys[i]);
-        }
-      } else {
-        const int own = first + ((team.lane - first) & (Team::kLanes - 1));
-        for (int expert = own; expert < end; expert += Team::kLanes)
-          work(expert, keys[expert / Team::kLanes]);
-      }
+      const int own = first + ((team.lane - first) & (Team::kLanes - 1));
+      for (int expert = own; expert < end; expert += Team::kLanes)
+        work(expert, keys[expert / Team::kLanes]);
     }
 
     MOEQ_ANY_PROCESSOR int64_t best_below(int64_t limit, int first, int end) {
@@ -97,11 +81,11 @@ struct ChooseExperts {
     }
 
     const Team& team;
-    std::array<int64_t, kCount> keys;
+    std::array<int64_t, kMaxExperts / Team::kLanes> keys;
   };
 
-  template <class Team, int kCount>
-  MOEQ_ANY_PROCESSOR void drop_groups(Keys<Team, kCount>& keys) const {
+  template <class Team>
+  MOEQ_ANY_PROCESSOR void drop_groups(Keys<Team>& keys) const {
     const int size = experts / rule.groups;
     std::array<int64_t, kMaxExpertGroups> of_group;  // NOLINT(*-member-init)
     for (int group = 0; group < rule.groups; ++group) {
@@ -119,28 +103,14 @@ struct ChooseExperts {
 
   template <class Team>
   MOEQ_ANY_PROCESSOR void operator()(int64_t token, const Team& team) const {
-    if (experts <= 4 * Team::kLanes) return choose<4>(token, team);
-    if (experts <= 8 * Team::kLanes) return choose<8>(token, team);
-    if (experts <= 16 * Team::kLanes) return choose<16>(token, team);
-    choose<kMaxExperts / Team::kLanes>(token, team);
-  }
-
-  template <int kCount, class Team>
-  MOEQ_ANY_PROCESSOR void choose(int64_t token, const Team& team) const {
     const int64_t first = token * (top_k + rule.shared_experts);
-    const bool is_skipped = is_padding != nullptr && is_padding[token];
+    if (is_padding != nullptr && is_padding[token]) return skip(first, team);
     const auto logit = [&](int expert) {
       return load_float(logits, logit_type, (token * experts) + expert);
     };
-    Keys<Team, kCount> keys(team);
-    if (logit_type == DType::Float32) {
-      keys.template load<DType::Float32>(logits, token * experts, experts);
-    } else if (logit_type == DType::BFloat16) {
-      keys.template load<DType::BFloat16>(logits, token * experts, experts);
-    } else {
-      keys.template load<DType::Float16>(logits, token * experts, experts);
-    }
-    if (is_skipped) return skip(first, team);
+    Keys<Team> keys(team);
+    keys.for_each(0, experts,
+                  [&](int expert, int64_t& key) { key = key_of(logit(expert), expert); });
     float largest = 0;
     float total = 0;
     if (!rule.is_sigmoid) {

@@ -8,6 +8,7 @@ add_executable(moeq_tests
   cuda/cards_test.cpp
   cuda/gpu_plans_test.cpp
   cuda/gpu_rounding_test.cpp
+  cuda/gpu_router_test.cpp
   cuda/gpu_sweep_test.cpp
   cuda/sm90_plan_test.cpp
   io/json_test.cpp
@@ -26,5 +27,5 @@ target_include_directories(moeq_tests PRIVATE .)
 target_compile_options(moeq_tests PRIVATE -O1)
 target_link_libraries(moeq_tests PRIVATE moeq_api GTest::gtest_main)
 target_compile_definitions(moeq_tests PRIVATE MOEQ_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
-set_target_properties(moeq_tests PROPERTIES UNITY_BUILD ${MOEQ_UNITY} UNITY_BUILD_BATCH_SIZE 11)
+set_target_properties(moeq_tests PROPERTIES UNITY_BUILD ${MOEQ_UNITY} UNITY_BUILD_BATCH_SIZE 12)
 add_test(NAME moeq_tests COMMAND moeq_tests --gtest_brief=1)

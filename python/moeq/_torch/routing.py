@@ -1,4 +1,4 @@
-"""A router's top k as one kernel."""
+"""A router's top k as one kernel, and its logits for a few tokens."""
 
 from typing import Any, NamedTuple
 
@@ -66,3 +66,14 @@ def choose_experts(
     run = torch.ops.moeq.choose_experts.default if ops.needs_dispatcher((logits,)) else _run
     weights, ids = run(logits, biases, shared_logits, is_padding, top_k, dtype, id_type, *rule)
     return weights, ids
+
+
+def compute_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`linear`, which for a few tokens on a GPU takes a third of its time. It has no derivative."""
+    x, (tokens, columns) = x.contiguous(), x.shape
+    is_few = x.is_cuda and not ops.needs_dispatcher((x,)) and tokens <= _core.MAX_LOGIT_TOKENS
+    if not is_few or x.element_size() != 2 or columns % 8 or x.data_ptr() % 16:
+        return torch.nn.functional.linear(x, weight)
+    logits = x.new_empty(tokens, len(weight))
+    _core.compute_logits(x, weight.detach().contiguous(), logits)
+    return logits

@@ -122,7 +122,7 @@ struct Int4HalfDecoder : DecoderTraits<kCodec, kStep> {
 #pragma unroll
     for (int i = 0; i < kStep / 8; ++i) {
       const uint32_t both = i % 2 == 0 ? mask_and_flip(words[i / 2], 0x00FF00FF, k1024)
- : odd_bytes_under(words[i / 2], k1024);
+                                       : odd_bytes_under(words[i / 2], k1024);
       const uint32_t low = mask_and_flip(both, 0x000F000F, base);
       fragment[2 * i] = fma_fp16(low, 0x4C004C00, both_fp16(offsets, false));
       fragment[(2 * i) + 1] = fma_fp16(both, 0x2C002C00, negated_fp16(low));

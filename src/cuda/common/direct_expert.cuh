@@ -53,4 +53,12 @@ __device__ __forceinline__ Found published() {
   return {static_cast<int>(words.x), {std::bit_cast<int64_t>(uint2{words.z, words.w}), words.y}};
 }
 
+// A spare CTA only holds its SM until the next kernel's CTAs have been placed, which would
+// otherwise get two to that SM.
+__device__ __forceinline__ void hold_sm(const DirectProduct& args) {
+  start_kernel(args.reads_x());
+  wait_for_previous_kernel();
+  __nanosleep(1500);
+}
+
 }  // namespace moeq::cuda

@@ -10,27 +10,23 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// It runs in every layer while a model decodes, where a launch takes longer than its work.
-template <class Step>
-constexpr bool kIsDependent = std::is_same_v<Step, exchange::ChooseExperts>;
-
 template <class Step>
 __global__ void __launch_bounds__(kWarps* Warp::kLanes) run_rows(const Step step) {
-  if constexpr (kIsDependent<Step>) {
-    // A layer's first kernel waits before it reads a result, and can be placed meanwhile.
-    allow_next_kernel();
-    wait_for_previous_kernel();
-  }
+  // A layer's first kernel waits before it reads a result, and can be placed meanwhile.
+  if constexpr (std::is_same_v<Step, exchange::ChooseExperts>) allow_next_kernel();
   const int64_t row = (int64_t{blockIdx.x} * kWarps) + (threadIdx.x / Warp::kLanes);
   if (row < step.rows()) step(row, Warp{static_cast<int>(threadIdx.x % Warp::kLanes)});
 }
 
+// Not as a dependent launch: it reads what the kernel before it wrote from its first instruction.
 template <class Step>
-void launch(const Step& step, cudaStream_t stream) {
+void launch(Step step, cudaStream_t stream) {
   if (step.rows() == 0) return;
-  (kIsDependent<Step> ? launch_dependent : launch_in_order)(
-      reinterpret_cast<const void*>(run_rows<Step>), &step, ceil_div(step.rows(), kWarps),
-      kWarps * Warp::kLanes, 0, stream);
+  void* parameter = &step;
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(run_rows<Step>),
+                         dim3(static_cast<unsigned>(ceil_div(step.rows(), kWarps))),
+                         dim3(kWarps * Warp::kLanes), &parameter, 0, stream),
+        "launching a kernel");
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "cuda/common/codec.hpp"
 #include "cuda/common/passes.hpp"
+#include "cuda/common/row_room.hpp"
 
 namespace moeq::cuda {
 
@@ -79,6 +80,11 @@ struct SortedProduct {
 // Quantizes each choice's input and multiplies it, with no sort: row i is choice i.
 struct DirectProduct {
   [[nodiscard]] constexpr bool reads_x() const { return hidden == nullptr; }
+  // No own input, no Hadamard block past a warp's, no biases and no other function.
+  [[nodiscard]] constexpr bool is_plain() const {
+    return !format.needs_block() && format.hadamard_block <= kWarpColumns && epilogue.is_plain &&
+           !weighs_rows;
+  }
 
   Batch batch;
   AddressTable blocks{};

@@ -16,6 +16,7 @@ __device__ __forceinline__ float load_shared_float(uint32_t offset) {
   return __uint_as_float(load_shared_4(shared_start() + offset));
 }
 
+template <bool kIsGeneral>
 __device__ __forceinline__ void store_pair(const DirectArgs& args, int choice, int row_tile,
                                            float2 sums, float2 biases) {
   const float row_scale = load_shared_float(RowRoom::kRowScale);
@@ -24,7 +25,8 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, int choice, i
     args.output_factors[choice] = row_scale;
   float2 pair[] = {{__fmul_rn(sums.x, scale), __fmul_rn(sums.y, scale)}};
   const bool gated = args.matrix.gated;
-  finish(pair, args.epilogue, gated, [&](int /*index*/) { return biases; });
+  finish(pair, kIsGeneral ? args.epilogue : Epilogue(), gated,
+         [&](int /*index*/) { return biases; });
 
   const GemmOutput& output = args.output;
   const uint32_t bits =
@@ -42,7 +44,9 @@ __device__ __forceinline__ void store_pair(const DirectArgs& args, int choice, i
 // A run of row tiles.
 struct Share {
   [[nodiscard]] __device__ Share part(uint32_t index, uint32_t parts) const {
-    const auto start = [&](uint32_t i) { return first + static_cast<int>(i * (end - first) / parts); };
+    const auto start = [&](uint32_t i) {
+      return first + static_cast<int>(i * (end - first) / parts);
+    };
     return {start(index), start(index + 1)};
   }
 
@@ -65,10 +69,9 @@ class TeamRing {
         last_(first_ + ((args.layout.stages - 1) * args.layout.stage_bytes)),
         stage_(last_),
         row_bytes_(args.matrix.column_tiles * args.matrix.tile_bytes),
-        matrix_(block + args.matrix.offset + own_offset()),
-        position_(share.first * row_bytes_),
-        row_end_(min(share.first + 1, share.end) * row_bytes_),
-        end_(share.end * row_bytes_) {}
+        source_(block + args.matrix.offset + (int64_t{share.first} * row_bytes_) + own_offset()),
+        left_((share.end - share.first) * row_bytes_),
+        left_in_row_(min(left_, row_bytes_)) {}
 
   // Fills all stages but one.
   __device__ __forceinline__ void start() {
@@ -93,15 +96,30 @@ class TeamRing {
   }
 
   __device__ __forceinline__ void fill(uint32_t stage) {
-    const int bytes = min(row_end_ - position_, args_.layout.stage_bytes);
+    constexpr int kAtOnce = 16 * kTeamThreads;
+    constexpr int kCodeBytes = kTiles * tile_code_bytes(weight_bits(Decoder::kCodec));
+    const int stage_bytes = args_.layout.stage_bytes;
+    const uint32_t target = stage + own_offset();
+    const auto copy_from = [&](int first, int bytes) {
 #pragma unroll
-    for (int offset = 0; offset < kTiles * most_tile_bytes<Decoder>(); offset += 16 * kTeamThreads) {
-      start_copy_16_if(offset < bytes - own_offset(), stage + own_offset() + offset,
-                       matrix_ + static_cast<uint32_t>(position_) + offset);
+      for (int offset = first; offset < kTiles * most_tile_bytes<Decoder>(); offset += kAtOnce)
+        start_copy_16_if(offset + own_offset() < bytes, target + offset, source_ + offset);
+    };
+    // Within a row, which is most of the time, little has to be tested.
+    if (left_in_row_ > stage_bytes) {
+#pragma unroll
+      for (int offset = 0; offset < kCodeBytes; offset += kAtOnce)
+        start_copy_16(target + offset, source_ + offset);
+      copy_from(kCodeBytes, stage_bytes);
+      source_ += static_cast<uint32_t>(stage_bytes);
+      left_in_row_ -= stage_bytes;
+    } else if (left_in_row_ > 0) {
+      copy_from(0, left_in_row_);
+      source_ += static_cast<uint32_t>(left_in_row_);
+      left_ -= row_bytes_;
+      left_in_row_ = min(left_, row_bytes_);
     }
     end_group_of_copies();
-    position_ += bytes;
-    if (position_ == row_end_ && position_ < end_) row_end_ += row_bytes_;
   }
 
   const DirectArgs& args_;
@@ -110,39 +128,24 @@ class TeamRing {
   uint32_t last_;
   uint32_t stage_;
   int row_bytes_;
-  const std::byte* matrix_;  // The thread's first bytes.
-  int position_;             // Of the next copy. It and the ends are bytes of the matrix.
-  int row_end_;
-  int end_;
+  const std::byte* source_;  // The thread's first bytes of the next copy.
+  int left_;                 // Bytes from the start of its row on.
+  int left_in_row_;
 };
 
-__device__ __forceinline__ void prefetch_heads(const NextHeads& next, Share share,
-                                               const std::byte* block) {
-#pragma unroll 1
-  for (int row_tile = share.first; row_tile < share.end; ++row_tile) {
-#pragma unroll 1
-    for (auto byte = static_cast<int>(128 * (threadIdx.x % kTeamThreads)); byte < next.head_bytes;
-         byte += 128 * kTeamThreads)
-      prefetch_line(block + next.offset + (int64_t{row_tile} * next.row_bytes) + byte);
-  }
-}
-
-template <class Decoder>
-__global__ void __launch_bounds__(kMaxTeams* kTeamThreads, 1)
+template <class Decoder, bool kIsGeneral>
+__global__ void __launch_bounds__(kMaxTeams* kTeamThreads, kIsBeforeHopper || kIsGeneral ? 1 : 2)
     direct_kernel(const __grid_constant__ DirectArgs args) {
-  using Row = DirectRow<Decoder, kWholeCta, true, true>;
+  using Row = DirectRow<Decoder, kWholeCta, kIsGeneral, true>;
   const MatrixTiles& matrix = args.matrix;
   const DirectLayout& layout = args.layout;
   const auto choice = static_cast<int>(blockIdx.x / layout.ctas_per_choice);
+  if (choice >= args.batch.choices()) return hold_sm(args);
   // By votes and a shuffle, ptxas sees that the warp agrees, and uses uniform registers.
   const int team = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kTeamThreads), 0);
-  const auto share_of = [&](int row_tiles) {
-    return Share{0, row_tiles}
-        .part(blockIdx.x % layout.ctas_per_choice, layout.ctas_per_choice)
-        .part(team, layout.teams);
-  };
-  const Share share = share_of(matrix.row_tiles);
-  const Share next_share = share_of(args.next.row_tiles);
+  const Share share = Share{0, matrix.row_tiles}
+                          .part(blockIdx.x % layout.ctas_per_choice, layout.ctas_per_choice)
+                          .part(team, layout.teams);
   const bool finds = __any_sync(kAllLanes, threadIdx.x == 0);
   if (finds) prefetch_addresses(args.blocks, static_cast<int>(threadIdx.x));
   start_kernel(args.reads_x());
@@ -178,12 +181,11 @@ __global__ void __launch_bounds__(kMaxTeams* kTeamThreads, 1)
 #pragma unroll 1
   for (int row_tile = share.first; row_tile < share.end; ++row_tile) {
     float2 biases{};
-    if (args.epilogue.first_bias >= 0)
+    if (kIsGeneral && args.epilogue.first_bias >= 0)
       biases = load_biases(args.epilogue, matrix.gated, block, row_tile,
                            static_cast<int>(threadIdx.x % kTeamThreads / 4));
     constexpr bool kHasTwoLevels = Decoder::kCodec == Codec::TwoLevel;
     const uint32_t upper_level = kHasTwoLevels ? reader.load_row_scales(block, row_tile) : 0;
-    const int trigger = row_tile + 1 == share.end ? args.next.trigger : -1;
     TotalOf<Decoder> totals[1][1][4] = {};
     const auto add_tile = [&](int first, int index) {
       const int tile = first + index;
@@ -203,7 +205,6 @@ __global__ void __launch_bounds__(kMaxTeams* kTeamThreads, 1)
 #pragma unroll 1
     for (int first = 0; first < matrix.column_tiles; first += ring.kTiles) {
       ring.next();
-      if (first == trigger) prefetch_heads(args.next, next_share, block);
       if (ring.kTiles == 2 && first + 1 < matrix.column_tiles) {
         add_tile(first, 0);
         add_tile(first, 1);
@@ -213,10 +214,10 @@ __global__ void __launch_bounds__(kMaxTeams* kTeamThreads, 1)
     }
     const float2 scales =
         kHasTwoLevels ? unpack_bf16(upper_level) : reader.row_scales(ring.stage());
-    store_pair(args, choice, row_tile,
-               {static_cast<float>(totals[0][0][0]) * scales.x,
-                static_cast<float>(totals[0][0][2]) * scales.y},
-               biases);
+    store_pair<kIsGeneral>(args, choice, row_tile,
+                           {static_cast<float>(totals[0][0][0]) * scales.x,
+                            static_cast<float>(totals[0][0][2]) * scales.y},
+                           biases);
   }
 }
 
@@ -227,8 +228,10 @@ void launch_direct_kernel(const MatrixLayout& matrix, const DirectArgs& args, co
     if constexpr (Decoder::kStep == kShortestStep) {
       fail("no direct kernel was built for this weight type");
     } else {
-      launch_dependent(reinterpret_cast<const void*>(direct_kernel<Decoder>), &args, grid.ctas,
-                       grid.threads, grid.shared_bytes, grid.stream);
+      auto* kernel = args.is_plain() ? direct_kernel<Decoder, !has_plain_direct(Decoder::kCodec)>
+                                     : direct_kernel<Decoder, true>;
+      launch_dependent(reinterpret_cast<const void*>(kernel), &args, grid.ctas, grid.threads,
+                       grid.shared_bytes, grid.stream);
     }
   });
 }

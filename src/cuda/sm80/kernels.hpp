@@ -14,20 +14,9 @@ struct GemmArgs : SortedProduct {
   bool has_aligned_fours = false;  // Whether any four outputs of a token can leave in one store.
 };
 
-// The start of each row of tiles of down. Gate/up asks the L2 cache for them, so that memory is busy
-// between the two kernels.
-struct NextHeads {
-  int64_t offset = 0;
-  int row_tiles = 0;
-  int row_bytes = 0;
-  int head_bytes = 0;
-  int trigger = -1;
-};
-
 struct DirectArgs : DirectProduct {
   int kind = 0;
   DirectLayout layout;
-  NextHeads next{};
 };
 
 struct Grid {

@@ -38,19 +38,10 @@ class Launcher final : public ProductLauncher {
   // Each kind has a kernel, whose CTAs leave at once unless their choice is of it.
   void launch_direct(std::size_t index, std::span<const DirectProduct> products) const override {
     for (int kind = 0; kind < std::ssize(products); ++kind) {
-      const BlockLayout& block = problem.layout.kinds()[kind];
-      const MatrixLayout& matrix = block.matrices[index];
-      DirectArgs args{products[kind], kind, direct_layout(problem, matrix)};
-      if (&matrix != &block.last()) {
-        const MatrixLayout& down = block.last();
-        const int row_bytes = static_cast<int>(down.column_tiles) * down.tile_bytes;
-        static const int most = std::getenv("X_HEAD") ? std::atoi(std::getenv("X_HEAD")) : 16384;
-        args.next = {down.offset, static_cast<int>(down.row_tiles), row_bytes,
-                     std::min(row_bytes, most), std::max(0, (int)(matrix.column_tiles + 1) / 2 * 2 - (std::getenv("X_LEAD") ? std::atoi(std::getenv("X_LEAD")) : 8))};
-      }
-      launch_direct_kernel(matrix, args,
-                           {problem.tokens * problem.top_k * args.layout.ctas_per_choice,
-                            args.layout.teams * kTeamThreads, room_of_cta(problem.gpu, 1), stream});
+      const MatrixLayout& matrix = problem.layout.kinds()[kind].matrices[index];
+      const DirectLayout layout = direct_layout(problem, matrix);
+      launch_direct_kernel(matrix, {products[kind], kind, layout},
+                           {layout.ctas, layout.teams * kTeamThreads, layout.total_bytes, stream});
     }
   }
 

@@ -23,7 +23,8 @@ inline constexpr bool kHasGroupScales = Decoder::kCodec == Codec::Fp8Block;
 template <class Decoder>
 constexpr int most_tile_bytes() {
   return tile_code_bytes(weight_bits(Decoder::kCodec)) +
-         (kTileRows * (Decoder::kCodec == Codec::Nvfp4Half ? 9 : 5 * kTileColumns / Decoder::kStep));
+         (kTileRows *
+          (Decoder::kCodec == Codec::Nvfp4Half ? 9 : 5 * kTileColumns / Decoder::kStep));
 }
 
 // A fragment's share of a tile, decoded.

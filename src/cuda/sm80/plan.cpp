@@ -106,9 +106,9 @@ bool is_direct_faster(const Problem& problem) {
                                gpu.cycles_per_nanosecond;
     const double of_share = of_row_tile * static_cast<double>(ceil_div(matrix.row_tiles, ctas)) *
                             std::ceil(own * ctas / gpu.sm_count);
-    const double of_tiles = of_row_tile * own * static_cast<double>(matrix.row_tiles) / gpu.sm_count;
-    lost += std::max(own * read, of_share) -
-            std::max(active_experts(problem) * read, of_tiles);
+    const double of_tiles =
+        of_row_tile * own * static_cast<double>(matrix.row_tiles) / gpu.sm_count;
+    lost += std::max(own * read, of_share) - std::max(active_experts(problem) * read, of_tiles);
   }
   return lost < saved_nanoseconds;
 }
@@ -141,9 +141,32 @@ bool fits(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_toke
          stages_of(gpu, matrix, shape, tile_tokens).stages >= 2;
 }
 
+// With dependent launches, a CTA of down starts beside one of gate/up if both then keep their
+// teams. Gate/up takes more than half of the SM, so that two of its CTAs never land on the same
+// one.
 DirectLayout direct_layout(const Problem& problem, const MatrixLayout& matrix) {
-  return DirectLayout::of(matrix, static_cast<int>(problem.tokens * problem.top_k),
-                          problem.gpu.sm_count, room_of_cta(problem.gpu, 1));
+  const Gpu& gpu = problem.gpu;
+  const auto within = [&](const MatrixLayout& each, int bytes) {
+    return DirectLayout::of(each, static_cast<int>(problem.tokens * problem.top_k), gpu.sm_count,
+                            bytes);
+  };
+  const auto whole = [&](const MatrixLayout& each) { return within(each, room_of_cta(gpu, 1)); };
+  const auto half = [&](const MatrixLayout& each) {
+    return within(each, room_of_cta(gpu, 2) + (each.ends_in_function ? 1024 : -3072));
+  };
+  const auto fits_half = [&](const MatrixLayout& each) {
+    const bool is_plain = each.ends_in_swiglu == each.ends_in_function &&
+                          !each.scheme.has_own_input() &&
+                          each.scheme.hadamard_block <= kWarpColumns;
+    return is_plain && has_plain_direct(codec_of(each)) && half(each).teams == whole(each).teams &&
+           half(each).stages >= DirectLayout::kStagesWanted;
+  };
+  if (gpu.major < 9 || problem.layout.is_mixed() || problem.layout.is_dense() ||
+      !std::ranges::all_of(problem.layout.block(0).matrices, fits_half))
+    return whole(matrix);
+  DirectLayout layout = half(matrix);
+  layout.ctas = std::max(layout.ctas, gpu.sm_count);
+  return layout;
 }
 
 bool can_run_direct(const Problem& problem) {

@@ -86,7 +86,7 @@ struct StageLayout {
   int total_bytes = 0;
 };
 
-// A CTA of the direct kernel has an SM, and an even share of one choice's row tiles. It shares them
+// A CTA of the direct kernel has an even share of one choice's row tiles. It shares them
 // out among its teams, each of which has a ring of stages with a few tiles:
 //
 //   | RowRoom | the first team's stages | the second's | ...
@@ -96,25 +96,37 @@ inline constexpr int kMaxTeams = 4;
 // With more than one tile in a turn, a warp has work while it waits for a product.
 constexpr int direct_tiles_per_stage(Codec codec) { return weight_bits(codec) == 16 ? 1 : 2; }
 
+// These also have a kernel for plain products. It has less code to fetch, and so few registers that
+// two CTAs fit on an SM.
+constexpr bool has_plain_direct(Codec codec) {
+  return codec == Codec::Int4Fp8 || codec == Codec::Int4Int8 || codec == Codec::TwoLevel ||
+         codec == Codec::Int4Half;
+}
+
 struct DirectLayout {
-  static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count, int most_bytes) {
-    constexpr int kStagesWanted = 3;
+  static constexpr int kStagesWanted = 3;
+
+  static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count, int bytes) {
     DirectLayout layout{RowRoom::of(matrix, operand_for(matrix), true)};
     const int64_t share = ceil_div(matrix.row_tiles, std::max(sm_count / choices, 1));
     layout.ctas_per_choice = static_cast<int>(ceil_div(matrix.row_tiles, share));
+    layout.ctas = choices * layout.ctas_per_choice;
     layout.stage_bytes = direct_tiles_per_stage(codec_of(matrix)) * matrix.tile_bytes;
-    const int stages = (most_bytes - layout.room.end) / layout.stage_bytes;
+    const int stages = (bytes - layout.room.end) / layout.stage_bytes;
     const int most_teams = std::clamp(stages / kStagesWanted, 1, kMaxTeams);
     layout.teams = static_cast<int>(ceil_div(share, ceil_div(share, most_teams)));
     layout.stages = std::min(kMaxStages, stages / layout.teams);
+    layout.total_bytes = bytes;
     return layout;
   }
 
   RowRoom room;
+  int ctas = 0;  // With spare ones, which have no choice.
   int ctas_per_choice = 0;
   int teams = 0;
   int stage_bytes = 0;
   int stages = 0;  // Of each team.
+  int total_bytes = 0;
 };
 
 }  // namespace moeq::cuda::sm80

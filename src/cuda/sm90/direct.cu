@@ -37,14 +37,6 @@ void with_decoder(Codec codec, const Work& work) {
   }
 }
 
-// A spare CTA only holds its SM until the next kernel's CTAs have been placed, which would
-// otherwise get two to that SM.
-__device__ __forceinline__ void hold_sm(const DirectArgs& args) {
-  start_kernel(args.reads_x());
-  wait_for_previous_kernel();
-  __nanosleep(1500);
-}
-
 __device__ __forceinline__ uint32_t input_ready() { return shared_start(); }
 
 __device__ __forceinline__ void init_barriers(const DirectLayout& layout, int multipliers) {
@@ -190,10 +182,10 @@ void launch(void (*kernel)(Args), const Args& all, const DirectArgs& args, cudaS
 
 }  // namespace
 
-void launch_uniform_direct(const DirectArgs& args, bool is_plain, cudaStream_t stream) {
+void launch_uniform_direct(const DirectArgs& args, cudaStream_t stream) {
   with_decoder(args.codec, [&]<class Decoder>(Decoder /*type*/) {
     if constexpr (is_common(Decoder::kCodec)) {
-      if (is_plain) return launch(direct_kernel<Decoder, false>, args, args, stream);
+      if (args.is_plain()) return launch(direct_kernel<Decoder, false>, args, args, stream);
     }
     launch(direct_kernel<Decoder, true>, args, args, stream);
   });

@@ -27,8 +27,7 @@ struct MixedArgs {
   std::array<DirectArgs, kWideCodecs.size()> wide;
 };
 
-// A plain one has no own input, no Hadamard block past a warp's, no biases and no other function.
-void launch_uniform_direct(const DirectArgs& args, bool is_plain, cudaStream_t stream);
+void launch_uniform_direct(const DirectArgs& args, cudaStream_t stream);
 void launch_mixed_direct(const MixedArgs& args, cudaStream_t stream);
 
 struct GemmLaunch {

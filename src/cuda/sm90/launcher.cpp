@@ -68,11 +68,7 @@ class Launcher final : public ProductLauncher {
       }
       return launch_mixed_direct(mixed, stream);
     }
-    const DirectArgs only = for_kind(0);
-    const bool is_plain = !only.format.needs_block() &&
-                          only.format.hadamard_block <= kWarpColumns && only.epilogue.is_plain &&
-                          !only.weighs_rows;
-    launch_uniform_direct(only, is_plain, stream);
+    launch_uniform_direct(for_kind(0), stream);
   }
 
  private:

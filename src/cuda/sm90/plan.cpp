@@ -58,8 +58,9 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   const double serial = 22 + cost.to_decode + ((520 + (7.7 * width)) / column_tiles);
   const double scaling = cost.per_token * width;
   const double step = (0.73 * tensor) + (0.9 * (serial + scaling));
-  // A long decoding does not hide behind a narrow tile.
-  const bool hides_decoding = shape.decodes_ahead && tensor > 1.5 * cost.to_decode;
+  // A long decoding does not hide behind a narrow tile, unless the warpgroup would only wait.
+  const bool hides_decoding =
+      shape.decodes_ahead && (shape.warpgroups == 1 || tensor > 1.5 * cost.to_decode);
   const double overlap = hides_decoding || shape.halves_tokens ? 0.83 : 1;
   const double latency = 110 + tensor + (overlap * ((2.7 * serial) + (0.63 * scaling)));
 
@@ -102,9 +103,11 @@ bool is_direct_faster(const Problem& problem) {
         static_cast<double>(matrix.end - matrix.offset) / problem.gpu.bytes_per_nanosecond;
     const int ctas = DirectLayout::of(matrix, false, choices, problem.gpu.sm_count).ctas_per_choice;
     const auto tiles = static_cast<double>(ceil_div(matrix.row_tiles, ctas) * matrix.column_tiles);
+    // In the GEMM, one warpgroup goes through a whole row of tiles.
+    const double of_row = 2 * nanoseconds_per_tile * static_cast<double>(matrix.column_tiles);
     lost +=
         std::max(own * read * (problem.tokens == 1 ? 1.05 : 1.1), tiles * nanoseconds_per_tile) -
-        ((active_experts(problem) + surplus) * read);
+        std::max((active_experts(problem) + surplus) * read, of_row);
   }
   return lost < saved_nanoseconds;
 }

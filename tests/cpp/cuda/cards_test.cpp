@@ -64,7 +64,8 @@ TEST_P(CardTest, EverySchemeAndSizeGetsAPlanThatItHolds) {
         const sm80::DirectLayout direct = sm80::direct_layout(problem, matrix);
         ASSERT_GE(direct.stages, 2) << named.name;
         ASSERT_LE(direct.room.end + (direct.teams * direct.stages * direct.stage_bytes),
-                  most_bytes);
+                  direct.total_bytes);
+        ASSERT_LE(direct.total_bytes, most_bytes);
         ASSERT_LE(direct.ctas_per_choice, matrix.row_tiles);
       }
     }

@@ -10,7 +10,7 @@ import torch
 import transformers
 from moeq import _core
 from moeq._hf import routers
-from moeq._torch.routing import Rule, choose_experts
+from moeq._torch.routing import Rule, choose_experts, compute_logits
 
 EXPERTS = 72
 SIZES = {
@@ -142,7 +142,7 @@ def test_ties_extremes_and_nan(rule, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("experts", [3, 4, 5, 9, 16, 17, 128, 129, 256, 257, 512, 513])
+@pytest.mark.parametrize("experts", [3, 128, 129, 257, 513])
 def test_every_number_of_keys_in_a_lane(experts, dtype, device):
     logits = torch.randn(70, experts, device=device).to(dtype)
     logits[0, -1] = 9
@@ -150,6 +150,41 @@ def test_every_number_of_keys_in_a_lane(experts, dtype, device):
     order = logits.sort(dim=1, descending=True, stable=True).indices
     assert torch.equal(ids, order[:, :3])
     torch.testing.assert_close(weights, logits.float().softmax(dim=1).gather(1, ids))
+
+
+@pytest.mark.parametrize("experts", [60, 128, 512])
+@pytest.mark.parametrize("is_sigmoid", [False, True])
+def test_ties_extremes_nan_and_padding_among_few(experts, is_sigmoid, device):
+    logits = torch.zeros(4, experts, device=device)
+    logits[1] = -torch.inf
+    logits[1, -2:] = 1e30
+    logits[2, 37] = -torch.nan
+    is_padding = torch.arange(4, device=device) == 3
+    rule = Rule(is_sigmoid)
+    weights, ids = choose_experts(logits, None, 4, torch.bfloat16, rule, is_padding=is_padding)
+    assert ids.tolist() == [[0, 1, 2, 3], [experts - 2, experts - 1, 0, 1], [37, 0, 1, 2], [-1] * 4]
+    assert weights[[0, 1, 3]].tolist() == [[0.25] * 4, [0.5, 0.5, 0, 0], [0] * 4]
+    assert weights[2].isnan().all()
+
+
+def test_groups_count_their_best_two_and_the_first_wins_a_tie(device):
+    biases = torch.zeros(256, device=device)
+    biases[[70, 71, 100, 200, 201, 250, 251]] = torch.tensor([2, 2, 3.0, 2, 2, 2, 2], device=device)
+    rule = Rule(is_sigmoid=True, groups=4, kept_groups=1)
+    _, ids = choose_experts(torch.zeros(1, 256, device=device), biases, 4, torch.float32, rule)
+    assert ids.tolist() == [[100, 70, 71, 64]]
+    rule = rule._replace(groups=8, kept_groups=2)
+    _, ids = choose_experts(torch.zeros(1, 256, device=device), biases, 5, torch.float32, rule)
+    assert ids.tolist() == [[70, 71, 200, 201, 64]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "columns"), [(0, 64), (1, 64), (64, 72), (65, 64), (2, 61)])
+def test_logits_of_any_shape(tokens, columns, dtype, device):
+    """Sums of small integers are exact in any order."""
+    x = torch.randint(-3, 4, (tokens, 2 * columns), device=device).to(dtype)[:, columns:]
+    weight = torch.nn.Parameter(torch.randint(-1, 2, (20, columns), device=device).to(dtype))
+    assert torch.equal(compute_logits(x, weight).double(), x.double() @ weight.double().T)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ import torch
 import transformers
 from all_families import random_model
 from helpers import cli, worst_row
+from moeq import _core
 from moeq._hf.shared_experts import BlockWithShared
+from moeq._sources import parse_quantization
 from moeq._torch.routing import Rule, choose_experts
 
 SIZES = {"hidden": 256, "size": 128}
@@ -42,6 +44,16 @@ def test_in_any_scheme(tiny, tmp_path, device, family, settings, flags, shared):
     own, fused = last_blocks(tmp_path / "out", device)
     assert fused.experts.num_experts == own.experts.num_experts + shared
     assert_alike(own, fused, device)
+
+
+def test_all_experts_in_order_keep_their_shared_one(tiny):
+    """That is how SGLang asks for them."""
+    model = _core.Model(tiny("glm4_moe", **SIZES), parse_quantization("w8a8"))
+    layer = model.sparse_layers[-1]
+    source = model.experts(layer).with_shared(model, f"model.layers.{layer}.mlp.shared_experts")
+    every = [*range(model.num_experts + 1)]
+    layers = [_core.Layer(source.subset(order).layout) for order in (every, every[::-1])]
+    assert [each.shared_experts for each in layers] == [1, 0]
 
 
 def test_with_a_gate_of_its_own(tmp_path, device):

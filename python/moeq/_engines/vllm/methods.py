@@ -119,6 +119,7 @@ class ExpertsMethod(FusedMoEMethodBase):
     def take_routing(self) -> None:
         """Once the model is built, and before it is loaded. Every rank decides alike."""
         runner = self._config.compilation_config.static_forward_context[self._name]
+        routing.take_over_gate(runner)
         if (rule := routing.known_rule(runner.router)) is None:
             return
         mlp, gate = self._shared_expert_of(runner), None

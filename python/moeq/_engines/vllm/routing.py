@@ -1,13 +1,15 @@
-"""moeq's top k in the place of vLLM's, and the shared expert among its choices."""
+"""moeq's logits and top k in the place of vLLM's, and the shared expert among its choices."""
 
 from functools import partial
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from moeq._engines.routing import rule_of
-from moeq._torch.routing import Rule, choose_experts
+from moeq._torch.routing import Rule, choose_experts, compute_logits
 
 _ROUTERS = ("CPURouter", "FusedTopKBiasRouter", "FusedTopKRouter", "GroupedTopKRouter")
 _SPECIAL = ("custom_routing_function", "_hash_indices_table", "bias_vl")
@@ -75,3 +77,18 @@ def _choose(
 
 def take_over(router: Any, rule: Rule, shared_gate: Any) -> None:
     router._compute_routing = partial(_choose, router, rule, shared_gate)
+
+
+def _logits(gate: Any, x: torch.Tensor) -> tuple[torch.Tensor, None]:
+    return compute_logits(x, gate.weight), None
+
+
+def take_over_gate(runner: Any) -> None:
+    """Only a plain product in the model's own type. For logits in fp32, vLLM has fast kernels."""
+    gate, dtype = runner.gate, runner.moe_config.in_dtype
+    if type(gate).__name__ not in ("GateLinear", "ReplicatedLinear") or envs.VLLM_BATCH_INVARIANT:
+        return
+    is_plain = isinstance(gate.quant_method, UnquantizedLinearMethod) and gate.bias is None
+    types = {gate.weight.dtype, getattr(gate, "out_dtype", None) or dtype}
+    if is_plain and gate.return_bias and gate.weight.is_cuda and types == {dtype}:
+        gate.forward = partial(_logits, gate)
