@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
 
 namespace moeq::cuda::sm80 {
 namespace {
@@ -91,6 +92,37 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   return time * (1 + (0.05 * shape.row_tiles / (1 + (items_per_sm * shape.row_tiles / 8))));
 }
 
+DirectLayout layout_within(const Problem& problem, const MatrixLayout& matrix, int ctas_per_sm,
+                           int bytes) {
+  return DirectLayout::of(matrix, static_cast<int>(problem.tokens * problem.top_k),
+                          ctas_per_sm * problem.gpu.sm_count, bytes);
+}
+
+// With dependent launches, a CTA of down can start beside one of gate/up, if both keep their teams.
+// Gate/up takes more than half of the SM, so that two of its CTAs never land on the same one.
+std::optional<DirectLayout> paired_layout(const Problem& problem, const MatrixLayout& matrix) {
+  const Gpu& gpu = problem.gpu;
+  const LayerLayout& layer = problem.layout;
+  const auto half = [&](const MatrixLayout& each) {
+    return layout_within(problem, each, 1,
+                         room_of_cta(gpu, 2) + (each.ends_in_function ? 1024 : -3072));
+  };
+  const auto fits_half = [&](const MatrixLayout& each) {
+    const bool is_plain = each.ends_in_swiglu == each.ends_in_function &&
+                          !each.scheme.has_own_input() &&
+                          each.scheme.hadamard_block <= kWarpColumns;
+    return is_plain && has_plain_direct(codec_of(each)) &&
+           half(each).teams == layout_within(problem, each, 1, room_of_cta(gpu, 1)).teams &&
+           half(each).stages >= DirectLayout::kStagesWanted;
+  };
+  if (gpu.major < 9 || layer.is_mixed() || layer.is_dense() || layer.ranks() > 1 ||
+      !std::ranges::all_of(layer.block(0).matrices, fits_half))
+    return std::nullopt;
+  DirectLayout layout = half(matrix);
+  layout.ctas = std::max(layout.ctas, gpu.sm_count);
+  return layout;
+}
+
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its
 // choices, and share the work less evenly, which counts where memory is not the bound.
 bool is_direct_faster(const Problem& problem) {
@@ -141,32 +173,19 @@ bool fits(const Gpu& gpu, const MatrixLayout& matrix, Shape shape, int tile_toke
          stages_of(gpu, matrix, shape, tile_tokens).stages >= 2;
 }
 
-// With dependent launches, a CTA of down starts beside one of gate/up if both then keep their
-// teams. Gate/up takes more than half of the SM, so that two of its CTAs never land on the same
-// one.
 DirectLayout direct_layout(const Problem& problem, const MatrixLayout& matrix) {
-  const Gpu& gpu = problem.gpu;
-  const auto within = [&](const MatrixLayout& each, int bytes) {
-    return DirectLayout::of(each, static_cast<int>(problem.tokens * problem.top_k), gpu.sm_count,
-                            bytes);
-  };
-  const auto whole = [&](const MatrixLayout& each) { return within(each, room_of_cta(gpu, 1)); };
-  const auto half = [&](const MatrixLayout& each) {
-    return within(each, room_of_cta(gpu, 2) + (each.ends_in_function ? 1024 : -3072));
-  };
-  const auto fits_half = [&](const MatrixLayout& each) {
-    const bool is_plain = each.ends_in_swiglu == each.ends_in_function &&
-                          !each.scheme.has_own_input() &&
-                          each.scheme.hadamard_block <= kWarpColumns;
-    return is_plain && has_plain_direct(codec_of(each)) && half(each).teams == whole(each).teams &&
-           half(each).stages >= DirectLayout::kStagesWanted;
-  };
-  if (gpu.major < 9 || problem.layout.is_mixed() || problem.layout.is_dense() ||
-      !std::ranges::all_of(problem.layout.block(0).matrices, fits_half))
-    return whole(matrix);
-  DirectLayout layout = half(matrix);
-  layout.ctas = std::max(layout.ctas, gpu.sm_count);
-  return layout;
+  if (const std::optional<DirectLayout> paired = paired_layout(problem, matrix)) return *paired;
+  // Most CTAs of a rare kind, or of a rank among several, find that their choice is not theirs. So
+  // there are more of them, and the rest still reach many SMs.
+  constexpr int kMostPerSm = 4;
+  const bool is_rare = std::ranges::none_of(commonest_kind(problem.layout).matrices,
+                                            [&](const auto& each) { return &each == &matrix; });
+  for (int per_sm = is_rare ? kMostPerSm : std::min(problem.layout.ranks(), kMostPerSm);;
+       --per_sm) {
+    const DirectLayout layout =
+        layout_within(problem, matrix, per_sm, room_of_cta(problem.gpu, per_sm));
+    if (per_sm == 1 || layout.stages >= DirectLayout::kStagesWanted) return layout;
+  }
 }
 
 bool can_run_direct(const Problem& problem) {

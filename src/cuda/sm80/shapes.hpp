@@ -106,9 +106,9 @@ constexpr bool has_plain_direct(Codec codec) {
 struct DirectLayout {
   static constexpr int kStagesWanted = 3;
 
-  static DirectLayout of(const MatrixLayout& matrix, int choices, int sm_count, int bytes) {
+  static DirectLayout of(const MatrixLayout& matrix, int choices, int most_ctas, int bytes) {
     DirectLayout layout{RowRoom::of(matrix, operand_for(matrix), true)};
-    const int64_t share = ceil_div(matrix.row_tiles, std::max(sm_count / choices, 1));
+    const int64_t share = ceil_div(matrix.row_tiles, std::max(most_ctas / choices, 1));
     layout.ctas_per_choice = static_cast<int>(ceil_div(matrix.row_tiles, share));
     layout.ctas = choices * layout.ctas_per_choice;
     layout.stage_bytes = direct_tiles_per_stage(codec_of(matrix)) * matrix.tile_bytes;

@@ -68,7 +68,7 @@ constexpr bool has_kernel(Codec codec, int shape) {
   switch (codec) {
     case Codec::Int4Fp8:
     case Codec::TwoLevel:
-      return among(kNarrow, kStreaming, kLone, kFourAhead, kFourWarpgroups, kThreeAhead);
+      return among(kNarrow, kStreaming, kFourAhead, kFourWarpgroups, kThreeAhead);
     case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
     case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);
     case Codec::Int4Half:

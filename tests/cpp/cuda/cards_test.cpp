@@ -88,6 +88,19 @@ TEST_P(CardTest, ADenseLayerWithFewTokensSpreadsItsRowsOverTheSms) {
   EXPECT_EQ(plan_for(layout, 16, 1).shapes.at(0).row_tiles, 1);
 }
 
+TEST_P(CardTest, OneTokenReachesMostSmsAndARareKindSpreadsFurther) {
+  const cuda::Gpu& gpu = GetParam().gpu;
+  std::vector<BlockLayout> blocks(16, layout_for(scheme_named("w4afp8"), 4096, 1536, 1).block(0));
+  blocks.back() = layout_for(scheme_named("w8a8"), 4096, 1536, 1).block(0);
+  const LayerLayout layout(blocks);
+  const auto ctas = [&](int expert) {
+    return sm80::direct_layout({layout, 1, 8, gpu}, layout.block(expert).last()).ctas;
+  };
+  EXPECT_LE(ctas(0), gpu.sm_count);
+  EXPECT_GT(ctas(0), 2 * gpu.sm_count / 3);
+  EXPECT_EQ(ctas(15) > gpu.sm_count, gpu.shared_bytes > 128 * 1024);
+}
+
 TEST_P(CardTest, RoundsOnlyTheRowsThatItHasRoomFor) {
   const auto can_round = [](int64_t columns) {
     const MatrixSource floats =

@@ -56,6 +56,7 @@ TEST(Plan, ChoosesWhatWasMeasuredToBeFastest) {
     return cuda::sm90::choose_plan({layout, tokens, 1, {}}).describe();
   };
   EXPECT_EQ(dense(4096, 8192, 1), "direct");
+  EXPECT_EQ(dense(2048, 4096, 1), "direct");
   EXPECT_EQ(dense(4096, 8192, 128), "1x64x64a/2");
   EXPECT_EQ(dense(7168, 2048, 1024), "3x64x112");
 }
