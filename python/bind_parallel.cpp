@@ -101,7 +101,9 @@ void bind_exchange(nb::module_& module) {
                    borrow("topk_ids", topk_ids), borrow("topk_weights", topk_weights),
                    view.device.is_cuda() ? current_stream(logits, view.device) : nullptr);
              });
-  module.attr("MAX_LOGIT_TOKENS") = kMaxLogitTokens;
+  module.def("can_compute_logits", [](Tensor x, Tensor weights) {
+    return can_compute_logits(borrow("x", x), borrow("weights", weights));
+  });
   module.def("compute_logits", [](Tensor x, Tensor weights, Tensor logits) {
     const TensorView view = borrow("x", x);
     compute_logits(view, borrow("weights", weights), borrow("logits", logits),

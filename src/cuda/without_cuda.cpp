@@ -38,10 +38,6 @@ void run_step(const caching::Step& /*step*/, int /*device*/, void* /*stream*/) {
 void launch_router_product(const RouterProduct& /*product*/, int /*device*/, void* /*stream*/) {
   refuse();
 }
-void launch_choose_experts(const exchange::ChooseExperts& /*step*/, int /*device*/,
-                           void* /*stream*/) {
-  refuse();
-}
 std::optional<Pinned> pin(int /*device*/, const Buffer& /*pages*/, int64_t /*bytes*/) { refuse(); }
 bool is_being_captured(int /*device*/, void* /*stream*/) { refuse(); }
 void wait_for(int /*device*/) { refuse(); }

@@ -10,6 +10,9 @@
 namespace moeq {
 namespace {
 
+// The kernel reads the weights again for every 8 tokens, which suits decoding alone.
+constexpr int64_t kMaxLogitTokens = 64;
+
 void require_fit(const RoutingRule& rule, int64_t experts, int64_t top_k) {
   if (experts < 1 || experts > kMaxExperts)
     fail("logits: found ", experts, " experts, expected 1 to ", kMaxExperts);
@@ -59,28 +62,33 @@ void choose_experts(const RoutingRule& rule, const RouterInputs& inputs, const T
       .id_type = topk_ids.dtype,
       .weights = topk_weights.data,
       .weight_type = topk_weights.dtype};
-  if (!device.is_cuda()) return run_step(step, device, stream);
-  cuda::family_for(device.cuda_index);
-  cuda::launch_choose_experts(step, device.cuda_index, stream);
+  run_step(step, device, stream);
+}
+
+bool can_compute_logits(const TensorView& x, const TensorView& weights) {
+  const auto is_operand = [&](const TensorView& each) {
+    return each.device == x.device && each.dtype == x.dtype && each.shape.size() == 2 &&
+           each.shape[0] > 0 && each.shape[1] == x.shape[1] &&
+           reinterpret_cast<std::uintptr_t>(each.data) % 16 == 0;
+  };
+  return x.device.is_cuda() && (x.dtype == DType::BFloat16 || x.dtype == DType::Float16) &&
+         is_operand(x) && is_operand(weights) && x.shape[0] <= kMaxLogitTokens &&
+         weights.shape[0] <= kMaxExperts && x.shape[1] > 0 && x.shape[1] <= kMaxColumns &&
+         x.shape[1] % cuda::kRouterColumnStep == 0;
 }
 
 void compute_logits(const TensorView& x, const TensorView& weights, const TensorView& logits,
                     void* stream) {
+  if (!can_compute_logits(x, weights)) {
+    fail("x: found ", dtype_name(x.dtype), " ", shape_text(x.shape), " on ", device_name(x.device),
+         " and weights ", shape_text(weights.shape), ", expected up to ", kMaxLogitTokens,
+         " aligned 16-bit rows on a GPU, of a multiple of ", cuda::kRouterColumnStep, " columns");
+  }
   const Device device = x.device;
-  if (!device.is_cuda()) fail("x: found it on the CPU, expected a GPU");
-  require("x", x, device, {DType::BFloat16, DType::Float16}, {kAnySize, kAnySize});
   const int64_t tokens = x.shape[0];
   const int64_t columns = x.shape[1];
-  require("weights", weights, device, {x.dtype}, {kAnySize, columns});
   const int64_t experts = weights.shape[0];
   require("logits", logits, device, {x.dtype}, {tokens, experts});
-  require_fit({}, experts, 1);
-  if (columns % cuda::kRouterColumnStep != 0 || columns > kMaxColumns || tokens > kMaxLogitTokens) {
-    fail("x: found the shape ", shape_text(x.shape), ", expected up to ", kMaxLogitTokens,
-         " rows of a multiple of ", cuda::kRouterColumnStep, " up to ", kMaxColumns);
-  }
-  require_aligned("x", x.data);
-  require_aligned("weights", weights.data);
   cuda::family_for(device.cuda_index);
   cuda::launch_router_product({x.data, weights.data, logits.data, x.dtype, static_cast<int>(tokens),
                                static_cast<int>(experts), static_cast<int>(columns)},

@@ -19,8 +19,8 @@ struct RouterInputs {
 void choose_experts(const RoutingRule& rule, const RouterInputs& inputs, const TensorView& topk_ids,
                     const TensorView& topk_weights, void* stream);
 
-// With more, cuBLAS is as fast.
-inline constexpr int64_t kMaxLogitTokens = 64;
+// Only for a few tokens, and for sizes and addresses that suit its kernel.
+bool can_compute_logits(const TensorView& x, const TensorView& weights);
 
 // x [tokens, columns] times the transposed weights [experts, columns], on a GPU and in 16 bits.
 void compute_logits(const TensorView& x, const TensorView& weights, const TensorView& logits,

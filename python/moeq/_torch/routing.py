@@ -70,10 +70,9 @@ def choose_experts(
 
 def compute_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`linear`, which for a few tokens on a GPU takes a third of its time. It has no derivative."""
-    x, (tokens, columns) = x.contiguous(), x.shape
-    is_few = x.is_cuda and not ops.needs_dispatcher((x,)) and 0 < tokens <= _core.MAX_LOGIT_TOKENS
-    if not is_few or x.element_size() != 2 or columns % 8 or x.data_ptr() % 16:
+    x, weight = x.contiguous(), weight.detach().contiguous()
+    if ops.needs_dispatcher((x,)) or not _core.can_compute_logits(x, weight):
         return torch.nn.functional.linear(x, weight)
-    logits = x.new_empty(tokens, len(weight))
-    _core.compute_logits(x, weight.detach().contiguous(), logits)
+    logits = x.new_empty(len(x), len(weight))
+    _core.compute_logits(x, weight, logits)
     return logits

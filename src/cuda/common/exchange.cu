@@ -1,6 +1,7 @@
 // The steps of routing/steps.hpp, with a warp for each row.
 #include "cuda/common/exchange.hpp"
 #include "cuda/common/ptx.cuh"
+#include "cuda/common/router.hpp"
 #include "cuda/common/warp.cuh"
 #include "cuda/runtime/current_device.hpp"
 #include "cuda/runtime/launch.hpp"
@@ -22,6 +23,9 @@ __global__ void __launch_bounds__(kWarps* Warp::kLanes) run_rows(const Step step
 template <class Step>
 void launch(Step step, cudaStream_t stream) {
   if (step.rows() == 0) return;
+  if constexpr (std::is_same_v<Step, exchange::ChooseExperts>) {
+    if (launch_short_top_k(step, stream)) return;
+  }
   void* parameter = &step;
   check(cudaLaunchKernel(reinterpret_cast<const void*>(run_rows<Step>),
                          dim3(static_cast<unsigned>(ceil_div(step.rows(), kWarps))),

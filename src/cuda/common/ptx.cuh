@@ -274,17 +274,6 @@ __device__ __forceinline__ uint32_t pack_int8(const float* values) {
   return packed;
 }
 
-// A 16 x 16 matrix times a 16 x 8 one, spread over the warp as mma has them.
-__device__ __forceinline__ float4 multiply_bf16(uint4 a, uint2 b) {
-  float4 sums;
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
-      : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(0.0F));
-  return sums;
-}
-
 // a * b + c on pairs of fp16.
 __device__ __forceinline__ uint32_t fma_fp16(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result = 0;

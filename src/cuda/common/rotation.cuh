@@ -1,6 +1,7 @@
 // The rounds of the Hadamard transform, over values that the lanes of a warp hold.
 #pragma once
 
+#include "cuda/common/mma.cuh"
 #include "cuda/common/ptx.cuh"
 
 namespace moeq::cuda {
@@ -45,9 +46,9 @@ class TensorRotation {
   __device__ __forceinline__ void start(const uint32_t* pairs, float* values) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float4 sums = multiply_bf16({pairs[0], pairs[1], pairs[2], pairs[3]},
-                                        {ones_, half == 0 ? ones_ : ones_ ^ 0x80008000});
-      memcpy(values + (4 * half), &sums, sizeof(sums));
+      float sums[4] = {};
+      mma<Operand::BFloat>(sums, pairs, {ones_, half == 0 ? ones_ : ones_ ^ 0x80008000});
+      memcpy(values + (4 * half), sums, sizeof(sums));
     }
   }
 

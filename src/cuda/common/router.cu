@@ -1,4 +1,3 @@
-#include "cuda/common/exchange.hpp"
 #include "cuda/common/mma.cuh"
 #include "cuda/common/ptx.cuh"
 #include "cuda/common/router.hpp"
@@ -232,7 +231,6 @@ auto kernel_for(const ChooseExperts& step) {
 }  // namespace
 
 void launch_router_product(const RouterProduct& product, int device, void* stream) {
-  if (product.tokens == 0) return;
   const CurrentDevice current(device);
   auto* kernel = product.dtype == DType::Float16 ? router_product<Operand::Half>
                                                  : router_product<Operand::BFloat>;
@@ -241,20 +239,19 @@ void launch_router_product(const RouterProduct& product, int device, void* strea
                    32 * kProductWarps, 0, static_cast<cudaStream_t>(stream));
 }
 
-void launch_choose_experts(const ChooseExperts& step, int device, void* stream) {
+bool launch_short_top_k(const ChooseExperts& step, void* stream) {
   const int64_t count = ceil_div(step.experts, 32);
   const RoutingRule& rule = step.rule;
   const bool takes_groups =
       rule.kept_groups == rule.groups || (step.biases != nullptr && rule.groups <= 32);
-  if (step.tokens == 0 || count > 16 || !takes_groups || step.top_k + rule.shared_experts > 32)
-    return run_step(step, device, stream);
-  const CurrentDevice current(device);
+  if (count > 16 || !takes_groups || step.top_k + rule.shared_experts > 32) return false;
   auto* kernel = count <= 4   ? kernel_for<4>(step)
                  : count <= 8 ? kernel_for<8>(step)
                               : kernel_for<16>(step);
   launch_dependent(reinterpret_cast<const void*>(kernel), &step,
                    ceil_div(step.tokens, kChoosingWarps), 32 * kChoosingWarps, 0,
                    static_cast<cudaStream_t>(stream));
+  return true;
 }
 
 }  // namespace moeq::cuda

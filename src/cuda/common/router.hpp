@@ -22,7 +22,8 @@ struct RouterProduct {
 
 void launch_router_product(const RouterProduct& product, int device, void* stream);
 
-// Gives what run_step does.
-void launch_choose_experts(const exchange::ChooseExperts& step, int device, void* stream);
+// For run_step, on the current device. It is false, and queues nothing, for an unusual rule or
+// size.
+bool launch_short_top_k(const exchange::ChooseExperts& step, void* stream);
 
 }  // namespace moeq::cuda

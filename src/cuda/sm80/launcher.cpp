@@ -38,9 +38,9 @@ class Launcher final : public ProductLauncher {
   // Each kind has a kernel, whose CTAs leave at once unless their choice is of it.
   void launch_direct(std::size_t index, std::span<const DirectProduct> products) const override {
     for (int kind = 0; kind < std::ssize(products); ++kind) {
-      const MatrixLayout& matrix = problem.layout.kinds()[kind].matrices[index];
-      const DirectLayout layout = direct_layout(problem, matrix);
-      launch_direct_kernel(matrix, {products[kind], kind, layout},
+      const std::vector<MatrixLayout>& matrices = problem.layout.kinds()[kind].matrices;
+      const DirectLayout& layout = plan_.direct_layouts.at((kind * matrices.size()) + index);
+      launch_direct_kernel(matrices[index], {products[kind], kind, layout},
                            {layout.ctas, layout.teams * kTeamThreads, layout.total_bytes, stream});
     }
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <optional>
+#include <utility>
 
 namespace moeq::cuda::sm80 {
 namespace {
@@ -145,6 +146,14 @@ bool is_direct_faster(const Problem& problem) {
   return lost < saved_nanoseconds;
 }
 
+void make_direct(const Problem& problem, Plan& plan) {
+  plan.is_direct = true;
+  for (const BlockLayout& kind : problem.layout.kinds()) {
+    for (const MatrixLayout& matrix : kind.matrices)
+      plan.direct_layouts.push_back(direct_layout(problem, matrix));
+  }
+}
+
 }  // namespace
 
 std::string Plan::describe() const {
@@ -202,15 +211,15 @@ Plan choose_plan(const Problem& problem) {
   if (problem.tokens == 0) return {};
   Plan best = fastest_plan<Plan>(problem, kTileSizes, kShapes, std::bind_front(fits, problem.gpu),
                                  estimate);
-  best.is_direct = can_run_direct(problem) && is_direct_faster(problem);
+  if (can_run_direct(problem) && is_direct_faster(problem)) make_direct(problem, best);
   return best;
 }
 
 std::vector<Plan> other_plans(const Problem& problem) {
   std::vector<Plan> plans;
   if (can_run_direct(problem)) {
-    plans.push_back(choose_plan(problem));
-    plans.back().is_direct = !plans.back().is_direct;
+    Plan& other = plans.emplace_back(choose_plan(problem));
+    if (!std::exchange(other.is_direct, false)) make_direct(problem, other);
   }
   add_plans_of_one_shape(plans, problem.layout, kTileSizes, kShapes,
                          std::bind_front(fits, problem.gpu));

@@ -16,8 +16,9 @@ struct Shape {
 
 struct Plan {
   int tile_tokens = 0;
-  std::vector<Shape> shapes;  // One for each matrix of each kind of block.
-  bool is_direct = false;     // In their place: see launch_layer.
+  std::vector<Shape> shapes;                 // One for each matrix of each kind of block.
+  bool is_direct = false;                    // In their place: see launch_layer.
+  std::vector<DirectLayout> direct_layouts;  // Likewise for each matrix, if it is direct.
 
   [[nodiscard]] std::string describe() const;
 };
