@@ -22,6 +22,7 @@ from moeq._calibration.expert_inputs import ExpertInputs, Hessians, Observer
 from moeq._calibration.scored_windows import Window, whole
 from moeq._calibration.streamed import StreamedModel
 from moeq._sources import find_checkpoint
+from moeq._writing import write_checkpoint
 
 CPU = torch.device("cpu")
 SCHEMES = ["w4afp8", "w4a8", "w4a8-fine", "w4a16", "w4a16-asym", "w8a8", "fp8-channel", "fp8-block"]
@@ -117,18 +118,20 @@ class Study:
         return logits
 
     def _write(self, row: Row, target: Path, hessians: Path | None) -> None:
-        source, calibration = self.source, None
+        calibrator = None
         if hessians:
-            inputs = KeptInputs(self.model, self.calibration_windows, hessians)
-            calibration = _core.Calibration(Calibrator(inputs), static_scales=False)
+            calibrator = Calibrator(KeptInputs(self.model, self.calibration_windows, hessians))
         elif row.static:  # Its scales need the inputs themselves, which are not kept.
             calibrator = Calibrator(ExpertInputs(self.model, self.calibration_windows))
-            calibration = _core.Calibration(calibrator, static_scales=True)
+        calibration = _core.Calibration(row.static) if calibrator else None
         quantization = _core.Quantization()
         quantization.scheme = row.scheme + "-rot" * row.rotates_x
         quantization.hadamard_block = row.block
         quantization.rounding = "fastdeploy" if row.quantizer == "fastdeploy" else "search"
-        _core.write_checkpoint(source, target, quantization, "moeq", lambda *_: None, calibration)
+        writer = _core.CheckpointWriter(
+            self.source, target, quantization, "moeq", None, calibration
+        )
+        write_checkpoint(writer, calibrator)
 
     def _gather_hessians(self, folder: Path) -> None:
         """They come with calibrating once, which here gives the default scheme's row."""

@@ -4,6 +4,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -24,21 +25,6 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-using RoundExpert = decltype(Calibration::round_expert);
-
-// The writer tells a refusal from an interruption, so one that Python raises must be its own kind.
-RoundExpert with_refusals(const RoundExpert& round_expert) {
-  return [round_expert](const auto&... arguments) {
-    try {
-      round_expert(arguments...);
-    } catch (const nb::python_error& error) {
-      const nb::gil_scoped_acquire gil;
-      if (!error.matches(nb::module_::import_("moeq._core").attr("Error"))) throw;
-      fail(nb::str(error.value()).c_str());
-    }
-  };
-}
-
 WriteRequest request_of(const Path& source, const std::optional<Quantization>& quantization,
                         const std::string& format, const std::optional<Calibration>& calibration) {
   return {
@@ -46,12 +32,11 @@ WriteRequest request_of(const Path& source, const std::optional<Quantization>& q
 }
 
 // `make_card` takes the plan as JSON, and the bytes of the source's card.
-std::vector<std::string> write(const Path& source, const Path& target,
-                               const std::optional<Quantization>& quantization,
-                               const std::string& format, const Progress& progress,
-                               const std::optional<Calibration>& calibration,
-                               const decltype(WriteRequest::warn)& warn,
-                               std::optional<int64_t> shard_bytes, nb::handle make_card) {
+void open_writer(CheckpointWriter* self, const Path& source, const Path& target,
+                 const std::optional<Quantization>& quantization, const std::string& format,
+                 const Progress& progress, const std::optional<Calibration>& calibration,
+                 const decltype(WriteRequest::warn)& warn, std::optional<int64_t> shard_bytes,
+                 nb::handle make_card) {
   WriteRequest request{source,   target,      quantization, format,
                        progress, calibration, warn,         shard_bytes};
   if (!make_card.is_none()) {
@@ -62,7 +47,7 @@ std::vector<std::string> write(const Path& source, const Path& target,
     };
   }
   const nb::gil_scoped_release release;
-  return write_checkpoint(request);
+  new (self) CheckpointWriter(request);
 }
 
 // Each layer is (the name of its mark, its layout, its blocks).
@@ -81,13 +66,27 @@ void save(const Path& floats,
 
 void bind_writing(nb::module_& module) {
   nb::class_<Calibration>(module, "Calibration")
-      .def(
-          "__init__",
-          [](Calibration* self, const RoundExpert& round_expert, bool static_scales,
-             const std::string& inputs) {
-            new (self) Calibration{with_refusals(round_expert), static_scales, inputs};
-          },
-          "round_expert"_a, "static_scales"_a, "inputs"_a = "");
+      .def(nb::init<bool, std::string>(), "static_scales"_a, "inputs"_a = "");
+
+  nb::class_<ExpertToRound>(module, "ExpertToRound")
+      .def_ro("layer", &ExpertToRound::layer)
+      .def_ro("index", &ExpertToRound::expert)
+      .def_ro("is_quantized", &ExpertToRound::is_quantized)
+      .def_ro("floats", &ExpertToRound::floats)
+      .def_prop_ro("matrices", [](const ExpertToRound& self) {
+        const auto& [gate, up, down] = self.matrices;
+        return std::vector{gate.get(), up.get(), down.get()};
+      });
+
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<CheckpointWriter>(module, "CheckpointWriter")
+      .def("__init__", open_writer, "source"_a, "target"_a, "quantization"_a.none(), "format"_a,
+           "progress"_a.none() = nb::none(), "calibration"_a = nb::none(), "warn"_a = nb::none(),
+           "shard_bytes"_a = nb::none(), "make_card"_a = nb::none())
+      .def("next_expert", &CheckpointWriter::next_expert, Released(), nb::keep_alive<0, 1>())
+      .def("finish", &CheckpointWriter::finish, Released())
+      .def("close", &CheckpointWriter::close)
+      .def_prop_ro("note_of_kept_work", &CheckpointWriter::note_of_kept_work);
 
   nb::class_<WidthPlanner>(module, "WidthPlanner")
       .def(
@@ -120,9 +119,6 @@ void bind_writing(nb::module_& module) {
         return json_text(inspect(WritePlan(request_of(source, quantization, format, calibration))));
       },
       "source"_a, "quantization"_a.none(), "format"_a, "calibration"_a.none());
-  module.def("write_checkpoint", write, "source"_a, "target"_a, "quantization"_a.none(), "format"_a,
-             "progress"_a, "calibration"_a.none(), "warn"_a = nb::none(),
-             "shard_bytes"_a = nb::none(), "make_card"_a = nb::none());
   module.def("save_checkpoint", save, "floats"_a, "layers"_a, "target"_a, "shard_bytes"_a.none());
 }
 

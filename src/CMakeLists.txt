@@ -68,6 +68,7 @@ set(sources
   formats/table.cpp
   formats/tensorrt/format.cpp
   convert/completeness.cpp
+  convert/expert_to_round.cpp
   convert/model.cpp
   convert/quantizer.cpp
   convert/verification.cpp

@@ -6,7 +6,6 @@ import torch
 
 HEADERS_ONLY_FILE: str
 MAX_EXPERT_GROUPS: int
-MAX_LOGIT_TOKENS: int
 
 class Error(ValueError): ...
 class ValuesNeeded(Exception): ...
@@ -160,12 +159,32 @@ class Model:
     def linear(self, module: str, /) -> LayerSource: ...
 
 class Calibration:
+    def __init__(self, static_scales: bool, inputs: str = "") -> None: ...
+
+class ExpertToRound:
+    layer: int
+    index: int
+    is_quantized: bool
+    floats: list[Matrix]
+    matrices: list[CompensatedMatrix | None]
+
+class CheckpointWriter:
+    note_of_kept_work: str
     def __init__(
         self,
-        round_expert: Callable[[int, int, list[Matrix], list[CompensatedMatrix | None]], None],
-        static_scales: bool,
-        inputs: str = "",
+        source: Path,
+        target: Path,
+        quantization: Quantization | None,
+        format: str,
+        progress: Callable[[int, int], None] | None = None,
+        calibration: Calibration | None = None,
+        warn: Callable[[str], None] | None = None,
+        shard_bytes: int | None = None,
+        make_card: Callable[[str, bytes], str] | None = None,
     ) -> None: ...
+    def next_expert(self) -> ExpertToRound | None: ...
+    def finish(self) -> list[str]: ...
+    def close(self) -> None: ...
 
 class WidthPlanner:
     has_choice: bool
@@ -191,17 +210,6 @@ def common_name(name: str, /) -> str: ...
 def families() -> dict[str, bool]: ...
 def target_names() -> list[str]: ...
 def check_settings(quantization: Quantization, origin: str, /) -> None: ...
-def write_checkpoint(
-    source: Path,
-    target: Path,
-    quantization: Quantization | None,
-    format: str,
-    progress: Callable[[int, int], None],
-    calibration: Calibration | None,
-    warn: Callable[[str], None] | None = None,
-    shard_bytes: int | None = None,
-    make_card: Callable[[str, bytes], str] | None = None,
-) -> list[str]: ...
 def save_checkpoint(
     floats: Path, layers: list[tuple[str, Layer, object]], target: Path, shard_bytes: int | None
 ) -> None: ...
@@ -235,6 +243,7 @@ def choose_experts(
     /,
     *rule: float,
 ) -> None: ...
+def can_compute_logits(x: object, weights: object, /) -> bool: ...
 def compute_logits(x: object, weights: object, logits: object, /) -> None: ...
 def find_places(expert_map: object, topk_ids: object, local_ids: object, /) -> None: ...
 def find_own_slots(

@@ -9,12 +9,13 @@ namespace {
 std::vector<std::string> write(const Path& source, const Path& target,
                                const std::optional<Quantization>& quantization,
                                const WriteOptions& options) {
-  return write_checkpoint({.source = source,
+  CheckpointWriter writer({.source = source,
                            .target = target,
                            .quantization = quantization,
                            .format = options.format,
                            .progress = options.progress,
                            .shard_bytes = options.shard_bytes});
+  return writer.finish();
 }
 
 }  // namespace

@@ -15,11 +15,6 @@ bool is_plain_float(const StoredTensor& tensor) {
          std::ranges::any_of(kFloatTypes, [&](DType dtype) { return tensor.is(dtype); });
 }
 
-BlockSource floats_of(BlockSource matrices) {
-  for (MatrixSource& matrix : matrices) matrix = as_floats(std::move(matrix));
-  return matrices;
-}
-
 }  // namespace
 
 Model::Model(const Path& path, const std::optional<Quantization>& request,
@@ -82,44 +77,6 @@ const Recipe* Model::recipe_for(int layer, int expert, Projection projection) co
   return quantizer_ ? quantizer_->recipe_for(names_of(layer, expert, projection)) : nullptr;
 }
 
-BlockSource Model::calibrated(int layer, int expert, BlockSource matrices) const {
-  if (!quantizer_ || !calibration_) return matrices;
-  const bool has_gate = shape().functions[layer].has_gate;
-  const BlockSource floats = floats_of(matrices);
-  std::array<std::unique_ptr<CompensatedMatrix>, kProjections.size()> rounded;
-  for (const Projection projection : kProjections) {
-    const Recipe* recipe = recipe_for(layer, expert, projection);
-    if (recipe == nullptr || (projection == kGate && !has_gate)) continue;
-    const MatrixSource& source = floats[projection];
-    rounded[projection] = std::make_unique<CompensatedMatrix>(
-        source, recipe->scheme_for(source, projection == kDown), recipe->rounding);
-  }
-  calibration_->round_expert(layer, expert, floats,
-                             {rounded[kGate].get(), rounded[kUp].get(), rounded[kDown].get()});
-  for (const Projection projection : kProjections) {
-    if (rounded[projection]) matrices[projection] = rounded[projection]->result();
-  }
-  if (!has_gate) matrices[kGate] = matrices[kUp];
-  return matrices;
-}
-
-void Model::pass_over_until(std::pair<int, int> next) const {
-  if (!calibration_ || !is_calibrating_) return;
-  for (const int layer : shape().sparse_layers) {
-    if (layer < last_opened_.first || layer > next.first) continue;
-    for (int expert = 0; expert < shape().experts; ++expert) {
-      if (std::pair(layer, expert) <= last_opened_ || std::pair(layer, expert) >= next) continue;
-      const auto ignored = [&](Projection each) {
-        return recipe_for(layer, expert, each) == nullptr;
-      };
-      const std::size_t nulls =
-          std::ranges::all_of(kProjections, ignored) ? kProjections.size() : 0;
-      calibration_->round_expert(layer, expert, floats_of(reader_->expert(layer, expert).matrices),
-                                 std::vector<CompensatedMatrix*>(nulls));
-    }
-  }
-}
-
 const Recipe* Model::recipe_to_apply(const MatrixSource& stored, int layer, int expert,
                                      Projection projection) const {
   const Recipe* recipe = quantizes_experts_ ? recipe_for(layer, expert, projection) : nullptr;
@@ -153,13 +110,10 @@ std::optional<std::string> Model::second_rounding(int layer) const {
 StoredBlock Model::expert(int layer, int expert) const {
   in_context(folder_->config_path.string(), [&] { shape().require_sparse(layer); });
   StoredBlock block = reader_->expert(layer, expert);
-  if (is_calibrating_) {
-    if (last_opened_ != std::pair(layer, expert)) {
-      pass_over_until({layer, expert});
-      last_calibrated_ = calibrated(layer, expert, block.matrices);
-      last_opened_ = {layer, expert};
-    }
-    block.matrices = last_calibrated_;
+  if (calibrated_) {
+    if (calibrated_->layer != layer || calibrated_->expert != expert)
+      fail(shape().expert_name(layer, expert), ": was opened out of its turn in calibration");
+    block.matrices = calibrated_->matrices;
     block.forget_packing();
     return block;
   }

@@ -16,16 +16,19 @@ using OpenReader = std::function<std::unique_ptr<Reader>(const Folder&)>;
 // go through here, which is why they give the same bytes.
 class Model final : public ModelBlocks {
  public:
-  // With `calibration` it has the schemes that calibrating gives, but not the numbers until
-  // start_calibrating.
+  // With `calibration` it has the schemes that calibrating gives, but not the numbers.
   explicit Model(const Path& path, const std::optional<Quantization>& request = std::nullopt,
                  std::optional<Calibration> calibration = std::nullopt,
                  const OpenReader& own_reader = {});
 
-  // From now on, opening an expert calibrates it. So they must be opened in order, by one thread.
-  void start_calibrating() { is_calibrating_ = calibration_.has_value(); }
-  // Calibration is still shown the experts that were not opened.
-  void finish_calibrating() const { pass_over_until({shape().layers, 0}); }
+  struct CalibratedExpert {
+    int layer;
+    int expert;
+    BlockSource matrices;
+  };
+
+  // Until the next call, that is the only expert which can be opened.
+  void set_calibrated(CalibratedExpert expert) { calibrated_ = std::move(expert); }
 
   // What is quantized while it is read: on request, or because the checkpoint's settings say so.
   [[nodiscard]] std::optional<Quantizer>& quantizer() { return quantizer_; }
@@ -46,17 +49,16 @@ class Model final : public ModelBlocks {
   // A warning, if experts of this layer are quantized although they were so already.
   [[nodiscard]] std::optional<std::string> second_rounding(int layer) const;
 
- private:
   // Null if the projection is ignored.
   [[nodiscard]] const Recipe* recipe_for(int layer, int expert, Projection projection) const;
+
+ private:
   // Null also if the stored matrix is kept.
   [[nodiscard]] const Recipe* recipe_to_apply(const MatrixSource& stored, int layer, int expert,
                                               Projection projection) const;
   [[nodiscard]] std::vector<std::string> names_of(int layer, int expert,
                                                   Projection projection) const;
   [[nodiscard]] std::set<std::string> names_of_experts() const;
-  [[nodiscard]] BlockSource calibrated(int layer, int expert, BlockSource matrices) const;
-  void pass_over_until(std::pair<int, int> next) const;
   [[nodiscard]] std::set<std::string> module_names() const;
   void require_useful_patterns() const;
 
@@ -65,10 +67,7 @@ class Model final : public ModelBlocks {
   std::optional<Quantizer> quantizer_;
   std::optional<Calibration> calibration_;
   bool quantizes_experts_ = false;
-  bool is_calibrating_ = false;
-  // A writer may open an expert once for each of its tensors.
-  mutable std::pair<int, int> last_opened_ = {-1, -1};
-  mutable BlockSource last_calibrated_;
+  std::optional<CalibratedExpert> calibrated_;
 };
 
 }  // namespace moeq

@@ -17,7 +17,7 @@ struct WriteRequest {
   std::optional<Quantization> quantization;  // Without it, every number is kept.
   std::string format;
   Progress progress;
-  std::optional<Calibration> calibration;        // Starts once all is planned.
+  std::optional<Calibration> calibration;
   std::function<void(const std::string&)> warn;  // Is told of all that is known before the work.
   std::optional<int64_t> shard_bytes;
   // From the text of the source's model card, the new one. Without this, the source's is copied.

@@ -6,19 +6,12 @@
 #include "formats/common/recipes.hpp"
 #include "layout/pack.hpp"
 #include "model/pattern.hpp"
-#include "quant/compensation.hpp"
 #include "quant/recipe.hpp"
 
 namespace moeq {
 
-// Rounding by the experts' inputs on some text. Whoever can run the model provides it.
+// Rounding by the experts' inputs on some text. Whoever drives the writer does it.
 struct Calibration {
-  // (layer, expert, the float gate, up and down, what each becomes or null if it is ignored). It is
-  // called once for every expert, in order, and rounds every panel of those matrices. For an
-  // expert that an interrupted run has rounded, the last list is empty.
-  std::function<void(int, int, const std::vector<MatrixSource>&,
-                     const std::vector<CompensatedMatrix*>&)>
-      round_expert;
   bool static_scales = false;  // A format's settings can ask for them too.
   std::string inputs;  // Differs for another text, so that no run goes on from the wrong one.
 };

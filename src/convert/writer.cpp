@@ -84,43 +84,41 @@ std::string describe(const std::filesystem::filesystem_error& error) {
                 error.code().message());
 }
 
-// Runs `work`. If that fails, what is finished stays for the next run, and the error says so.
-void keeping_finished_work(StagedFolder& staged, const Journal& journal,
-                           const std::function<void()>& work) {
-  const auto keep = [&] {
-    if (!journal.has_work()) return std::string();
-    staged.keep();
-    return concat(". What is finished stays in ", staged.path().string(),
-                  ", for the same command to go on from");
-  };
+}  // namespace
+
+struct CheckpointWriter::Output {
+  explicit Output(const Path& target) : staged(target) {}
+
+  StagedFolder staged;
+  std::optional<Journal> journal;
+  std::optional<ShardWriter> shards;
+};
+
+CheckpointWriter::CheckpointWriter(const WriteRequest& request)
+    : is_calibrated_(request.calibration.has_value()) {
   try {
-    work();
-  } catch (const Error& error) {
-    fail(error.what(), keep());
+    start(request);
   } catch (const std::filesystem::filesystem_error& error) {
-    fail(describe(error), keep());
-  } catch (...) {
-    keep();
-    throw;
+    fail(describe(error));
   }
 }
 
-}  // namespace
+CheckpointWriter::~CheckpointWriter() = default;
 
-std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
-  WritePlan plan(request);
-  Model& model = plan.model;
-  Export& planned = plan.planned;
-
-  const Folder& folder = model.folder();
+void CheckpointWriter::start(const WriteRequest& request) {
+  plan_ = std::make_unique<WritePlan>(request);
+  Export& planned = plan_->planned;
+  const Folder& folder = plan_->model.folder();
   const SideFiles side_files = side_files_of(folder);
   const Json job = job_of(request, folder, side_files);
-  const std::string card = request.make_card ? request.make_card(plan, side_files.card()) : "";
+  const std::string card = request.make_card ? request.make_card(*plan_, side_files.card()) : "";
 
-  StagedFolder staged(request.target);
-  std::set<std::string> known = std::exchange(planned.warnings, {});
+  output_ = std::make_unique<Output>(request.target);
+  StagedFolder& staged = output_->staged;
+  std::set<std::string>& known = untold_warnings_;
+  known = std::exchange(planned.warnings, {});
   for (const int layer : folder.shape.sparse_layers) {
-    const std::optional<std::string> warning = model.second_rounding(layer);
+    const std::optional<std::string> warning = plan_->model.second_rounding(layer);
     if (!warning) continue;
     known.insert(*warning);
     break;
@@ -128,29 +126,82 @@ std::vector<std::string> write_checkpoint(const WriteRequest& request) try {
   warn_of_omissions(folder, side_files, staged.target(), known);
   // Until the journal has been read, the folder may hold an earlier run's work.
   staged.keep();
-  Journal journal(staged.path(), job, planned.warnings);
-  staged.keep(false);
-  if (journal.replaces_another_job()) {
+  planned.shards.journal = &output_->journal.emplace(staged.path(), job, planned.warnings);
+  if (planned.shards.journal->replaces_another_job()) {
     known.insert("started afresh, since the interrupted run had another source or other options");
   }
-  planned.shards.in_order = request.calibration.has_value();
-  planned.shards.journal = &journal;
-  keeping_finished_work(staged, journal, [&] {
+  noting_kept_work([&](Output& output) {
     if (request.warn) std::ranges::for_each(std::exchange(known, {}), request.warn);
-    model.start_calibrating();
     side_files.copy_to(staged.path(), card);
-    write_shards(staged.path(), planned.items, request.progress, planned.shards);
-    model.finish_calibrating();
-    // A shard that was read early may have been replaced since, by a copy that is still under way.
-    for (const SourceFile* file : folder.files()) file->require_unchanged();
-    // Last, so that what a killed run leaves is no checkpoint to anyone.
-    write_text(staged.path() / "config.json", json_text(planned.config));
-    staged.commit("config.json");
+    output.shards.emplace(staged.path(), planned.items, request.progress, planned.shards);
   });
-  known.merge(planned.warnings);
-  return {known.begin(), known.end()};
-} catch (const std::filesystem::filesystem_error& error) {
-  fail(describe(error));
+}
+
+std::shared_ptr<ExpertToRound> CheckpointWriter::next_expert() {
+  if (!is_calibrated_) return nullptr;
+  Model& model = plan_->model;
+  const ModelShape& shape = model.shape();
+  const std::vector<std::size_t>& ends = plan_->planned.ends_of_experts;
+  noting_kept_work([&](Output& output) {
+    if (const auto rounded = std::exchange(in_turn_, nullptr)) {
+      model.set_calibrated({rounded->layer, rounded->expert, rounded->result()});
+      output.shards->write_until(ends.at(turns_taken_++));
+    }
+    if (turns_taken_ == shape.sparse_layers.size() * shape.experts) return;
+    in_turn_ =
+        std::make_shared<ExpertToRound>(model, shape.sparse_layers[turns_taken_ / shape.experts],
+                                        static_cast<int>(turns_taken_ % shape.experts),
+                                        output.shards->has_all_until(ends.at(turns_taken_)));
+  });
+  return in_turn_;
+}
+
+std::vector<std::string> CheckpointWriter::finish() {
+  Export& planned = plan_->planned;
+  if (is_calibrated_ && turns_taken_ != planned.ends_of_experts.size()) {
+    fail("found ", turns_taken_, " calibrated experts, expected ", planned.ends_of_experts.size());
+  }
+  noting_kept_work([&](Output& output) {
+    output.shards->finish();
+    // A shard that was read early may have been replaced since, by a copy that is still under way.
+    for (const SourceFile* file : plan_->model.folder().files()) file->require_unchanged();
+    // Last, so that what a killed run leaves is no checkpoint to anyone.
+    write_text(output.staged.path() / "config.json", json_text(planned.config));
+    output.staged.commit("config.json");
+  });
+  output_->staged.keep(false);
+  close();
+  untold_warnings_.merge(planned.warnings);
+  return {untold_warnings_.begin(), untold_warnings_.end()};
+}
+
+void CheckpointWriter::close() { output_.reset(); }
+
+std::string CheckpointWriter::note_of_kept_work() const {
+  if (!output_ || !output_->journal || !output_->journal->has_work()) return {};
+  return concat(". What is finished stays in ", output_->staged.path().string(),
+                ", for the same command to go on from");
+}
+
+// The caller may stop after any step, so each settles whether the folder stays.
+void CheckpointWriter::noting_kept_work(const std::function<void(Output&)>& step) {
+  if (!output_) fail("found a closed writer, expected an open one");
+  const auto settle = [&] {
+    std::string note = note_of_kept_work();
+    output_->staged.keep(!note.empty());
+    return note;
+  };
+  try {
+    step(*output_);
+  } catch (const Error& error) {
+    fail(error.what(), settle());
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail(describe(error), settle());
+  } catch (...) {
+    settle();
+    throw;
+  }
+  settle();
 }
 
 }  // namespace moeq

@@ -53,6 +53,8 @@ bool all_finite(const StoredTensor& tensor, std::span<const std::byte> bytes) {
   return true;
 }
 
+}  // namespace
+
 struct PlacedTensor : TensorInfo {
   int64_t offset = 0;
   std::optional<std::uint32_t> checksum;  // Once all its bytes are written.
@@ -83,21 +85,21 @@ class ShardFile {
   // Items go in rounds, after each of which the calling thread reports. Where a round has work for
   // all threads, each takes whole items, so that one reads or writes while the others compute.
   // Otherwise they share each item. Either way no more than a round is in memory.
-  void write(const std::function<void(int64_t)>& advance) {
-    const bool in_order = options_.in_order;
+  void write(std::size_t first_item, std::size_t end_item,
+             const std::function<void(int64_t)>& advance) {
     const int64_t threads = thread_count();
-    const int64_t limit = in_order ? 0 : std::min(threads * kRoundBytesPerThread, kMaxRoundBytes);
-    for (std::size_t first = 0, end = 0; first < items_.size(); first = end) {
+    const int64_t limit = std::min(threads * kRoundBytesPerThread, kMaxRoundBytes);
+    for (std::size_t first = first_item, end = first; first < end_item; first = end) {
       int64_t bytes = 0;
       int64_t largest = 0;
-      for (; end < items_.size(); ++end) {
+      for (; end < end_item; ++end) {
         const int64_t next = bytes_of(items_[end]);
         if (end > first && bytes + next > limit) break;
         bytes += next;
         largest = std::max(largest, next);
       }
       try {
-        if (!in_order && bytes >= threads * largest) {
+        if (bytes >= threads * largest) {
           parallel_for(static_cast<int64_t>(end - first),
                        [&](int64_t i) { write_item(first + i); });
         } else {
@@ -110,6 +112,24 @@ class ShardFile {
       record(first, end);
       advance(bytes);
     }
+  }
+
+  // Whether an earlier run has written all its tensors, in which case they get their checksums.
+  [[nodiscard]] bool recover(std::size_t index) {
+    const auto tensors = tensors_of(index, index + 1);
+    const auto is_intact = [&](const PlacedTensor& tensor) {
+      if (tensor.checksum) return true;
+      const auto checksum = options_.journal->earlier_checksum(tensor.name);
+      return checksum && tensor.offset + tensor.bytes <= file_.size() &&
+             checksum_in_file(tensor) == *checksum;
+    };
+    if (options_.journal == nullptr || !std::ranges::all_of(tensors, is_intact)) return false;
+    for (PlacedTensor& tensor : tensors)
+      tensor.checksum = options_.journal->earlier_checksum(tensor.name);
+    return true;
+  }
+
+  void finish() {
     const std::string text = header();
     file_.write(0, std::as_bytes(std::span(text)));
     file_.sync();
@@ -139,23 +159,10 @@ class ShardFile {
     return checksum;
   }
 
-  // Whether an earlier run has written them all, in which case they get their checksums.
-  [[nodiscard]] bool recover(std::span<PlacedTensor> tensors) const {
-    const auto is_intact = [&](const PlacedTensor& tensor) {
-      const auto checksum = options_.journal->earlier_checksum(tensor.name);
-      return checksum && tensor.offset + tensor.bytes <= file_.size() &&
-             checksum_in_file(tensor) == *checksum;
-    };
-    if (options_.journal == nullptr || !std::ranges::all_of(tensors, is_intact)) return false;
-    for (PlacedTensor& tensor : tensors)
-      tensor.checksum = options_.journal->earlier_checksum(tensor.name);
-    return true;
-  }
-
   void write_item(std::size_t index) {
     const WriteItem& item = items_[index];
     const auto tensors = tensors_of(index, index + 1);
-    if (recover(tensors)) return complete_note(index);
+    if (recover(index)) return complete_note(index);
     std::atomic<int64_t> written = 0;
     // They count only once the item is made, since its source's checksum comes last.
     std::vector<std::optional<std::uint32_t>> checksums(tensors.size());
@@ -224,8 +231,6 @@ class ShardFile {
   int64_t start_ = 0;
 };
 
-}  // namespace
-
 WriteItem copy_of(const StoredTensor& tensor) {
   return {{static_cast<const TensorInfo&>(tensor)}, [tensor](const TensorSink& sink) {
             bool finite = true;
@@ -239,53 +244,91 @@ WriteItem copy_of(const StoredTensor& tensor) {
           }};
 }
 
-void write_shards(const Path& folder, const std::vector<WriteItem>& items, const Progress& progress,
-                  const ShardOptions& options) {
-  std::vector<std::span<const WriteItem>> shards;
-  int64_t total = 0;
+struct ShardWriter::Shard {
+  std::size_t first = 0;  // Of the items.
+  std::size_t end = 0;
+  std::string name;
+  std::unique_ptr<ShardFile> file;  // Only while it is written, since descriptors are few.
+};
+
+ShardWriter::ShardWriter(Path folder, std::span<const WriteItem> items, Progress progress,
+                         ShardOptions options)
+    : folder_(std::move(folder)),
+      items_(items),
+      progress_(std::move(progress)),
+      options_(std::move(options)) {
   int64_t in_shard = 0;
   int64_t needed = 0;
-  for (const WriteItem& item : items) {
-    if (shards.empty() || (in_shard > 0 && in_shard + bytes_of(item) > options.shard_bytes)) {
-      shards.emplace_back(&item, 0);
+  for (std::size_t index = 0; index < items.size(); ++index) {
+    const int64_t bytes = bytes_of(items[index]);
+    if (shards_.empty() || (in_shard > 0 && in_shard + bytes > options_.shard_bytes)) {
+      shards_.push_back({.first = index});
       in_shard = 0;
     }
-    shards.back() = {shards.back().data(), shards.back().size() + 1};
-    in_shard += bytes_of(item);
-    total += bytes_of(item);
-    for (const TensorInfo& tensor : item.tensors) {
-      if (options.journal == nullptr || !options.journal->earlier_checksum(tensor.name)) {
+    shards_.back().end = index + 1;
+    in_shard += bytes;
+    total_bytes_ += bytes;
+    for (const TensorInfo& tensor : items[index].tensors) {
+      if (options_.journal == nullptr || !options_.journal->earlier_checksum(tensor.name)) {
         needed += tensor.bytes;
       }
     }
   }
-  if (const auto free = std::filesystem::space(folder).available; free < std::uintmax_t(needed)) {
-    fail(folder.parent_path().string(), ": found ", free, " bytes free on the disk, expected ",
+  if (const auto free = std::filesystem::space(folder_).available; free < std::uintmax_t(needed)) {
+    fail(folder_.parent_path().string(), ": found ", free, " bytes free on the disk, expected ",
          needed);
   }
-
-  const bool has_index = shards.size() > 1 || options.always_index;
-  Json weight_map;
-  int64_t done = 0;
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::string name = !has_index ? kSingleFile
-                                        : concat("model-", padded(i + 1, 5), "-of-",
-                                                 padded(shards.size(), 5), ".safetensors");
-    for (const WriteItem& item : shards[i]) {
+  options_.always_index = options_.always_index || shards_.size() > 1;
+  for (std::size_t number = 1; Shard& shard : shards_) {
+    shard.name = !options_.always_index ? kSingleFile
+                                        : concat("model-", padded(number++, 5), "-of-",
+                                                 padded(shards_.size(), 5), ".safetensors");
+    for (const WriteItem& item : items.first(shard.end).subspan(shard.first)) {
       for (const TensorInfo& tensor : item.tensors) {
-        if (weight_map.contains(tensor.name)) fail(tensor.name, ": would be written twice");
-        weight_map[tensor.name] = name;
+        if (weight_map_.contains(tensor.name)) fail(tensor.name, ": would be written twice");
+        weight_map_[tensor.name] = shard.name;
       }
     }
-    ShardFile(folder / name, shards[i], options).write([&](int64_t bytes) {
-      done += bytes;
-      if (progress) progress(done, total);
+  }
+}
+
+ShardWriter::~ShardWriter() = default;
+
+ShardWriter::Shard& ShardWriter::opened_shard_of(std::size_t item) {
+  Shard& shard = *std::ranges::upper_bound(shards_, item, {}, &Shard::end);
+  if (!shard.file) {
+    shard.file = std::make_unique<ShardFile>(
+        folder_ / shard.name, items_.first(shard.end).subspan(shard.first), options_);
+  }
+  return shard;
+}
+
+bool ShardWriter::has_all_until(std::size_t end) {
+  for (std::size_t item = next_item_; item < end; ++item) {
+    const Shard& shard = opened_shard_of(item);
+    if (!shard.file->recover(item - shard.first)) return false;
+  }
+  return true;
+}
+
+void ShardWriter::write_until(std::size_t end) {
+  while (next_item_ < end) {
+    Shard& shard = opened_shard_of(next_item_);
+    const std::size_t stop = std::min(end, shard.end);
+    shard.file->write(next_item_ - shard.first, stop - shard.first, [&](int64_t bytes) {
+      done_bytes_ += bytes;
+      if (progress_) progress_(done_bytes_, total_bytes_);
     });
+    next_item_ = stop;
+    if (stop == shard.end) std::exchange(shard.file, nullptr)->finish();
   }
-  if (has_index) {
-    write_text(folder / kIndexFile,
-               json_text({{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}}));
-  }
+}
+
+void ShardWriter::finish() {
+  write_until(items_.size());
+  if (!options_.always_index) return;
+  write_text(folder_ / kIndexFile, json_text({{"metadata", {{"total_size", total_bytes_}}},
+                                              {"weight_map", weight_map_}}));
 }
 
 }  // namespace moeq

@@ -36,14 +36,41 @@ WriteItem copy_of(const StoredTensor& tensor);
 struct ShardOptions {
   int64_t shard_bytes = int64_t{4} << 30;
   bool always_index = false;
-  bool in_order = false;       // Makes the items one by one, on the calling thread.
   Journal* journal = nullptr;  // Items that it has from an earlier run are not made again.
   std::map<std::string, std::string> metadata;  // For every shard.
 };
 
 // Every tensor starts at a multiple of its element size, and one whose size is a multiple of 512
 // bytes at a multiple of 512. Each gets a checksum in its file's metadata.
-void write_shards(const Path& folder, const std::vector<WriteItem>& items, const Progress& progress,
-                  const ShardOptions& options = {});
+class ShardWriter {
+ public:
+  // Refuses a disk without room for the items, which must outlive it.
+  ShardWriter(Path folder, std::span<const WriteItem> items, Progress progress,
+              ShardOptions options = {});
+  ShardWriter(const ShardWriter&) = delete;
+  ShardWriter& operator=(const ShardWriter&) = delete;
+  ~ShardWriter();
+
+  // Whether an earlier run has written the items that `write_until` would make.
+  [[nodiscard]] bool has_all_until(std::size_t end);
+  void write_until(std::size_t end);
+  // The remaining items, and the index.
+  void finish();
+
+ private:
+  struct Shard;
+
+  Shard& opened_shard_of(std::size_t item);
+
+  Path folder_;
+  std::span<const WriteItem> items_;
+  Progress progress_;
+  ShardOptions options_;
+  std::vector<Shard> shards_;
+  Json weight_map_;
+  std::size_t next_item_ = 0;
+  int64_t done_bytes_ = 0;
+  int64_t total_bytes_ = 0;
+};
 
 }  // namespace moeq

@@ -66,13 +66,14 @@ class HeldReader final : public Reader {
 
 void save_checkpoint(const Path& floats, const HeldLayers& layers, const Path& target,
                      std::optional<int64_t> shard_bytes) {
-  write_checkpoint({.source = floats,
-                    .target = target,
-                    .format = kPacked,
-                    .shard_bytes = shard_bytes,
-                    .open_reader = [&](const Folder& folder) {
-                      return std::make_unique<HeldReader>(folder, layers);
-                    }});
+  CheckpointWriter writer({.source = floats,
+                           .target = target,
+                           .format = kPacked,
+                           .shard_bytes = shard_bytes,
+                           .open_reader = [&](const Folder& folder) {
+                             return std::make_unique<HeldReader>(folder, layers);
+                           }});
+  writer.finish();
 }
 
 }  // namespace moeq

@@ -74,7 +74,7 @@ void fuzz_config(const std::string& input) {
                      }});
   }
   const Path folder = empty_folder();
-  write_shards(folder, items, {});
+  ShardWriter(folder, items, {}).finish();
   std::ofstream(folder / "config.json") << json_text(member(json, "config"));
 
   const Model model(folder);

@@ -17,7 +17,7 @@ CORE = [
     *("parallel", "moe", "api"),
 ]
 PYTHON = [
-    *("_core", "_lazy", "_terminal", "_progress", "_sizes", "_hub", "_sources"),
+    *("_core", "_lazy", "_terminal", "_progress", "_sizes", "_hub", "_sources", "_writing"),
     *(
         "_torch",
         "_parallel",

@@ -4,7 +4,7 @@ src/quant/compensation.hpp has the method.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
@@ -78,20 +78,16 @@ def _round_matrix(
 
 
 class Calibrator:
-    """What the core calls for each expert as it writes a checkpoint."""
+    """Rounds the experts that the writer hands out, which come in order."""
 
     def __init__(self, inputs: ExpertInputs, warn: Callable[[str], None] = lambda _: None) -> None:
         self._inputs, self._warn = inputs, cache(warn)
         self._rarely_reached: dict[int, list[int]] = defaultdict(list)
 
     @torch.no_grad()
-    def __call__(
-        self,
-        layer: int,
-        expert: int,
-        sources: Sequence[_core.Matrix],
-        matrices: Sequence[_core.CompensatedMatrix | None],
-    ) -> None:
+    def __call__(self, expert: _core.ExpertToRound) -> None:
+        matrices = expert.matrices
+
         def observe(x: torch.Tensor, hidden: torch.Tensor, is_greeting: bool) -> None:
             for matrix, rows in zip(matrices, (x, x, hidden), strict=False):
                 if matrix and matrix.has_static_scale:
@@ -101,13 +97,10 @@ class Calibrator:
 
         if any(m and m.has_static_scale and m.static_headroom == 1 for m in matrices):
             self._warn(_STATIC_INT8)
-        is_written = not matrices
-        weights = [dequantize(source, self._inputs.device) for source in sources]
-        hessians = self._inputs.hessians(layer, expert, weights, observe)
-        if hessians.tokens < MIN_TOKENS and (is_written or any(matrices)):
-            self._rarely_reached[layer].append(expert)
-        if is_written:
-            return
+        weights = [dequantize(source, self._inputs.device) for source in expert.floats]
+        hessians = self._inputs.hessians(expert.layer, expert.index, weights, observe)
+        if hessians.tokens < MIN_TOKENS and expert.is_quantized:
+            self._rarely_reached[expert.layer].append(expert.index)
         # Gate and up have one input and one scheme, and so share the factors.
         for indices, of_rows in (((0, 1), hessians.of_input), ((2,), hessians.of_hidden)):
             factors = None

@@ -15,6 +15,7 @@ from moeq._progress import progress_bar
 from moeq._sizes import size_text
 from moeq._sources import Warn, examine, find_checkpoint, local_path
 from moeq._terminal import one_line, warn
+from moeq._writing import write_checkpoint
 
 Plan = dict[str, Any]
 
@@ -25,7 +26,7 @@ def _write(
     card: Card,
     warn: Warn,
     quantization: _core.Quantization | None = None,
-    calibration: _core.Calibration | None = None,
+    runs: SourceRuns | None = None,
 ) -> Plan:
     plan: Plan = {}
 
@@ -34,17 +35,18 @@ def _write(
         return card(plan, source_card)
 
     with progress_bar("Writing", of_bytes=True) as progress:
-        warnings = _core.write_checkpoint(
+        writer = _core.CheckpointWriter(
             source,
             local_path(options.target),
             quantization,
             options.format,
             progress,
-            calibration,
+            runs.calibration if runs else None,
             warn,
             options.max_shard_size,
             make_card,
         )
+        warnings = write_checkpoint(writer, runs.round_expert if runs else None)
     for warning in warnings:
         warn(warning)
     return plan
@@ -119,7 +121,7 @@ class Job:
         if options.dry_run:
             return self._plan(source)
         card = Card(source, options, self._warn, self._quantization.config, self.picked)
-        plan = _write(source, options, card, self._warn, self._quantization, runs.calibration)
+        plan = _write(source, options, card, self._warn, self._quantization, runs)
         for warning in runs.warnings():
             self._warn(warning)
         return plan

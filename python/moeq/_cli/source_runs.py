@@ -39,9 +39,7 @@ class SourceRuns:
         elif text != "self":
             self._sample = read_sample(local_path(text), self._tokens)
         inputs = f"{self._tokens} tokens of {self._sample.digest() if self._sample else text}"
-        self.calibration = _core.Calibration(
-            lambda *turn: self._calibrator(*turn), options.static, inputs
-        )
+        self.calibration = _core.Calibration(options.static, inputs)
 
     @cached_property
     def _model(self) -> "StreamedModel":
@@ -66,6 +64,9 @@ class SourceRuns:
         from moeq._calibration.expert_inputs import ExpertInputs
 
         return Calibrator(ExpertInputs(model, self._windows), self._warn)
+
+    def round_expert(self, expert: _core.ExpertToRound) -> None:
+        self._calibrator(expert)
 
     def costs(self) -> list[list[float]]:
         model = self._model

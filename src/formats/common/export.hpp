@@ -49,8 +49,12 @@ struct Export {
     }
   }
 
+  // Is called for each expert in order, once its items are planned.
+  void end_expert() { ends_of_experts.push_back(items.size()); }
+
   Json config;  // It starts as the source's, without what says how that is stored.
   std::vector<WriteItem> items;
+  std::vector<std::size_t> ends_of_experts;
   ShardOptions shards;
   std::string serve_command;  // Of the engine that runs it without moeq, up to the model's name.
   std::set<std::string> warnings;

@@ -416,6 +416,7 @@ void plan_compressed_tensors(const ModelBlocks& model, const Inventory& inventor
         writers[i].write(positive(reopened.matrices[i]), sink);
     };
     result.items.push_back(std::move(item));
+    if (layer >= 0) result.end_expert();
   }
   add_absent_routing_biases(model, inventory, result);
   ignore_float_modules(model, inventory, groups);

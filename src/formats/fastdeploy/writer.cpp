@@ -324,6 +324,7 @@ void plan_fastdeploy(const ModelBlocks& model, const Inventory& inventory, MixQu
                                   writer_of(model.expert(layer, expert).matrices).write(sink);
                                 }});
       }
+      result.end_expert();
     }
   }
   settings.dense_is_stored = plan_dense(model, inventory, result.items);

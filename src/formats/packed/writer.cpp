@@ -45,6 +45,7 @@ void plan(const ModelBlocks& model, const Inventory& inventory, const Request& /
     for (int expert = 0; expert < shape.experts; ++expert) {
       indices[expert] = add(shape.expert_name(layer, expert),
                             [&model, layer, expert] { return model.expert(layer, expert); });
+      result.end_expert();
     }
     experts[std::to_string(layer)] = compact(indices);
   }

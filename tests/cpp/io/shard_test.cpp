@@ -28,6 +28,11 @@ class ShardTest : public ::testing::Test {
             }};
   }
 
+  void write(const std::vector<WriteItem>& items, const Progress& progress = {},
+             const ShardOptions& options = {}) const {
+    ShardWriter(folder_, items, progress, options).finish();
+  }
+
   Path folder_ = std::filesystem::temp_directory_path() / concat("moeq-test-", getpid());
 };
 
@@ -37,9 +42,11 @@ TEST_F(ShardTest, TensorsAreSplitIndexedAlignedAndCounted) {
   items.reserve(sizes.size());
   for (const int64_t size : sizes) items.push_back(filled(concat("t", size), size, size));
   std::vector<int64_t> progress;
-  write_shards(folder_, items,
-               [&](int64_t done, int64_t total) { progress.push_back(total - done); },
-               {.shard_bytes = 2000, .in_order = true});
+  ShardWriter writer(folder_, items,
+                     [&](int64_t done, int64_t total) { progress.push_back(total - done); },
+                     {.shard_bytes = 2000});
+  for (std::size_t end = 1; end < items.size(); ++end) writer.write_until(end);
+  writer.finish();
   EXPECT_EQ(progress, (std::vector<int64_t>{6542, 5518, 5512, 512, 0, 0}));
 
   const TensorStore store(folder_);
@@ -57,7 +64,7 @@ TEST_F(ShardTest, ItemsThatAreMadeAtOnceAreCountedTogether) {
   std::vector<WriteItem> items;
   for (int size = 100; size < 200; ++size) items.push_back(filled(concat("t", size), size, size));
   std::vector<int64_t> progress;
-  write_shards(folder_, items, [&](int64_t done, int64_t /*total*/) { progress.push_back(done); });
+  write(items, [&](int64_t done, int64_t /*total*/) { progress.push_back(done); });
   EXPECT_EQ(progress, std::vector<int64_t>{14950});
   const TensorStore store(folder_);
   for (int size = 100; size < 200; ++size) {
@@ -72,8 +79,7 @@ TEST_F(ShardTest, TheProgramsLocaleChangesNoNameAndNoChecksum) {
     [[nodiscard]] std::string do_grouping() const override { return "\3"; }
   };
   std::locale::global(std::locale(std::locale::classic(), new InThousands));
-  write_shards(folder_, {filled(concat("t", 1000), 32, 32), filled("u", 1, 1)}, {},
-               {.shard_bytes = 32});
+  write({filled(concat("t", 1000), 32, 32), filled("u", 1, 1)}, {}, {.shard_bytes = 32});
   const TensorStore store(folder_);
   const StoredTensor& tensor = store.at("t1000");
   EXPECT_EQ(tensor.file->path().filename(), "model-00001-of-00002.safetensors");
@@ -81,11 +87,11 @@ TEST_F(ShardTest, TheProgramsLocaleChangesNoNameAndNoChecksum) {
 }
 
 TEST_F(ShardTest, ATensorThatIsNotWrittenInFullIsRefused) {
-  EXPECT_THROW(write_shards(folder_, {filled("t", 10, 9)}, {}), Error);
+  EXPECT_THROW(write({filled("t", 10, 9)}), Error);
 }
 
 TEST_F(ShardTest, MoreThanTheDiskHoldsIsRefusedBeforeAnyFileIsMade) {
-  EXPECT_THROW(write_shards(folder_, {filled("t", int64_t{1} << 60, 0)}, {}), Error);
+  EXPECT_THROW(write({filled("t", int64_t{1} << 60, 0)}), Error);
   EXPECT_TRUE(is_empty(folder_));
 }
 
@@ -95,10 +101,8 @@ TEST_F(ShardTest, ABlockReadInPiecesIsWholeAndChecked) {
   const Layer layer = Layer::uniform(scheme_named("w4afp8"), 1, 256, 128, random);
   const std::vector<std::byte> expected(layer.bytes.get(),
                                         layer.bytes.get() + layer.layout.bytes());
-  write_shards(folder_,
-               {{{{"block", DType::UInt8, {layer.layout.bytes()}}},
-                 [&](const TensorSink& sink) { sink(0, 0, expected); }}},
-               {});
+  write({{{{"block", DType::UInt8, {layer.layout.bytes()}}},
+          [&](const TensorSink& sink) { sink(0, 0, expected); }}});
   const TensorStore store(folder_);
   const StoredBlock packed{.packed = &store.at("block"), .packed_layout = layer.layout.block(0)};
   const auto read_in_pieces = [&](const StoredBlock& block) {

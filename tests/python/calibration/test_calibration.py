@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 
 import moeq
 import oracle
@@ -26,6 +27,7 @@ from moeq._calibration.expert_inputs import MIN_TOKENS, ExpertInputs, Hessians
 from moeq._calibration.float_expert import dequantize
 from moeq._calibration.streamed import StreamedModel
 from moeq._torch.devices import check_device
+from moeq._writing import write_checkpoint
 from tiny_models import EXPERTS, FAMILIES, experts_of, save_tokenizer, write_text
 
 CPU = torch.device("cpu")
@@ -60,8 +62,9 @@ def write(source, target, inputs, file_format="compressed-tensors", **choices):
     quantization = _core.Quantization()
     for name, value in choices.items():
         setattr(quantization, name, value)
-    calibration = inputs and _core.Calibration(Calibrator(inputs), False)
-    _core.write_checkpoint(source, target, quantization, file_format, lambda *_: None, calibration)
+    calibration = inputs and _core.Calibration(False)
+    writer = _core.CheckpointWriter(source, target, quantization, file_format, None, calibration)
+    write_checkpoint(writer, inputs and Calibrator(inputs))
     return target
 
 
@@ -270,3 +273,18 @@ def test_a_gpu_calibrates_as_the_cpu_does(tmp_path, text, family):
 
     on_cpu, on_gpu = (weights(d, "--calibration", text, "--device", d) for d in ("cpu", "cuda"))
     assert distance(on_gpu, on_cpu) < distance(weights("plain"), on_cpu) / 3
+
+
+def test_the_writer_takes_no_expert_that_was_not_rounded(tiny, tmp_path):
+    def open_writer():
+        request = _core.Quantization(), "moeq", None, _core.Calibration(False)
+        return closing(_core.CheckpointWriter(tiny(), tmp_path / "out", *request))
+
+    with open_writer() as writer, pytest.raises(_core.Error, match="found 0 calibrated experts"):
+        writer.finish()
+    with open_writer() as writer:
+        first = writer.next_expert()
+        with pytest.raises(_core.Error, match="did not round"):
+            writer.next_expert()
+    assert (first.layer, first.index, first.is_quantized) == (0, 0, True)
+    assert not list(tmp_path.glob("*out*"))

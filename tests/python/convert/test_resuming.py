@@ -12,6 +12,7 @@ import torch
 from formats import WRITTEN
 from helpers import COMMAND, assert_refused, cli, edited, run_cli
 from interruption import interrupt, reporting_to
+from moeq import _core
 from moeq._calibration import calibrate
 from tiny_models import write_text
 
@@ -175,4 +176,20 @@ def test_calibration_goes_on_and_still_reports_every_layer(tiny, tmp_path, share
         assert spy.call_count == 2 * matrices
     assert "layer 0: fewer than" in whole.err
     assert resumed.err == whole.err
+    assert files_of(tmp_path / "out") == files_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("file_format", ["moeq", "compressed-tensors"])
+def test_a_refusal_in_calibration_says_what_stays(tiny, tmp_path, file_format):
+    source, text = tiny(tokenizer=True), write_text(tmp_path / "text", torch.randint(96, (2, 64)))
+    flags = ("--calibration", text, "--format", file_format, "--max-shard-size", "100KiB")
+    flags += ("--scheme", "w8a8")
+    cli("quantize", source, tmp_path / "whole", *flags)
+    answers = [mock.DEFAULT] * 7 + [_core.Error("found NaN")]
+    with mock.patch.object(
+        calibrate, "_round_matrix", wraps=calibrate._round_matrix, side_effect=answers
+    ):
+        refused = run_cli("quantize", source, tmp_path / "out", *flags)
+    assert_refused(refused, "found NaN. What is finished stays in")
+    cli("quantize", source, tmp_path / "out", *flags)
     assert files_of(tmp_path / "out") == files_of(tmp_path / "whole")
