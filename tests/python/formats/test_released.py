@@ -6,13 +6,14 @@ import moeq
 import pytest
 import torch
 from helpers import SCHEMES, cli, distance, inspect, worst_row
-from released import RELEASED, TOKENS, digest_of_weights
+from released import RELEASED, TOKENS, digest_of_weights, load_kept_experts
 from safetensors.torch import load_file
 
+CHECKPOINTS = [
+    path.parent for path in sorted(RELEASED.rglob("config.json")) if path.parent.name != "source"
+]
 every_checkpoint = pytest.mark.parametrize(
-    "folder",
-    [path for path in sorted(RELEASED.glob("v*/*/")) if path.name != "source"],
-    ids=lambda path: f"{path.parent.name}-{path.name}",
+    "folder", CHECKPOINTS, ids=lambda path: "-".join(path.relative_to(RELEASED).parts)
 )
 
 
@@ -21,10 +22,11 @@ def recorded(folder, name):
     return [tensors[key] for key in ("x", "ids", "weights")], tensors[f"{folder.name}.{name}"]
 
 
-def test_each_scheme_is_kept_in_the_version_that_is_written(tiny, tmp_path):
-    cli("quantize", tiny(), tmp_path / "new")
-    version = inspect(tmp_path / "new")["format_version"]
-    assert {*SCHEMES} <= {path.name for path in (RELEASED / f"v{version}").iterdir()}
+@pytest.mark.parametrize("scheme", [*SCHEMES, "mxfp4", "nvfp4", "w4a8-fine"])
+def test_each_scheme_is_kept_in_the_version_that_is_written(tiny, tmp_path, scheme):
+    cli("quantize", tiny(), tmp_path / "new", "--scheme", scheme)
+    version = RELEASED / f"v{inspect(tmp_path / 'new')['format_version']}"
+    assert scheme in {path.name for path in CHECKPOINTS if path.is_relative_to(version)}
 
 
 @every_checkpoint
@@ -37,7 +39,7 @@ def test_the_weights_are_those_that_were_written(folder):
 @every_checkpoint
 def test_the_reference_gives_what_it_gave(folder):
     inputs, y = recorded(folder, "y")
-    assert worst_row(moeq.load_experts(folder, 0, backend="reference")(*inputs), y) < 2**-8
+    assert worst_row(load_kept_experts(folder, backend="reference")(*inputs), y) < 2**-8
     _, logits = recorded(folder, "logits")
     assert distance(moeq.load_model(folder, backend="reference")(TOKENS).logits, logits) < 0.02
 
@@ -45,9 +47,10 @@ def test_the_reference_gives_what_it_gave(folder):
 @every_checkpoint
 def test_the_kernels_give_what_the_reference_gave(folder, device):
     inputs, y = recorded(folder, "y")
-    found = moeq.load_experts(folder, 0, device=device)(*(t.to(device) for t in inputs)).cpu()
+    found = load_kept_experts(folder, device=device)(*(t.to(device) for t in inputs)).cpu()
     # The bounds are those of docs/schemes.md.
-    assert worst_row(found, y) < (0.008 if device == "cuda" and "a16" in folder.name else 0.04)
+    has_16_bits = "a16" in folder.name or folder.name in ("mxfp4", "nvfp4", "awq")
+    assert worst_row(found, y) < (0.008 if device == "cuda" and has_16_bits else 0.04)
     # Rounding errors have no direction, so a wrong scale shows long before that.
     assert abs((found.double() * y).sum() / y.double().square().sum() - 1) < 0.005
 

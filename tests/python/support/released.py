@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+import moeq
 import torch
 from moeq import _core
 from moeq._calibration.float_expert import dequantize
@@ -12,10 +13,16 @@ HIDDEN, EXPERTS = 160, 2
 TOKENS = torch.tensor([[3, 5, 7, 11, 13, 2, 9, 4]])
 
 
+def load_kept_experts(folder, **options):
+    """Each checkpoint has one layer of experts."""
+    (layer,) = _core.Model(folder, None).sparse_layers
+    return moeq.load_experts(folder, layer, **options)
+
+
 def weights_of(folder):
     """For each expert, what the codes and scales of its three matrices stand for."""
     model, cpu = _core.Model(folder, None), torch.device("cpu")
-    blocks = [model.expert_block(0, expert) for expert in range(EXPERTS)]
+    blocks = [model.expert_block(model.sparse_layers[0], expert) for expert in range(EXPERTS)]
     return [[dequantize(matrix, cpu) for matrix in block.matrices] for block in blocks]
 
 
