@@ -51,7 +51,8 @@ class Row:
 
 ROWS = [
     Row("fastdeploy", "w4afp8", BLOCK),
-    *(Row("llmcompressor", "w4afp8", calibrated=c) for c in (False, True)),
+    Row("llmcompressor", "w4afp8"),
+    Row("llmcompressor", "w4a16-asym", calibrated=True),
     *(Row("moeq", scheme) for scheme in SCHEMES if scheme != "w4a8-fine"),
     *(Row("moeq", s, BLOCK, c) for s, c in product(("w4afp8", "w8a8"), (False, True))),
     *(Row("moeq", s, BLOCK, rotates_x=True) for s in ("w4afp8", "w4a8-fine")),
@@ -151,7 +152,7 @@ class Study:
         from llm_compressor import compress
 
         windows = self.calibration_windows if row.calibrated else None
-        compress(self.source, target, row.scheme.upper(), windows)
+        compress(self.source, target, row.scheme.upper().replace("-", "_"), windows)
 
     def compare(self, model: StreamedModel) -> torch.Tensor:
         logits = streamed_logits(model, self.windows)
