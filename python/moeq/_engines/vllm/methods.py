@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.models.utils import extract_layer_index
 
+from moeq import _core
 from moeq._engines.placing import Placer
 from moeq._engines.served import Partition, ServedCheckpoint, add_empty_weight, refuse
 from moeq._engines.vllm import routing
@@ -139,7 +140,13 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def _take_shared(self, runner: Any, mlp: Any) -> int:
         """Returns how many experts it has become."""
-        count = self._checkpoint.take_shared(self._index, mlp.down_proj.prefix.rpartition(".")[0])
+        module = mlp.down_proj.prefix.rpartition(".")[0]
+        # On a GPU, vLLM runs it on a second stream, which beats a mixed layer's further kernels.
+        if self._config.device_config.device_type == "cuda":
+            source = self._checkpoint.with_shared(self._index, module)
+            if source is None or _core.Layer(source.layout).is_mixed:
+                return 0
+        count = self._checkpoint.take_shared(self._index, module)
         if not count:
             return 0
         for linear in (mlp.gate_up_proj, mlp.down_proj):
