@@ -52,7 +52,7 @@ class Row:
 ROWS = [
     Row("fastdeploy", "w4afp8", BLOCK),
     Row("llmcompressor", "w4afp8"),
-    Row("llmcompressor", "w4a16-asym", calibrated=True),
+    *(Row(peer, "w4a16-asym", calibrated=True) for peer in ("llmcompressor", "autoround")),
     *(Row("moeq", scheme) for scheme in SCHEMES if scheme != "w4a8-fine"),
     *(Row("moeq", s, BLOCK, c) for s, c in product(("w4afp8", "w8a8"), (False, True))),
     *(Row("moeq", s, BLOCK, rotates_x=True) for s in ("w4afp8", "w4a8-fine")),
@@ -142,11 +142,18 @@ class Study:
         self._write(row, self.work / row.name, folder)
 
     def _checkpoint(self, row: Row) -> Path:
-        if row.quantizer != "llmcompressor":
-            shares = row.calibrated and not row.static
-            hessians = self._once("hessians", self._gather_hessians) if shares else None
-            return self._once(row.name, lambda target: self._write(row, target, hessians))
-        return self._once(row.name, partial(self._compress, row))
+        if row.quantizer == "llmcompressor":
+            return self._once(row.name, partial(self._compress, row))
+        if row.quantizer == "autoround":
+            return self._once(row.name, self._tune)
+        shares = row.calibrated and not row.static
+        hessians = self._once("hessians", self._gather_hessians) if shares else None
+        return self._once(row.name, lambda target: self._write(row, target, hessians))
+
+    def _tune(self, target: Path) -> None:
+        from auto_round_peer import tune
+
+        tune(self.source, target, self.calibration_windows)
 
     def _compress(self, row: Row, target: Path) -> None:
         from llm_compressor import compress
@@ -172,7 +179,11 @@ class Study:
 
 
 def table(results: dict[Row, Figures]) -> str:
-    names = {"fastdeploy": "FastDeploy's rounding", "llmcompressor": "LLM Compressor"}
+    names = {
+        "fastdeploy": "FastDeploy's rounding",
+        "llmcompressor": "LLM Compressor",
+        "autoround": "AutoRound",
+    }
     first = next(iter(results.values()))
     lines = [
         "| Scheme | Quantizer | Rotation | Calibrated | Perplexity | Change | KL | Top-1 |",
