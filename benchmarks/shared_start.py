@@ -47,12 +47,11 @@ def _attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     counts = [len(text.waiting) for text in texts]
-    parts = zip(
-        texts, query.split(counts, 2), torch.stack([key, value]).split(counts, 3), strict=True
-    )
+    queries = query.split_with_sizes(counts, 2)
+    keys_and_values = torch.stack([key, value]).split_with_sizes(counts, 3)
     attended = [
         _attend_with_sums(own, *text.remember(layer, new), is_causal=not text.cached, scale=scaling)
-        for text, own, new in parts
+        for text, own, new in zip(texts, queries, keys_and_values, strict=True)
     ]
     y, log_sum = (torch.cat(column, dim=2) for column in zip(*attended, strict=True))
     if start:
