@@ -1,4 +1,4 @@
-"""Greedy decoding on a CPU for many prompts that start alike, whose start is computed once.
+"""Greedy decoding in fp32 on a CPU for many prompts that start alike, whose start is computed once.
 
 All running prompts share one row of tokens. Each token attends to the common start and to its own
 prompt apart, and the two results are weighted by their softmax sums. Only plain causal attention is
@@ -57,7 +57,7 @@ def _attention(
     if start:
         from_start, its_log_sum = _attend_with_sums(query, *start.caches[layer], scale=scaling)
         share = (its_log_sum - log_sum).sigmoid()[..., None]
-        y = y.float().lerp(from_start.float(), share).to(query.dtype)
+        y = y.lerp(from_start, share)
     return y.transpose(1, 2), None
 
 
