@@ -126,7 +126,6 @@ void ExpertCache::run(int index, Batch batch, const CallArguments& arguments) {
   plan.is_shared = misses_ != Misses::Fetched && !plan.is_long &&
                    batch.tokens <= caching::kMaxSharedTokens &&
                    batch.choices() <= caching::kMaxSharedChoices;
-  // A capture would have to join the side stream before it ends, which may be after any layer.
   const bool looks_ahead =
       plan.is_long && index + 1 < std::ssize(layers_) && !plan.is_staged &&
       !(device_.is_cuda() && cuda::is_being_captured(device_.cuda_index, stream));

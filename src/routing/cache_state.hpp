@@ -51,7 +51,6 @@ struct Status {
   int running_calls = 0;
   int copies = 0;
   std::uint32_t is_fetching_ahead = 0;
-  std::uint32_t ended_ctas = 0;
   bool awaits_cpu = false;
   float cpu_over_bus = 0;  // The time that the CPU takes for an expert, over that of fetching it.
 };

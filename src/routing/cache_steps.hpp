@@ -256,7 +256,7 @@ struct Plan {
 // Does the copies that the last Plan listed.
 struct Fetch {
   State state;
-  bool is_ahead = false;
+  bool is_ahead = false;  // The host then waits for that Plan, so no graph can hold this.
 };
 
 // Adds the CPU's share to the output, and lets the next call in.

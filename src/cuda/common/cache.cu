@@ -3,6 +3,7 @@
 #undef NDEBUG  // The assertion here is a refusal, and no aid to debugging.
 
 #include <cassert>
+#include <vector>
 
 #include "cuda/common/cache.hpp"
 #include "cuda/common/warp.cuh"
@@ -65,8 +66,8 @@ __global__ void __launch_bounds__(Cta::kLanes) run_team(const __grid_constant__ 
 }
 
 constexpr int kFetchThreads = 1024;
+constexpr int kFetchCtas = 32;  // A few SMs fill the bus.
 
-// The copy engines would need the host to tell them the addresses.
 __global__ void __launch_bounds__(kFetchThreads)
     fetch(const __grid_constant__ caching::Fetch args) {
   constexpr int kInFlight = 4;
@@ -91,19 +92,31 @@ __global__ void __launch_bounds__(kFetchThreads)
       }
     }
   }
-  if (!args.is_ahead) return;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  __threadfence();
-  if (atomicInc(&state.status->ended_ctas, gridDim.x - 1) != gridDim.x - 1) return;
-  __threadfence();
-  atomicExch(&state.status->is_fetching_ahead, 0);
+}
+
+// They carry a tenth more than the SMs do, and leave those to the layer that runs meanwhile. But
+// only the host can give them addresses, so it has to wait for the plan.
+void fetch_with_copy_engines(const caching::State& state, cudaStream_t stream) {
+  const auto copy = [&](void* target, const void* source, std::size_t bytes) {
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "fetching experts");
+  };
+  const auto read = [&](void* target, const void* source, std::size_t bytes) {
+    copy(target, source, bytes);
+    check(cudaStreamSynchronize(stream), "waiting for a cache's plan");
+  };
+  int count = 0;
+  read(&count, &state.status->copies, sizeof(count));
+  std::vector<caching::Copy> copies(count);
+  read(copies.data(), state.copies, count * sizeof(caching::Copy));
+  for (const auto& [from, to, bytes] : copies) copy(state.base + to, state.base + from, bytes);
+  std::uint32_t* flag = &state.status->is_fetching_ahead;
+  check(cudaMemsetAsync(flag, 0, sizeof(*flag), stream), "fetching experts");
 }
 
 void launch(const caching::Fetch& step, cudaStream_t stream) {
-  // A few SMs fill the bus, and ahead of time the others have a layer to compute.
-  const int ctas = step.is_ahead ? 8 : 32;
-  launch_in_order(reinterpret_cast<const void*>(fetch), &step, ctas, kFetchThreads, 0, stream);
+  if (step.is_ahead) return fetch_with_copy_engines(step.state, stream);
+  launch_in_order(reinterpret_cast<const void*>(fetch), &step, kFetchCtas, kFetchThreads, 0,
+                  stream);
 }
 
 template <class Step>

@@ -19,12 +19,8 @@ void wait_for(int device) {
 
 SideStream::SideStream(int device) {
   const CurrentDevice current(device);
-  // So that its CTAs are placed before those of a GEMM, which would keep every SM.
-  int highest_priority = 0;
-  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest_priority), "creating a stream");
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest_priority),
-        "creating a stream");
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(stream, cudaStreamDestroy);
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
