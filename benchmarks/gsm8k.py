@@ -1,4 +1,4 @@
-"""Scores checkpoints beside their source on GSM8K, for docs/accuracy.md.
+"""Scores checkpoints of Granite beside their source on GSM8K, for docs/accuracy.md.
 
 The task is lm-evaluation-harness's, with the same five examples before every problem. Those are
 most of a prompt, and are computed once, which `moeq eval --tasks` would do for each problem.
@@ -19,6 +19,8 @@ from moeq._sources import find_checkpoint
 from moeq._tasks.scores import Results, compare
 from shared_start import answer_all
 
+# Its attention is plain, as `answer_all` needs.
+_SOURCE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TASK = "gsm8k"
 _METRIC = "exact_match,flexible-extract"
 # The harness's default.
@@ -78,10 +80,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("test", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("train", type=Path, help="its train.jsonl, for the five examples")
     parser.add_argument("checkpoints", nargs="+")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--problems", type=int, default=500)
     options = parser.parse_args(arguments)
-    folders = [find_checkpoint(name) for name in (options.model, *options.checkpoints)]
+    folders = [find_checkpoint(name) for name in (_SOURCE, *options.checkpoints)]
     source, *others = (run(each, options.test, options.train, options.problems) for each in folders)
     print("| Checkpoint | Solved | Change |\n|---|--:|--:|")
     for name, results in zip(["Source", *options.checkpoints], [source, *others], strict=True):

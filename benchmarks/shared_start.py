@@ -8,11 +8,11 @@ computed: no sliding window, sinks or capped scores.
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 import torch
 import transformers
+from moeq._calibration.scored_windows import common_start
 
 _attend_with_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -89,8 +89,7 @@ def answer_all(
     """The model keeps this module's attention."""
     transformers.AttentionInterface.register("shared_start", _attention)
     model.set_attn_implementation("shared_start")
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    common = [column[0] for column in takewhile(lambda column: len({*column}) == 1, columns)]
+    common = prompts[0][: min(common_start(prompts[0], prompt[:-1]) for prompt in prompts)]
     start = _Text(common, len(common)) if common else None
     if start:
         _next_tokens(model, [start], None)

@@ -29,7 +29,7 @@ def whole(tokens: torch.Tensor) -> Window:
     return Window(tokens, torch.ones(len(tokens) - 1, dtype=torch.bool))
 
 
-def _common_start(first: Any, second: Any) -> int:
+def common_start(first: Any, second: Any) -> int:
     return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
 
 
@@ -52,10 +52,10 @@ def _conversation(sample: Sample, line: int, chat: Passage, folder: Path, tokeni
         changed = [*messages[:index], message | dict.fromkeys(keys, _PLACEHOLDER)]
         other = replace(chat, messages=changed + messages[index + 1 :])
         without = text_of(sample, line, other, folder, tokenizer)
-        start = _common_start(text, without)
-        end = len(text) - _common_start(text[::-1], without[::-1])
+        start = common_start(text, without)
+        end = len(text) - common_start(text[::-1], without[::-1])
         if start < end:
-            first = _common_start(tokens, tokens_of(text[:start]))
+            first = common_start(tokens, tokens_of(text[:start]))
             is_answer[first : len(tokens_of(text[:end])) + 1] = True
     start_token = start_tokens(tokenizer)
     if start_token and tokens[:1] != start_token:
