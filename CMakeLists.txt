@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(moeq VERSION 0.1.0 LANGUAGES CXX)
+project(moeq VERSION 0.2.0 LANGUAGES CXX)
 
 set(MOEQ_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if nvcc is found")
 set(MOEQ_CUDA_ARCHITECTURES "" CACHE STRING "The GPUs to build for, such as 86,90; if empty, all")

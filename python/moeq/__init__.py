@@ -17,7 +17,7 @@ if _typing.TYPE_CHECKING:
     from moeq._parallel.ranks import ExpertParallel
     from moeq._parallel.rebalance import rebalance
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Error",
     "ExpertParallel",

@@ -55,12 +55,21 @@ def test_the_kernels_give_what_the_reference_gave(folder, device):
     assert abs((found.double() * y).sum() / y.double().square().sum() - 1) < 0.005
 
 
-@pytest.mark.parametrize("name", ["w4afp8", "mixed"])
-def test_a_state_dict_of_the_first_release_loads(name, device):
-    folder = RELEASED / "v1" / name
+@pytest.mark.parametrize(
+    ("release", "place"),
+    [
+        ("0.1.0", "v1/w4afp8"),
+        ("0.1.0", "v1/mixed"),
+        ("0.2.0", "v1/mixed"),
+        ("0.2.0", "v2/qwen3_moe/two-widths"),
+        ("0.2.0", "v2/gpt_oss/mxfp4"),
+    ],
+)
+def test_a_state_dict_of_a_release_loads(release, place, device):
+    folder = RELEASED / place
     inputs = [tensor.to(device) for tensor in recorded(folder, "y")[0]]
-    experts = moeq.load_experts(folder, 0, device)
+    experts = load_kept_experts(folder, device=device)
     expected = experts(*inputs)
     experts.blocks.zero_()
-    experts.load_state_dict(torch.load(RELEASED / "state-dicts-0.1.0.pt")[name])
+    experts.load_state_dict(torch.load(RELEASED / f"state-dicts-{release}.pt")[folder.name])
     assert torch.equal(experts(*inputs), expected)
