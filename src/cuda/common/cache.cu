@@ -8,6 +8,7 @@
 #include "cuda/common/cache.hpp"
 #include "cuda/common/warp.cuh"
 #include "cuda/runtime/current_device.hpp"
+#include "cuda/runtime/device.hpp"
 #include "cuda/runtime/launch.hpp"
 
 namespace moeq::cuda {
@@ -69,9 +70,8 @@ constexpr int kFetchThreads = 1024;
 constexpr int kFetchCtas = 32;  // A few SMs fill the bus.
 
 __global__ void __launch_bounds__(kFetchThreads)
-    fetch(const __grid_constant__ caching::Fetch args) {
+    fetch(const __grid_constant__ caching::State state) {
   constexpr int kInFlight = 4;
-  const caching::State& state = args.state;
   const int64_t threads = int64_t{gridDim.x} * kFetchThreads;
   const int copies = state.status->copies;
   for (int index = 0; index < copies; ++index) {
@@ -96,31 +96,28 @@ __global__ void __launch_bounds__(kFetchThreads)
 
 // They carry a tenth more than the SMs do, and leave those to the layer that runs meanwhile. But
 // only the host can give them addresses, so it has to wait for the plan.
-void fetch_with_copy_engines(const caching::State& state, cudaStream_t stream) {
-  const auto copy = [&](void* target, const void* source, std::size_t bytes) {
-    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "fetching experts");
-  };
-  const auto read = [&](void* target, const void* source, std::size_t bytes) {
-    copy(target, source, bytes);
+void fetch_with_copy_engines(const caching::State& state, int device, cudaStream_t stream) {
+  const auto read = [&](void* target, const void* source, int64_t bytes) {
+    copy(device, target, source, bytes, stream);
     check(cudaStreamSynchronize(stream), "waiting for a cache's plan");
   };
   int count = 0;
   read(&count, &state.status->copies, sizeof(count));
   std::vector<caching::Copy> copies(count);
-  read(copies.data(), state.copies, count * sizeof(caching::Copy));
-  for (const auto& [from, to, bytes] : copies) copy(state.base + to, state.base + from, bytes);
-  std::uint32_t* flag = &state.status->is_fetching_ahead;
-  check(cudaMemsetAsync(flag, 0, sizeof(*flag), stream), "fetching experts");
+  read(copies.data(), state.copies, count * int64_t{sizeof(caching::Copy)});
+  for (const auto& [from, to, bytes] : copies)
+    copy(device, state.base + to, state.base + from, bytes, stream);
+  clear(device, &state.status->is_fetching_ahead, sizeof(std::uint32_t), stream);
 }
 
-void launch(const caching::Fetch& step, cudaStream_t stream) {
-  if (step.is_ahead) return fetch_with_copy_engines(step.state, stream);
-  launch_in_order(reinterpret_cast<const void*>(fetch), &step, kFetchCtas, kFetchThreads, 0,
+void launch(const caching::Fetch& step, int device, cudaStream_t stream) {
+  if (step.is_ahead) return fetch_with_copy_engines(step.state, device, stream);
+  launch_in_order(reinterpret_cast<const void*>(fetch), &step.state, kFetchCtas, kFetchThreads, 0,
                   stream);
 }
 
 template <class Step>
-void launch(const Step& step, cudaStream_t stream) {
+void launch(const Step& step, int /*device*/, cudaStream_t stream) {
   launch_in_order(reinterpret_cast<const void*>(run_team<Step>), &step, 1, Cta::kLanes, 0, stream);
 }
 
@@ -128,7 +125,8 @@ void launch(const Step& step, cudaStream_t stream) {
 
 void run_step(const caching::Step& step, int device, void* stream) {
   const CurrentDevice current(device);
-  std::visit([&](const auto& chosen) { launch(chosen, static_cast<cudaStream_t>(stream)); }, step);
+  std::visit([&](const auto& chosen) { launch(chosen, device, static_cast<cudaStream_t>(stream)); },
+             step);
 }
 
 }  // namespace moeq::cuda
