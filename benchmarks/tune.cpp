@@ -67,13 +67,15 @@ std::vector<int> random_ids(int64_t tokens, int top_k, const LayerLayout& layout
   return ids;
 }
 
-// Moves each matrix's whole rows of tiles along, so that a plan that reads another copy shows.
+// Moves each matrix's whole rows of tiles along, so that a plan that reads another copy shows. A
+// step is four of them, which keeps the blocks of block FP8 whole.
 void roll_rows(const BlockLayout& layout, const std::byte* source, std::byte* target, int steps) {
+  const int64_t distance = int64_t{4} * steps;
   for (const MatrixLayout& matrix : layout.matrices) {
     const int64_t rows = matrix.rows / matrix.outputs_per_tile();
-    if (rows == 0 || steps % rows == 0) continue;
+    if (rows == 0 || distance % rows == 0) continue;
     const int64_t start = matrix.offset;
-    const int64_t middle = matrix.tile_offset(steps % rows, 0);
+    const int64_t middle = matrix.tile_offset(distance % rows, 0);
     const int64_t end = matrix.tile_offset(rows, 0);
     copy(0, target + start, source + middle, end - middle);
     copy(0, target + start + (end - middle), source + start, middle - start);

@@ -36,7 +36,7 @@ __device__ __forceinline__ uint32_t keep(uint32_t value) {
   return __shfl_xor_sync(kAllLanes, value, 0);
 }
 
-// These loads are volatile, which keeps them in order: see sm90's Item::release_key.
+// These loads are volatile, which keeps them in order: see sm90's Ring::load_key.
 __device__ __forceinline__ uint4 load_shared_16(uint32_t address) {
   uint4 value;
   asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -3,6 +3,10 @@
 // Every CTA counts all the ids by itself, which is cheaper than a second kernel, and then places
 // the choices of its own tokens. The last CTA has no tokens and writes the list. The order of an
 // expert's rows is left to chance, which is harmless: no result depends on a row's position.
+//
+// With many tokens it moves 2.8 TB/s on an H200, where a plain fill writes 4.3. Rows in the order
+// of their writing gain a tenth at most. Prefetching x, or warps that take turns at storing, gain
+// nothing.
 #include <algorithm>
 
 #include "cuda/common/choices.cuh"

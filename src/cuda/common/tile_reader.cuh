@@ -46,6 +46,11 @@ class TileReader {
     return stored_scales(address, step);
   }
 
+  // The same of another pair of rows, so that a warp has those of the whole tile.
+  [[nodiscard]] __device__ __forceinline__ float2 scales_of_lane(uint32_t address) const {
+    return scales(address + (((thread_ % 32) - (thread_ / 4)) * matrix_.scale_format.pair_bytes));
+  }
+
   // What the whole sums of the two rows are still to be multiplied by.
   [[nodiscard]] __device__ __forceinline__ float2 row_scales(uint32_t address) const {
     if constexpr (Decoder::kCodec == Codec::Int8Int8) {

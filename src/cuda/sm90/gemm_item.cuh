@@ -4,13 +4,14 @@
 #include "cuda/common/tile_reader.cuh"
 #include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/gemm_output.cuh"
+#include "cuda/sm90/pair_loop.cuh"
 #include "cuda/sm90/row_units.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace moeq::cuda::sm90 {
 
-// A product is one row tile times the tokens, or half of them. The arithmetic of a token is the
-// same whatever kShape and kTokens are, so its result does not depend on the rest of the batch.
+// A part is all the tokens, or half of them. The arithmetic of a token is the same whatever kShape
+// and kTokens are, so its result does not depend on the rest of the batch.
 template <class Decoder, int kShape, int kTokens>
 class Item {
   static constexpr int kTiles = kShapes[kShape].tiles_per_warpgroup;
@@ -19,7 +20,6 @@ class Item {
   // Narrower halves would not keep the tensor cores busy.
   static constexpr bool kIsHalved = kShapes[kShape].halves_tokens && kTokens >= 96;
   static constexpr int kParts = kIsHalved ? 2 : 1;
-  static constexpr int kProducts = kTiles * kParts;
   static constexpr int kWidth = kTokens / kParts;
   static constexpr int kGroups = Decoder::kIsGrouped ? kSteps : 1;
   // With two sets of sums, one is scaled while the other is made.
@@ -39,11 +39,9 @@ class Item {
   using Sum = typename Types::Sum;
   using Total = typename Types::Total;
   using Fragment = typename Decoder::Fragment;
-  using Fragments = Fragment[kTiles];
 
-  static_assert(!kIsFp16 || kProducts == 1);
+  static_assert(!kIsFp16 || !kIsHalved);
   static_assert(!kIsHalved || (kTiles == 1 && kSteps == kGroups));
-  static_assert((kGroups == 1 && !kHasTwoLevels) || kTiles == 1);
 
  public:
   __device__ __forceinline__ Item(const GemmArgs& args, Ring& ring,
@@ -63,8 +61,10 @@ class Item {
     uint32_t upper_level = 0;
     if constexpr (kHasTwoLevels)
       upper_level = reader_.load_row_scales(block_of(args_, ring_.stage), first_row_tile);
-    if constexpr (kIsFp16) units_.move_up_to(weight_scales(0), args_.matrix.scale_limit);
-    if constexpr (kGroups > 1) {
+    if constexpr (kIsFp16) units_.move_up_to(reader_.scales(ring_.stage), args_.matrix.scale_limit);
+    if constexpr (kTiles == 2) {
+      PairLoop<Decoder, kShape, kTokens>(args_, ring_, reader_).run(totals_);
+    } else if constexpr (kGroups > 1) {
       multiply_in_groups();
     } else if constexpr (kSteps > 1) {
       multiply_in_short_steps();
@@ -92,13 +92,8 @@ class Item {
       const float2 pair = unpack_fp16(totals_[0][index / 2]);
       return index % 2 == 0 ? pair.x : pair.y;
     } else {
-      const int product = tile + (index / kSums);
-      return static_cast<float>(totals_[product][index % kSums]);
+      return static_cast<float>(totals_[tile + (index / kSums)][index % kSums]);
     }
-  }
-
-  [[nodiscard]] __device__ __forceinline__ float2 weight_scales(int tile, int step = 0) const {
-    return reader_.scales(ring_.stage + (tile * args_.matrix.tile_bytes), step);
   }
 
   [[nodiscard]] __device__ __forceinline__ float2 group_scales(int eight) const {
@@ -106,22 +101,17 @@ class Item {
                               (8 * (threadIdx.x % 4)));
   }
 
-  __device__ __forceinline__ void decode(Fragment& fragment, uint32_t stage, int tile,
-                                         int step = 0) const {
-    reader_.decode(fragment, stage + (tile * args_.matrix.tile_bytes), step);
-  }
-
-  __device__ __forceinline__ auto sums_of(int product, int step) -> Sum (&)[kSums] {
+  __device__ __forceinline__ auto sums_of(int part, int step) -> Sum (&)[kSums] {
     if constexpr (Decoder::kScaledPerStep) {
-      return sums_[kAlternates ? ((step * kParts) + product) % 2 : 0];
+      return sums_[kAlternates ? ((step * kParts) + part) % 2 : 0];
     } else {
-      return totals_[product];
+      return totals_[part];
     }
   }
 
-  __device__ __forceinline__ void start(int product, Fragment& fragment, int step = 0) {
-    const uint32_t tokens = (ring_.stage + (product % kParts * kWidth * kPlaneRowBytes)) / 16;
-    if (product % kParts == 0) pin(fragment);
+  __device__ __forceinline__ void start(int part, Fragment& fragment, int step = 0) {
+    const uint32_t tokens = (ring_.stage + (part * kWidth * kPlaneRowBytes)) / 16;
+    if (part == 0) pin(fragment);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < Decoder::kMmas; ++i) {
@@ -129,10 +119,10 @@ class Item {
       const std::uint64_t descriptor = token_descriptor(
           tokens + (position / 4 * (args_.stage.plane_bytes / 16U)) + (2 * (position % 4)));
       if (i == 0 && Decoder::kScaledPerStep) {
-        Types::Instruction::template run<Decoder::kOperand, false>(sums_of(product, step), fragment,
+        Types::Instruction::template run<Decoder::kOperand, false>(sums_of(part, step), fragment,
                                                                    descriptor);
       } else {
-        Types::Instruction::template run<Decoder::kOperand, true>(sums_of(product, step),
+        Types::Instruction::template run<Decoder::kOperand, true>(sums_of(part, step),
                                                                   fragment + (4 * i), descriptor);
       }
     }
@@ -147,9 +137,9 @@ class Item {
     });
   }
 
-  // Adds a finished product to the totals, unless the tensor cores keep those themselves.
-  __device__ __forceinline__ void add(int product, float2 scales, int step = 0) {
-    auto& sums = sums_of(product, step);
+  // Adds a finished part to the totals, unless the tensor cores keep those themselves.
+  __device__ __forceinline__ void add(int part, float2 scales, int step = 0) {
+    auto& sums = sums_of(part, step);
     pin(sums);
     if constexpr (kIsFp16) {
 #pragma unroll
@@ -161,59 +151,44 @@ class Item {
       for (int eight = 0; eight < kWidth / 8; ++eight) {
         float factors[4] = {scales.x, scales.x, scales.y, scales.y};
         if constexpr (kHasGroupScales) {
-          const int index = (product % kParts * kWidth / 8) + eight;
+          const int index = (part * kWidth / 8) + eight;
           const float2 tokens = kHoldsGroupScales ? held_scales_[index] : group_scales(index);
 #pragma unroll
           for (int i = 0; i < 4; ++i) factors[i] *= i % 2 == 0 ? tokens.x : tokens.y;
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          float& total = totals_[product][(4 * eight) + i];
+          float& total = totals_[part][(4 * eight) + i];
           total = fmaf(static_cast<float>(sums[(4 * eight) + i]), factors[i], total);
         }
       }
-      pin(totals_[product]);
+      pin(totals_[part]);
     }
   }
 
-  // An arrival does not wait for the warp's earlier loads, and behind the tensor cores' reads those
-  // can take so long that a copy refills the stage first. Loads end in order, so it is enough that
-  // the last has. That is of the weights, which wgmma has used, or of their scales, on which
-  // RowUnits has branched. Where it is neither, the barrier's own address is loaded last.
+  // Mostly the last load is of the weights, which wgmma has used, or of their scales, on which
+  // RowUnits has branched.
   [[nodiscard]] __device__ __forceinline__ uint32_t release_key() const {
     constexpr bool kLoadsAfterWeights =
         kHasGroupScales || kGroups > 1 || (kDecodesAhead && !kIsFp16);
-    return kLoadsAfterWeights ? load_shared_4(ring_.stage - StageLayout::kKey) : ring_.empty();
+    return kLoadsAfterWeights ? ring_.load_key() : ring_.empty();
   }
 
-  __device__ __forceinline__ void release_stage(uint32_t key) {
-    barrier_arrive(key);
-    ring_.advance(args_.stage);
-  }
-
-  // With kDecodesAhead, `fragments` are ready, and `next` are left ready if a stage follows.
-  __device__ __forceinline__ void multiply_stage(Fragments& fragments, Fragments& next,
-                                                 bool is_last) {
-    float2 scales[kTiles] = {};
+  // With kDecodesAhead, `fragment` is ready, and `next` is left ready if a stage follows.
+  __device__ __forceinline__ void multiply_stage(Fragment& fragment, Fragment& next, bool is_last) {
+    float2 scales = {};
+    if constexpr (Decoder::kScaledPerStep) scales = reader_.scales(ring_.stage);
+    if constexpr (!kDecodesAhead) reader_.decode(fragment, ring_.stage);
+    start(0, fragment);
+    if constexpr (kIsHalved) start(1, fragment);
+    if constexpr (kIsFp16) express_in_units(scales);
+    if constexpr (kHoldsGroupScales) {
 #pragma unroll
-    for (int product = 0; product < kProducts; ++product) {
-      const int tile = product / kParts;
-      if (Decoder::kScaledPerStep && product % kParts == 0) scales[tile] = weight_scales(tile);
-      if (!kDecodesAhead && product % kParts == 0) decode(fragments[tile], ring_.stage, tile);
-      start(product, fragments[tile]);
-      if constexpr (kIsFp16) express_in_units(scales[0]);
-      if (kHoldsGroupScales && product == (kIsHalved ? 1 : 0)) {
-#pragma unroll
-        for (int i = 0; i < kTokens / 8; ++i) held_scales_[i] = group_scales(i);
-      }
-      if (!kIsHalved && product + 1 < kProducts) {
-        wgmma_wait();
-        add(product, scales[tile]);
-      }
+      for (int i = 0; i < kTokens / 8; ++i) held_scales_[i] = group_scales(i);
     }
     if constexpr (kIsHalved) {
       wgmma_wait<1>();
-      add(0, scales[0]);
+      add(0, scales);
     }
     constexpr bool kStillNeedsStage = kHasGroupScales && !kHoldsGroupScales;
     const uint32_t key = kStillNeedsStage ? 0 : release_key();
@@ -221,22 +196,18 @@ class Item {
       Ring ahead = ring_;
       ahead.advance(args_.stage);
       ahead.wait_full();
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) decode(next[tile], ahead.stage, tile);
+      reader_.decode(next, ahead.stage);
     }
     wgmma_wait();
-    if constexpr (!kStillNeedsStage) release_stage(key);
-    add(kProducts - 1, scales[kTiles - 1]);
-    if constexpr (kStillNeedsStage) release_stage(release_key());
+    if constexpr (!kStillNeedsStage) ring_.release(key, args_.stage);
+    add(kParts - 1, scales);
+    if constexpr (kStillNeedsStage) ring_.release(release_key(), args_.stage);
   }
 
   __device__ __forceinline__ void multiply() {
-    Fragments even;
-    Fragments odd;
-    if constexpr (kDecodesAhead) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) decode(even[tile], ring_.stage, tile);
-    }
+    Fragment even;
+    Fragment odd;
+    if constexpr (kDecodesAhead) reader_.decode(even, ring_.stage);
 #pragma unroll 1
     for (int left = args_.matrix.column_tiles;;) {
       multiply_stage(even, odd, left == 1);
@@ -276,7 +247,7 @@ class Item {
       }
       const uint32_t key = release_key();
       wgmma_wait();
-      release_stage(key);
+      ring_.release(key, args_.stage);
       finish(kLast);
       if (--left == 0) return;
       ring_.wait_full();
@@ -290,17 +261,15 @@ class Item {
     for (int left = args_.matrix.column_tiles;;) {
 #pragma unroll kUnrolled
       for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          Fragment fragment;
-          const float2 scales = Decoder::kScaledPerStep ? weight_scales(tile, step) : float2{};
-          decode(fragment, ring_.stage, tile, step);
-          start(tile, fragment, step);
-          wgmma_wait();
-          add(tile, scales);
-        }
+        Fragment fragment;
+        const float2 scales =
+            Decoder::kScaledPerStep ? reader_.scales(ring_.stage, step) : float2{};
+        reader_.decode(fragment, ring_.stage, step);
+        start(0, fragment, step);
+        wgmma_wait();
+        add(0, scales);
       }
-      release_stage(release_key());
+      ring_.release(release_key(), args_.stage);
       if (--left == 0) return;
       ring_.wait_full();
     }
@@ -313,7 +282,7 @@ class Item {
   RowUnits units_;
   uint32_t scales_in_units_ = 0;
   Sum sums_[kAlternates ? 2 : 1][kSums];
-  Total totals_[kProducts][kSums] = {};
+  Total totals_[kTiles * kParts][kSums] = {};
 };
 
 }  // namespace moeq::cuda::sm90

@@ -45,6 +45,19 @@ struct Ring {
   }
   __device__ void wait_announced() const { barrier_wait(announced(), parity); }
 
+  // An arrival does not wait for the warp's earlier loads, and behind the tensor cores' reads those
+  // can take so long that a copy refills the stage first. Loads end in order, so it is enough that
+  // the last has. A warp that has not used its last load gets the barrier's address from here.
+  [[nodiscard]] __device__ __forceinline__ uint32_t load_key() const {
+    return load_shared_4(stage - StageLayout::kKey);
+  }
+
+  // `key` is empty(), or from load_key().
+  __device__ __forceinline__ void release(uint32_t key, const StageLayout& layout) {
+    barrier_arrive(key);
+    advance(layout);
+  }
+
   uint32_t stage;
   uint32_t parity = 0;
 };

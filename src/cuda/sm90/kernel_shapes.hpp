@@ -11,7 +11,7 @@ namespace moeq::cuda::sm90 {
 
 struct KernelShape {
   int warpgroups;           // That multiply. Two more warps copy.
-  int tiles_per_warpgroup;  // Row tiles that each works on at once.
+  int tiles_per_warpgroup;  // Row tiles that each works on at once. Two are for block FP8.
   int max_tokens;
   int ctas_per_sm;
   bool decodes_ahead;  // Decodes the next weights while its own wgmma runs.
@@ -40,6 +40,7 @@ enum ShapeIndex : std::uint8_t {
   kFourAhead,
   kFourWarpgroups,
   kThreeAhead,
+  kThreeWide,
   kThreeWarpgroups,
   kTwoTiles,
   kWidest,
@@ -55,8 +56,9 @@ inline constexpr std::array kShapes = {
     KernelShape{4, 1, 96, 1, true, false},    // kFourAhead: hides the most decoding.
     KernelShape{4, 1, 128, 1, false, false},  // kFourWarpgroups
     KernelShape{3, 1, 192, 1, true, false},   // kThreeAhead: the largest item, with fp16 sums.
+    KernelShape{3, 1, 192, 1, false, false},  // kThreeWide: the same, for nothing to decode.
     KernelShape{3, 1, 128, 1, false, false},  // kThreeWarpgroups
-    KernelShape{2, 2, 128, 1, false, false},  // kTwoTiles: copies the fewest tokens.
+    KernelShape{2, 2, 144, 1, false, false},  // kTwoTiles: loads the fewest scales of tokens.
     KernelShape{2, 1, 192, 1, false, true},   // kWidest: decodes least often.
     KernelShape{2, 1, 128, 1, true, true},    // kAhead: the most overlap within a warpgroup.
     KernelShape{3, 1, 96, 1, false, false},   // kThreeNarrow: has registers for 16-bit weights.
@@ -69,8 +71,8 @@ constexpr bool has_kernel(Codec codec, int shape) {
     case Codec::Int4Fp8:
     case Codec::TwoLevel:
       return among(kNarrow, kStreaming, kFourAhead, kFourWarpgroups, kThreeAhead);
-    case Codec::Int8Int8: return among(kNarrow, kStreaming, kTwoTiles);
-    case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kAhead);
+    case Codec::Int8Int8: return among(kNarrow, kStreaming, kThreeWide);
+    case Codec::Fp8Block: return among(kNarrow, kLone, kThreeWarpgroups, kTwoTiles, kAhead);
     case Codec::Int4Half:
     case Codec::Int4Half64:
     case Codec::Int4Half32:
@@ -109,7 +111,7 @@ struct StageLayout {
   static constexpr unsigned kEmpty = 40;
   static constexpr unsigned kAnnounced = 32;
   static constexpr unsigned kBlockOffset = 24;
-  static constexpr unsigned kKey = 16;  // Holds the address of kEmpty: see Item::release_key.
+  static constexpr unsigned kKey = 16;  // Holds the address of kEmpty: see Ring::load_key.
   static constexpr int kSwizzleAlignment = 1024;
 
   static constexpr unsigned group_scales_offset(const KernelShape& shape, Codec codec) {

@@ -56,7 +56,7 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   // In cycles. The tensor cores and the other instructions share the registers, so they add up.
   const double tensor = 2 * planes * width;
   const double serial = 22 + cost.to_decode + ((520 + (7.7 * width)) / column_tiles);
-  const double scaling = cost.per_token * width;
+  const double scaling = cost.per_token * width / shape.tiles_per_warpgroup;
   const double step = (0.73 * tensor) + (0.9 * (serial + scaling));
   // A long decoding does not hide behind a narrow tile, unless the warpgroup would only wait.
   const bool hides_decoding =
@@ -128,7 +128,10 @@ std::string Plan::describe() const {
 }
 
 bool fits(const MatrixLayout& matrix, int shape, int tile_tokens) {
-  return has_kernel(codec_of(matrix), shape) && tile_tokens <= kShapes[shape].max_tokens &&
+  const int most = kShapes[shape].max_tokens;
+  // Among wide tiles, sizes in between fit an expert's rows less often, and save nothing.
+  if (tile_tokens > 128 && tile_tokens % 32 != 0 && tile_tokens != most) return false;
+  return has_kernel(codec_of(matrix), shape) && tile_tokens <= most &&
          StageLayout::of(kShapes[shape], matrix, tile_tokens, kShapes[shape].ctas_per_sm).stages >=
              2 &&
          (is_power_of_two(tile_tokens) || is_common(codec_of(matrix)));

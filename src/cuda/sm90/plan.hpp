@@ -12,7 +12,7 @@
 namespace moeq::cuda::sm90 {
 
 // The most rows that a token tile may have.
-inline constexpr std::array kTileTokens = {16, 32, 48, 64, 80, 96, 112, 128, 160, 192};
+inline constexpr std::array kTileTokens = {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192};
 static_assert(kTileTokens.back() <= kMaxTileTokens);
 
 struct Plan {

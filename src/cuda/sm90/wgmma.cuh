@@ -11,7 +11,8 @@
 
 namespace moeq::cuda::sm90 {
 
-// sums = (kKeep ? sums : 0) + weights * tokens, over 32 bytes of K.
+// sums = (kKeep ? sums : 0) + weights * tokens, over 32 bytes of K. run_fp8 decides at run time
+// whether it keeps them.
 template <int kTokens>
 struct Wgmma;
 
@@ -74,76 +75,88 @@ struct WgmmaToFp16;
 #define MOEQ_SUMS_192(C) MOEQ_SUMS_184(C), MOEQ_FOUR(C, 92)
 
 // LIKE is the width that has as many registers with 32-bit sums.
-#define MOEQ_WGMMA_ASM(N, LIKE, INPUTS, TYPES, CONSTRAINT, MODIFIERS)                      \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOEQ_NAMES_##LIKE "}, "\
-               INPUTS MODIFIERS ";"                                                     \
-               : MOEQ_SUMS_##LIKE(CONSTRAINT)                                           \
-               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),    \
-                 "l"(tokens), "n"(int{kKeep}))
+#define MOEQ_WGMMA_TEXT(N, LIKE, TYPES, INPUTS)                                            \
+  "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOEQ_NAMES_##LIKE "}, " INPUTS ", "
 
-#define MOEQ_DEFINE_WGMMA(N, INPUTS)                                                    \
-  template <>                                                                           \
-  struct Wgmma<N> {                                                                     \
-    template <Operand kOperand, bool kKeep, class Sum>                                  \
-    static __device__ __forceinline__ void run(Sum (&sums)[(N) / 2],                    \
-                                               const std::uint32_t* weights,            \
-                                               std::uint64_t tokens) {                  \
-      if constexpr (kOperand == Operand::Fp8) {                                         \
-        MOEQ_WGMMA_ASM(N, N, INPUTS, "k32.f32.e4m3.e4m3", "+f", ", 1, 1");              \
-      } else if constexpr (kOperand == Operand::Int8) {                                 \
-        MOEQ_WGMMA_ASM(N, N, INPUTS, "k32.s32.s8.s8", "+r", "");                        \
-      } else if constexpr (kOperand == Operand::Half) {                                 \
-        MOEQ_WGMMA_ASM(N, N, INPUTS, "k16.f32.f16.f16", "+f", ", 1, 1, 0");             \
-      } else {                                                                          \
-        MOEQ_WGMMA_ASM(N, N, INPUTS, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0");           \
-      }                                                                                 \
-    }                                                                                   \
+#define MOEQ_WGMMA_INPUTS                                                                  \
+  "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens)
+
+#define MOEQ_WGMMA_ASM(N, LIKE, INPUTS, KEEP, TYPES, CONSTRAINT, MODIFIERS)                \
+  asm volatile(MOEQ_WGMMA_TEXT(N, LIKE, TYPES, INPUTS) KEEP MODIFIERS ";"                  \
+               : MOEQ_SUMS_##LIKE(CONSTRAINT)                                              \
+               : MOEQ_WGMMA_INPUTS, "n"(int{kKeep}))
+
+#define MOEQ_DEFINE_WGMMA(N, INPUTS, KEEP)                                                 \
+  template <>                                                                              \
+  struct Wgmma<N> {                                                                        \
+    template <Operand kOperand, bool kKeep, class Sum>                                     \
+    static __device__ __forceinline__ void run(Sum (&sums)[(N) / 2],                       \
+                                               const std::uint32_t* weights,               \
+                                               std::uint64_t tokens) {                     \
+      if constexpr (kOperand == Operand::Fp8) {                                            \
+        MOEQ_WGMMA_ASM(N, N, INPUTS, KEEP, "k32.f32.e4m3.e4m3", "+f", ", 1, 1");           \
+      } else if constexpr (kOperand == Operand::Int8) {                                    \
+        MOEQ_WGMMA_ASM(N, N, INPUTS, KEEP, "k32.s32.s8.s8", "+r", "");                     \
+      } else if constexpr (kOperand == Operand::Half) {                                    \
+        MOEQ_WGMMA_ASM(N, N, INPUTS, KEEP, "k16.f32.f16.f16", "+f", ", 1, 1, 0");          \
+      } else {                                                                             \
+        MOEQ_WGMMA_ASM(N, N, INPUTS, KEEP, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0");        \
+      }                                                                                    \
+    }                                                                                      \
+    static __device__ __forceinline__ void run_fp8(float (&sums)[(N) / 2],                 \
+                                                   const std::uint32_t* weights,           \
+                                                   std::uint64_t tokens, bool keep) {      \
+      asm volatile("{.reg .pred keep; setp.ne.b32 keep, " KEEP ", 0;"                      \
+                   MOEQ_WGMMA_TEXT(N, N, "k32.f32.e4m3.e4m3", INPUTS) "keep, 1, 1;}"       \
+                   : MOEQ_SUMS_##N("+f")                                                   \
+                   : MOEQ_WGMMA_INPUTS, "r"(int{keep}));                                   \
+    }                                                                                      \
   }
 
-MOEQ_DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8, %9");
-MOEQ_DEFINE_WGMMA(16, "{%8, %9, %10, %11}, %12, %13");
-MOEQ_DEFINE_WGMMA(24, "{%12, %13, %14, %15}, %16, %17");
-MOEQ_DEFINE_WGMMA(32, "{%16, %17, %18, %19}, %20, %21");
-MOEQ_DEFINE_WGMMA(40, "{%20, %21, %22, %23}, %24, %25");
-MOEQ_DEFINE_WGMMA(48, "{%24, %25, %26, %27}, %28, %29");
-MOEQ_DEFINE_WGMMA(56, "{%28, %29, %30, %31}, %32, %33");
-MOEQ_DEFINE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37");
-MOEQ_DEFINE_WGMMA(72, "{%36, %37, %38, %39}, %40, %41");
-MOEQ_DEFINE_WGMMA(80, "{%40, %41, %42, %43}, %44, %45");
-MOEQ_DEFINE_WGMMA(88, "{%44, %45, %46, %47}, %48, %49");
-MOEQ_DEFINE_WGMMA(96, "{%48, %49, %50, %51}, %52, %53");
-MOEQ_DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60, %61");
-MOEQ_DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69");
-MOEQ_DEFINE_WGMMA(144, "{%72, %73, %74, %75}, %76, %77");
-MOEQ_DEFINE_WGMMA(160, "{%80, %81, %82, %83}, %84, %85");
-MOEQ_DEFINE_WGMMA(176, "{%88, %89, %90, %91}, %92, %93");
-MOEQ_DEFINE_WGMMA(192, "{%96, %97, %98, %99}, %100, %101");
+MOEQ_DEFINE_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9");
+MOEQ_DEFINE_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13");
+MOEQ_DEFINE_WGMMA(24, "{%12, %13, %14, %15}, %16", "%17");
+MOEQ_DEFINE_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21");
+MOEQ_DEFINE_WGMMA(40, "{%20, %21, %22, %23}, %24", "%25");
+MOEQ_DEFINE_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29");
+MOEQ_DEFINE_WGMMA(56, "{%28, %29, %30, %31}, %32", "%33");
+MOEQ_DEFINE_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37");
+MOEQ_DEFINE_WGMMA(72, "{%36, %37, %38, %39}, %40", "%41");
+MOEQ_DEFINE_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45");
+MOEQ_DEFINE_WGMMA(88, "{%44, %45, %46, %47}, %48", "%49");
+MOEQ_DEFINE_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53");
+MOEQ_DEFINE_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61");
+MOEQ_DEFINE_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69");
+MOEQ_DEFINE_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77");
+MOEQ_DEFINE_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85");
+MOEQ_DEFINE_WGMMA(176, "{%88, %89, %90, %91}, %92", "%93");
+MOEQ_DEFINE_WGMMA(192, "{%96, %97, %98, %99}, %100", "%101");
 
-#define MOEQ_DEFINE_WGMMA_TO_FP16(N, HALF, INPUTS)                                      \
-  template <>                                                                           \
-  struct WgmmaToFp16<N> {                                                               \
-    template <Operand kOperand, bool kKeep>                                             \
-    static __device__ __forceinline__ void run(std::uint32_t (&sums)[(N) / 4],          \
-                                               const std::uint32_t* weights,            \
-                                               std::uint64_t tokens) {                  \
-      static_assert(kOperand == Operand::Fp8);                                          \
-      MOEQ_WGMMA_ASM(N, HALF, INPUTS, "k32.f16.e4m3.e4m3", "+r", ", 1, 1");             \
-    }                                                                                   \
+#define MOEQ_DEFINE_WGMMA_TO_FP16(N, HALF, INPUTS, KEEP)                                   \
+  template <>                                                                              \
+  struct WgmmaToFp16<N> {                                                                  \
+    template <Operand kOperand, bool kKeep>                                                \
+    static __device__ __forceinline__ void run(std::uint32_t (&sums)[(N) / 4],             \
+                                               const std::uint32_t* weights,               \
+                                               std::uint64_t tokens) {                     \
+      static_assert(kOperand == Operand::Fp8);                                             \
+      MOEQ_WGMMA_ASM(N, HALF, INPUTS, KEEP, "k32.f16.e4m3.e4m3", "+r", ", 1, 1");          \
+    }                                                                                      \
   }
 
-MOEQ_DEFINE_WGMMA_TO_FP16(8, 4, "{%2, %3, %4, %5}, %6, %7");
-MOEQ_DEFINE_WGMMA_TO_FP16(16, 8, "{%4, %5, %6, %7}, %8, %9");
-MOEQ_DEFINE_WGMMA_TO_FP16(32, 16, "{%8, %9, %10, %11}, %12, %13");
-MOEQ_DEFINE_WGMMA_TO_FP16(48, 24, "{%12, %13, %14, %15}, %16, %17");
-MOEQ_DEFINE_WGMMA_TO_FP16(64, 32, "{%16, %17, %18, %19}, %20, %21");
-MOEQ_DEFINE_WGMMA_TO_FP16(80, 40, "{%20, %21, %22, %23}, %24, %25");
-MOEQ_DEFINE_WGMMA_TO_FP16(96, 48, "{%24, %25, %26, %27}, %28, %29");
-MOEQ_DEFINE_WGMMA_TO_FP16(112, 56, "{%28, %29, %30, %31}, %32, %33");
-MOEQ_DEFINE_WGMMA_TO_FP16(128, 64, "{%32, %33, %34, %35}, %36, %37");
-MOEQ_DEFINE_WGMMA_TO_FP16(144, 72, "{%36, %37, %38, %39}, %40, %41");
-MOEQ_DEFINE_WGMMA_TO_FP16(160, 80, "{%40, %41, %42, %43}, %44, %45");
-MOEQ_DEFINE_WGMMA_TO_FP16(176, 88, "{%44, %45, %46, %47}, %48, %49");
-MOEQ_DEFINE_WGMMA_TO_FP16(192, 96, "{%48, %49, %50, %51}, %52, %53");
+MOEQ_DEFINE_WGMMA_TO_FP16(8, 4, "{%2, %3, %4, %5}, %6", "%7");
+MOEQ_DEFINE_WGMMA_TO_FP16(16, 8, "{%4, %5, %6, %7}, %8", "%9");
+MOEQ_DEFINE_WGMMA_TO_FP16(32, 16, "{%8, %9, %10, %11}, %12", "%13");
+MOEQ_DEFINE_WGMMA_TO_FP16(48, 24, "{%12, %13, %14, %15}, %16", "%17");
+MOEQ_DEFINE_WGMMA_TO_FP16(64, 32, "{%16, %17, %18, %19}, %20", "%21");
+MOEQ_DEFINE_WGMMA_TO_FP16(80, 40, "{%20, %21, %22, %23}, %24", "%25");
+MOEQ_DEFINE_WGMMA_TO_FP16(96, 48, "{%24, %25, %26, %27}, %28", "%29");
+MOEQ_DEFINE_WGMMA_TO_FP16(112, 56, "{%28, %29, %30, %31}, %32", "%33");
+MOEQ_DEFINE_WGMMA_TO_FP16(128, 64, "{%32, %33, %34, %35}, %36", "%37");
+MOEQ_DEFINE_WGMMA_TO_FP16(144, 72, "{%36, %37, %38, %39}, %40", "%41");
+MOEQ_DEFINE_WGMMA_TO_FP16(160, 80, "{%40, %41, %42, %43}, %44", "%45");
+MOEQ_DEFINE_WGMMA_TO_FP16(176, 88, "{%44, %45, %46, %47}, %48", "%49");
+MOEQ_DEFINE_WGMMA_TO_FP16(192, 96, "{%48, %49, %50, %51}, %52", "%53");
 // clang-format on
 
 // What a decoder's sums are made with, and of.

@@ -13,6 +13,17 @@ class GpuPlansTest : public ::testing::TestWithParam<NamedScheme> {
   }
 };
 
+// Gives each expert so many tokens.
+Inputs inputs_with_rows(const Layer& layer, const std::vector<int>& rows, Random& random) {
+  std::vector<int> ids;
+  for (int expert = 0; expert < std::ssize(rows); ++expert)
+    ids.insert(ids.end(), rows[expert], expert);
+  std::ranges::shuffle(ids, random);
+  Inputs inputs(layer.layout, std::ssize(ids), 1, random);
+  inputs.ids = std::move(ids);
+  return inputs;
+}
+
 TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   // Each expert gets rows for another width, and the last for more than one run of tiles.
   const std::vector<int> rows = {1,  8,   9,   17,  33,  50,  65, 80,  96,
@@ -20,12 +31,7 @@ TEST_P(GpuPlansTest, EveryShapeAndWidthGivesTheSameBits) {
   Random random(3);
   const Layer layer =
       Layer::uniform(GetParam().scheme, static_cast<int>(rows.size()), 328, 224, random);
-  std::vector<int> ids;
-  for (int expert = 0; expert < std::ssize(rows); ++expert)
-    ids.insert(ids.end(), rows[expert], expert);
-  std::ranges::shuffle(ids, random);
-  Inputs inputs(layer.layout, std::ssize(ids), 1, random);
-  inputs.ids = ids;
+  const Inputs inputs = inputs_with_rows(layer, rows, random);
 
   const Output chosen = run_on_gpu(layer, inputs);
   const bool quantized = GetParam().scheme.activations != ActivationType::Unquantized;
@@ -43,6 +49,47 @@ TEST_P(GpuPlansTest, AnotherFunctionGivesTheSameBitsInEveryPlan) {
   EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference),
                          quantized ? 0.04 : 0.008));
   expect_the_same_from_other_schedules(layer, inputs, chosen);
+}
+
+// As if it were cut, at `first_row`, from a tensor with a scale for every 128 rows. All its
+// blocks agree on the first inputs, as powers of two often do.
+MatrixSource in_blocks(MatrixSource matrix, int first_row) {
+  matrix.scheme.group_rows = 128;
+  matrix.read = [read = matrix.read, first_row](int64_t first, int64_t count) {
+    QuantizedRows band = read(first, count);
+    for (int64_t row = 0; row < count; ++row) {
+      std::ranges::copy(read((first_row + first + row) / 128, 1).scales,
+                        band.scales.begin() + (row * band.groups));
+      band.scales[row * band.groups] = read(0, 1).scales[0];
+    }
+    return band;
+  };
+  return matrix;
+}
+
+// The rows of fp8_block each have scales of their own. Here two tiles share theirs for all inputs,
+// or cease to after the first.
+TEST(GpuBlockScales, GiveTheSameBitsInEveryPlanWhereverTheBlocksStart) {
+  if (cuda::device_count() == 0) GTEST_SKIP() << "this machine has no GPU";
+  const std::vector<int> rows = {8, 9, 17, 33, 50, 65, 96, 97, 128, 144};
+  Random random(7);
+  for (const auto& [first_row, scale_type] :
+       {std::pair(0, DType::Float32), {8, DType::Float32}, {96, DType::BFloat16}}) {
+    SCOPED_TRACE(first_row);
+    Scheme scheme = scheme_named("fp8_block");
+    scheme.scale_type = scale_type;
+    std::vector<BlockSource> experts =
+        Layer::uniform(scheme, static_cast<int>(rows.size()), 328, 288, random).sources;
+    for (BlockSource& expert : experts) {
+      for (const Projection each : kProjections)
+        expert[each] = in_blocks(expert[each], each == kGate ? 0 : first_row);
+    }
+    const Layer layer(experts);
+    const Inputs inputs = inputs_with_rows(layer, rows, random);
+    const Output chosen = run_on_gpu(layer, inputs);
+    EXPECT_TRUE(rows_match(chosen, run_on_cpu(layer, inputs, cpu::Kernels::Reference), 0.04));
+    expect_the_same_from_other_schedules(layer, inputs, chosen);
+  }
 }
 
 // Said here and not asked of the planner, so that no case can drop out unnoticed.

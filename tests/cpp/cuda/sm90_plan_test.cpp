@@ -49,6 +49,9 @@ TEST(Plan, ChoosesWhatWasMeasuredToBeFastest) {
   EXPECT_NE(experts("w4afp8", 4096, 1536, 3), "direct");
   EXPECT_EQ(experts("w4afp8", 4096, 1536, 1024), "4x64x80a, 4x64x80a");
   EXPECT_EQ(experts("w4afp8", 4096, 1536, 8192), "3x64x192a, 3x64x192a");
+  EXPECT_EQ(experts("w8a8", 4096, 1536, 2048), "3x64x160, 3x64x160");
+  EXPECT_EQ(experts("w8a8", 4096, 1536, 8192), "3x64x192, 3x64x192");
+  EXPECT_EQ(experts("fp8_block", 2048, 768, 8192), "2x128x144, 2x128x144");
   EXPECT_EQ(experts("w4a16", 2048, 768, 128), "1x64x16/4, 1x64x16/4");
 
   const auto dense = [](int64_t outputs, int64_t inputs, int64_t tokens) {
@@ -58,6 +61,7 @@ TEST(Plan, ChoosesWhatWasMeasuredToBeFastest) {
   EXPECT_EQ(dense(4096, 8192, 1), "direct");
   EXPECT_EQ(dense(2048, 4096, 1), "direct");
   EXPECT_EQ(dense(4096, 8192, 128), "1x64x64a/2");
+  EXPECT_EQ(dense(4096, 8192, 1024), "2x128x128");
   EXPECT_EQ(dense(7168, 2048, 1024), "3x64x112");
 }
 
