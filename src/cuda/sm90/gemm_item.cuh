@@ -92,7 +92,8 @@ class Item {
       const float2 pair = unpack_fp16(totals_[0][index / 2]);
       return index % 2 == 0 ? pair.x : pair.y;
     } else {
-      return static_cast<float>(totals_[tile + (index / kSums)][index % kSums]);
+      const int part = tile + (index / kSums);
+      return static_cast<float>(totals_[part][index % kSums]);
     }
   }
 
