@@ -13,8 +13,10 @@ import whole_model
 from humming_formats import FORMATS
 from isolation import Child, JobError
 from moeq._bench.experts import CheckedLayer, QuantizedLayer
+from moeq._bench.shuffling import shuffle_rows
 from moeq._bench.timing import Roofline
 from moeq._bench.workloads import TARGET_MODELS, TARGET_TOKENS, Batch, Workload
+from moeq._torch import ops
 from moeq._torch.modules import Experts
 from peer_report import HUMMING, MOEQ, PYTORCH, comparisons, recorded_times, report
 from plot import draw
@@ -41,15 +43,34 @@ def test_zipf_routing_follows_zipfs_law():
 @pytest.mark.parametrize("scheme", ["w4afp8", "w4a16-asym", "w8a8", "fp8-block"])
 def test_each_expert_is_its_own_order_of_the_same_bytes(scheme):
     workload = Workload.parse("520,264,7,2")
-    blocks, copies = (
-        kind(workload, scheme, CPU).experts.blocks for kind in (CheckedLayer, QuantizedLayer)
-    )
+    experts = CheckedLayer(workload, scheme, CPU).experts
+    blocks, copies = experts.blocks, QuantizedLayer(workload, scheme, CPU).experts.blocks
     assert blocks.untyped_storage().nbytes() == len(blocks)
     for block, copy in zip(blocks.view(7, -1), copies.view(7, -1), strict=True):
         assert torch.equal(block.bincount(), copy.bincount())
-    # Gate and up are the first two thirds of a block, and down the last.
-    for part in (blocks.view(7, -1)[:, : len(blocks) // 14], blocks.view(7, -1)[:, -40_000:]):
+    for start, count, size in ops.layer_of(experts._layout).whole_tile_rows:
+        part = blocks.view(7, -1)[:, start : start + count * size]
         assert len({row.numpy().tobytes() for row in part}) == 7
+
+
+def test_shuffling_keeps_the_outputs_of_a_block_of_scales_together():
+    experts = QuantizedLayer(Workload.parse("704,352,16,2"), "fp8-block", CPU).experts
+    blocks = experts.blocks.view(16, -1)
+    firsts = [
+        blocks[:, start : start + count * size : size]
+        for start, count, size in ops.layer_of(experts._layout).whole_tile_rows
+    ]
+    for first in firsts:
+        first.copy_(torch.arange(11))
+    shuffle_rows(blocks, experts._layout)
+    # A tile has 32 outputs of gate and up, or 64 of down.
+    for orders, tiles_in_block in zip(firsts, (4, 2), strict=True):
+        assert len(orders.unique(dim=0)) > 8
+        for order in orders.tolist():
+            assert sorted(order) == list(range(11))
+            for start in range(0, 11, tiles_in_block):
+                run = order[start : start + tiles_in_block]
+                assert len({tile // tiles_in_block for tile in run}) == 1
 
 
 @pytest.mark.parametrize("model", ["512,256,12,2", "64,32,12,2"])
