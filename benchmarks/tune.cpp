@@ -67,12 +67,12 @@ std::vector<int> random_ids(int64_t tokens, int top_k, const LayerLayout& layout
   return ids;
 }
 
-// Moves each matrix's whole rows of tiles along, so that a plan that reads another copy shows. A
-// step is four of them, which keeps the blocks of block FP8 whole.
+// Moves each matrix's whole rows of tiles along, so that a plan that reads another copy shows. In
+// block FP8 a step is four of them, which keeps its blocks whole.
 void roll_rows(const BlockLayout& layout, const std::byte* source, std::byte* target, int steps) {
-  const int64_t distance = int64_t{4} * steps;
   for (const MatrixLayout& matrix : layout.matrices) {
     const int64_t rows = matrix.rows / matrix.outputs_per_tile();
+    const int distance = matrix.scheme.group_rows > 1 ? 4 * steps : steps;
     if (rows == 0 || distance % rows == 0) continue;
     const int64_t start = matrix.offset;
     const int64_t middle = matrix.tile_offset(distance % rows, 0);
