@@ -69,8 +69,7 @@ __device__ __forceinline__ void multiply_items(const GemmArgs& args, Ring ring, 
 #pragma unroll 1
     for (int i = 0; i < args.matrix.column_tiles; ++i) {
       ring.wait_full();
-      barrier_arrive(ring.empty());
-      ring.advance(args.stage);
+      ring.release(ring.empty(), args.stage);
     }
   }
   wait_for_boxes();
