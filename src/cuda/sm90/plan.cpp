@@ -47,6 +47,7 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   constexpr double kCyclesPerNanosecond = 1.75;
   constexpr double kBytesIntoSmPerCycle = 47;
   constexpr double kCyclesToRefillStage = 2300;
+  constexpr double kCyclesToEndDenseRound = 1400;
   const KernelShape& shape = kShapes[shape_index];
   const StepCost cost = step_cost(codec_of(matrix));
   const double planes = planes_per_tile(operand_of(codec_of(matrix)));
@@ -70,19 +71,24 @@ double estimate(const Problem& problem, const MatrixLayout& matrix, const TileMi
   const int resident = static_cast<int>(std::min<double>(shape.ctas_per_sm, items_per_sm));
   const int stages = StageLayout::of(shape, matrix, tile_tokens, resident).stages;
   const double busy = items_per_sm * shape.row_tiles() * step;
+  const double rounds = std::ceil(items_per_sm / resident);
   const double waiting =
-      std::ceil(items_per_sm / resident) *
-      std::max(shape.tiles_per_warpgroup * latency, kCyclesToRefillStage / stages);
+      rounds * std::max(shape.tiles_per_warpgroup * latency, kCyclesToRefillStage / stages);
   const double copying =
       items_per_sm / kBytesIntoSmPerCycle *
       ((shape.row_tiles() * matrix.tile_bytes) + (planes * width * kPlaneRowBytes));
   const double compute = column_tiles * soft_maximum(4, {busy, waiting, copying});
   // SMs run out of work up to an item apart.
   const double tail = 0.5 * shape.row_tiles() * column_tiles * step;
+  // A dense layer's items are all alike, so the SMs store their outputs at the same time. The
+  // cost is fitted to block FP8, and misleads for int4 with 16-bit activations.
+  const bool has_ends = problem.layout.is_dense() && codec_of(matrix) == Codec::Fp8Block;
+  const double ends = has_ends ? rounds * kCyclesToEndDenseRound : 0;
 
   const double memory = mix.active_experts * static_cast<double>(matrix.end - matrix.offset) /
                         problem.gpu.bytes_per_nanosecond;
-  return soft_maximum(6, {compute / kCyclesPerNanosecond, memory}) + (tail / kCyclesPerNanosecond);
+  return soft_maximum(6, {compute / kCyclesPerNanosecond, memory}) +
+         ((tail + ends) / kCyclesPerNanosecond);
 }
 
 // The direct kernels save the sort and the rotation. But they read an expert once for each of its

@@ -62,6 +62,8 @@ TEST(Plan, ChoosesWhatWasMeasuredToBeFastest) {
   EXPECT_EQ(dense(2048, 4096, 1), "direct");
   EXPECT_EQ(dense(4096, 8192, 128), "1x64x64a/2");
   EXPECT_EQ(dense(4096, 8192, 1024), "2x128x128");
+  EXPECT_EQ(dense(7168, 2048, 384), "3x64x128");
+  EXPECT_EQ(dense(7168, 2048, 512), "2x128x128");
   EXPECT_EQ(dense(7168, 2048, 1024), "3x64x112");
 }
 
